@@ -1,0 +1,164 @@
+"""The command line."""
+
+import argparse
+import difflib
+import math
+import os
+import sys
+from collections.abc import Sequence
+
+from autohalf_rules import RULES
+
+from . import __version__
+from .conversion import Converter
+from .errors import CommandError, UnusableInput
+from .output import deliver, say
+from .recipe import DTYPES, KERNELS, Recipe
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    own = words[: words.index("--")] if "--" in words else words
+    arguments = _parser().parse_args(own)
+    arguments.script_arguments = words[len(own) + 1 :]
+    try:
+        arguments.run(arguments)
+    except CommandError as error:
+        say(f"autohalf: {error}")
+        return error.exit_status
+    except KeyboardInterrupt:
+        say("autohalf: interrupted")
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except OSError as error:
+        say(f"autohalf: {error}")
+        return 1
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="autohalf", description="Make a PyTorch training script faster.")
+    parser.add_argument("--version", action="version", version=f"autohalf {__version__}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    convert = commands.add_parser("convert", help="print a diff with every rewrite that is safe without a measurement")
+    convert.set_defaults(run=_convert)
+    _add_shared_options(convert)
+    convert.add_argument("--level", metavar="O0|O1|O2", help="fp32; products in 16 bits (default); activations too")
+    convert.add_argument("--loss-scale", type=_positive, metavar="N", help="a fixed loss scale for fp16 (default: dynamic)")
+    convert.add_argument("--tf32", action="store_true", default=None, help="let fp32 products use TF32")
+    convert.add_argument("--graphs", action="store_true", default=None, help="replay models from CUDA graphs")
+    convert.add_argument("--kernels", choices=KERNELS, help="whose fused norm and Adam kernels run (default: auto)")
+    convert.add_argument("--workers", type=int, metavar="N", help="loader workers (default: decided as the script runs)")
+
+    tune = commands.add_parser(
+        "tune",
+        help="time short trials of the script and print the fastest diff that trains the same",
+        usage="autohalf tune SCRIPT [options] [-- script arguments]",
+    )
+    tune.set_defaults(run=_tune)
+    _add_shared_options(tune)
+    tune.add_argument("--trials", type=_count, default=20, metavar="N", help="recipes to try (default: 20)")
+    tune.add_argument("--trial-timeout", type=_positive, default=300.0, metavar="SECONDS", help="default: 300")
+    tune.add_argument(
+        "--protection",
+        choices=("auto", "overlay", "copy"),
+        default="auto",
+        help="how trials are kept from your files (default: the best that this machine allows)",
+    )
+    tune.add_argument("--allow-unprotected", action="store_true", help="go on where the kernel cannot enforce that")
+
+    rules = commands.add_parser("rules", help="list the rules, or explain some")
+    rules.set_defaults(run=_rules)
+    rules.add_argument("names", nargs="*", metavar="RULE")
+    return parser
+
+
+def _add_shared_options(command: argparse.ArgumentParser) -> None:
+    names = {"type": _names, "action": "extend", "metavar": "NAME,..."}
+    command.add_argument("script", metavar="SCRIPT")
+    command.add_argument("--dtype", choices=DTYPES, help="auto: bf16 or fp16 to suit the GPU, fp32 on a CPU")
+    for flag, meaning in (
+        ("--black-list", "ops, module classes or module paths to keep in fp32"),
+        ("--white-list", "the same, to force into 16 bits"),
+        ("--select", "apply only these rules"),
+        ("--ignore", "leave these rules out"),
+    ):
+        command.add_argument(flag, help=meaning, **names)  # type: ignore[arg-type]
+    command.add_argument("--write", action="store_true", help="change the files, and keep the diff for undoing")
+    command.add_argument("--json", action="store_true", help="print one JSON object instead of the diff")
+
+
+def _names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]
+
+
+def _positive(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _checked_rules(names: list[str] | None) -> list[str]:
+    for name in names or ():
+        if name not in RULES:
+            nearest = difflib.get_close_matches(name, RULES, cutoff=0.4) or RULES
+            raise UnusableInput(f"no rule is called {name!r}. Nearest: {', '.join(nearest)}")
+    return names or []
+
+
+def _converter(arguments: argparse.Namespace) -> Converter:
+    chosen = frozenset(_checked_rules(arguments.select) or RULES) - set(_checked_rules(arguments.ignore))
+    return Converter(arguments.script, chosen)
+
+
+def _stated_recipe(arguments: argparse.Namespace) -> Recipe | None:
+    stated = {name: value for name in Recipe().as_dict() if (value := getattr(arguments, name, None)) is not None}
+    try:
+        return Recipe(**stated) if stated else None
+    except ValueError as error:
+        raise UnusableInput(str(error)) from error
+
+
+def _convert(arguments: argparse.Namespace) -> None:
+    if arguments.script_arguments:
+        raise UnusableInput("convert does not run the script, so it takes no script arguments")
+    stated, converter = _stated_recipe(arguments), _converter(arguments)
+    conversion = converter.convert(stated or converter.earlier_recipe() or Recipe())
+    deliver(conversion.changes, conversion.notes, as_json=arguments.json, write=arguments.write)
+    if not conversion.changes:
+        say("Already converted." if any(note.applied for note in conversion.notes) else "Nothing to change.")
+
+
+def _tune(arguments: argparse.Namespace) -> None:
+    from .tuning.command import Request, tune  # Optuna and rich take longer to import than `convert` takes to run
+
+    request = Request(
+        base=_stated_recipe(arguments) or Recipe(),
+        script_arguments=tuple(arguments.script_arguments),
+        trials=arguments.trials,
+        timeout=arguments.trial_timeout,
+        protection=arguments.protection,
+        allow_unprotected=arguments.allow_unprotected,
+    )
+    tune(_converter(arguments), request, as_json=arguments.json, write=arguments.write)
+
+
+def _rules(arguments: argparse.Namespace) -> None:
+    if names := _checked_rules(arguments.names):
+        print("\n".join(f"{name}: {RULES[name].explanation}" for name in names), end="")
+        return
+    for rule in RULES.values():
+        print(f"{rule.name:<17}{rule.summary}")
+    print("\n`autohalf rules NAME` explains one. `# autohalf: ignore[NAME]` switches it off for a line or a block.")

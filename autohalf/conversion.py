@@ -1,0 +1,133 @@
+"""From a script and a recipe to changed files and notes."""
+
+import ast
+import dataclasses
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import TypeVar
+
+from autohalf_rules import RULES, Analysis, Note, Options, RewriteError, analyse, rewrite
+from autohalf_rules.catalog.fused_norm import BUILT_IN
+from autohalf_rules.header import configure_call
+
+from .diffs import Change
+from .errors import CommandError
+from .list_names import check_list_names
+from .project_files import ProjectFiles, load_project
+from .recipe import Recipe
+from .source_files import MAX_DEPTH
+
+Result = TypeVar("Result")
+
+# What leaving a rule out means for the settings.
+_WITHOUT_RULE: dict[str, dict] = {
+    "tf32": {"tf32": False},
+    "cuda-graphs": {"graphs": False},
+    "precision-lists": {"black_list": (), "white_list": ()},
+    "fused-norm": {"fuse_norms": False},
+}
+
+
+@dataclass(frozen=True)
+class Conversion:
+    recipe: Recipe
+    changes: list[Change]
+    notes: list[Note]
+
+
+class Converter:
+    """Reads and analyses a project once, for any number of recipes."""
+
+    def __init__(self, script: str, rules: frozenset[str] = frozenset(RULES)) -> None:
+        self.rules = rules
+        self.project: ProjectFiles = _with_deep_stack(lambda: load_project(script))
+        texts = {name: file.text for name, file in self.project.files.items()}
+        self.analysis: Analysis = _with_deep_stack(lambda: analyse(texts, self.project.entry, self.project.links))
+
+    def earlier_recipe(self) -> Recipe | None:
+        """The settings that the script has from an earlier conversion."""
+        if (call := configure_call(self.analysis)) is None:
+            return None
+        try:
+            return Recipe.from_dict({given.arg or "**": ast.literal_eval(given.value) for given in call.keywords})
+        except ValueError as error:
+            raise CommandError(
+                f"{self.project.entry}:{call.lineno}: the settings cannot be read ({error}); pass --level to replace them"
+            ) from error
+
+    def convert(self, recipe: Recipe) -> Conversion:
+        return _with_deep_stack(lambda: self._convert(self._effective(recipe)))
+
+    def _effective(self, recipe: Recipe) -> Recipe:
+        for rule, settings in _WITHOUT_RULE.items():
+            if rule not in self.rules:
+                recipe = dataclasses.replace(recipe, **settings)
+        # Built-in norms are fused without an edit, so a comment on one can only switch that off for all.
+        if any(source.is_ignored("fused-norm", call) for source, call in self.analysis.project.calls_to(*BUILT_IN)):
+            recipe = dataclasses.replace(recipe, fuse_norms=False)
+        return recipe
+
+    def _convert(self, recipe: Recipe) -> Conversion:
+        self._require_something_to_convert()
+        check_list_names(recipe.black_list + recipe.white_list, self.analysis, self.project.packages)
+        options = Options(
+            rules=self.rules,
+            configure_arguments=recipe.arguments(),
+            precision="" if recipe.level == "O0" else f"{recipe.level}, {recipe.dtype}",
+            may_be_fp16=recipe.level != "O0" and recipe.dtype != "bf16",
+            tf32=recipe.tf32,
+            graphs=recipe.graphs,
+            black_list=recipe.black_list,
+            white_list=recipe.white_list,
+        )
+        try:
+            result = rewrite(self.analysis, options)
+        except RewriteError as error:
+            raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
+        files = [self.project.files[name] for name in sorted(result.texts)]
+        changes = [Change(f.path, f.name, f.data, result.texts[f.name].encode(f.encoding), f.encoding) for f in files]
+        return Conversion(recipe, changes, self.project.notes + result.notes + self._unknown_rule_notes())
+
+    def _require_something_to_convert(self) -> None:
+        analysis, driver = self.analysis, self.analysis.existing_precision
+        if driver and driver.is_framework and not any(site.kind != "foreign" for site in analysis.backward_sites):
+            raise CommandError(f"nothing to convert: {driver.reason}")
+        if not analysis.backward_sites and not analysis.other_model_calls:
+            skipped = "".join(f"\n{note.path}:{note.line}: {note.message}" for note in self.project.notes)
+            raise CommandError(
+                f"no training (a backward call) or inference (a model call) found in {self.project.entry} or the local "
+                f"files that it imports. Files outside the current folder are not read.{skipped}"
+            )
+
+    def _unknown_rule_notes(self) -> list[Note]:
+        return [
+            Note("comments", source.path, line, False, f"no rule is called {name!r}; see `autohalf rules`")
+            for source in self.analysis.project.sources.values()
+            for line, names in source.ignore_comments.items()
+            for name in names
+            if name not in RULES
+        ]
+
+
+def _with_deep_stack(work: Callable[[], Result]) -> Result:
+    """Valid code can nest deeper than the default stack lets a tree visitor go."""
+    outcome: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    limit, size = sys.getrecursionlimit(), threading.stack_size(128 << 20)
+    sys.setrecursionlimit(max(limit, 20 * MAX_DEPTH))
+    try:
+        (thread := threading.Thread(target=run, daemon=True)).start()
+        thread.join()
+        return outcome.result()
+    finally:
+        threading.stack_size(size)
+        sys.setrecursionlimit(limit)

@@ -1,0 +1,47 @@
+"""Unified diffs over the files' own bytes, as `git apply` takes them."""
+
+import difflib
+import io
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+_ESCAPES = {ord("\\"): b"\\\\", ord('"'): b'\\"'}
+
+
+@dataclass(frozen=True)
+class Change:
+    path: Path
+    name: str
+    before: bytes
+    after: bytes
+    encoding: str
+
+
+def unified_diff(changes: Iterable[Change]) -> bytes:
+    return b"".join(map(_file_diff, changes))
+
+
+def diff_text(changes: Iterable[Change]) -> str:
+    """For JSON and terminals: each file's part in that file's encoding."""
+    pieces = []
+    for change in changes:
+        old, new, body = _file_diff(change).split(b"\n", 2)
+        text = body.decode(change.encoding.removesuffix("-sig"), errors="replace")
+        pieces += [os.fsdecode(old), "\n", os.fsdecode(new), "\n", text]
+    return "".join(pieces)
+
+
+def _file_diff(change: Change) -> bytes:
+    before, after = io.BytesIO(change.before).readlines(), io.BytesIO(change.after).readlines()
+    old, new = _header_name(f"a/{change.name}"), _header_name(f"b/{change.name}")
+    lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
+    return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def _header_name(name: str) -> bytes:
+    raw = os.fsencode(name)
+    if any(byte < 32 or byte in _ESCAPES for byte in raw):
+        return b'"' + b"".join(b"\\%03o" % byte if byte < 32 else _ESCAPES.get(byte, bytes([byte])) for byte in raw) + b'"'
+    return raw + b"\t" if b" " in raw else raw

@@ -1,0 +1,81 @@
+"""The one description of settings: flags, trials and the emitted `configure` line all come from it."""
+
+import dataclasses
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+LEVELS = ("O0", "O1", "O2")
+DTYPES = ("auto", "bf16", "fp16")
+KERNELS = ("auto", "autohalf", "torch")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    level: str = "O1"
+    dtype: str = "auto"
+    tf32: bool = False
+    black_list: tuple[str, ...] = ()
+    white_list: tuple[str, ...] = ()
+    loss_scale: float | None = None  # None: dynamic
+    kernels: str = "auto"
+    fuse_norms: bool = True
+    workers: int | None = None  # None: decided from the first batches
+    graphs: bool = False
+
+    def __post_init__(self) -> None:
+        if self.level == "O3":
+            raise ValueError("level O3 (weights stored in 16 bits) is not available in this version; use O2")
+        for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS)):
+            if getattr(self, name) not in choices:
+                raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
+        for name in ("tf32", "fuse_norms", "graphs"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        for name in ("black_list", "white_list"):
+            entries = getattr(self, name)
+            if not isinstance(entries, list | tuple) or not all(isinstance(e, str) and e for e in entries):
+                raise ValueError(f"{name} must be a list of names, not {entries!r}")
+            object.__setattr__(self, name, tuple(dict.fromkeys(entries)))
+        if both := sorted(set(self.black_list) & set(self.white_list)):
+            raise ValueError(f"{', '.join(both)} cannot be on both the black list and the white list")
+        if self.workers is not None and (type(self.workers) is not int or self.workers < 0):
+            raise ValueError(f"workers must be a whole number from 0 up, not {self.workers!r}")
+        scale = self.loss_scale
+        if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
+            raise ValueError(f"loss_scale must be a positive number, not {scale!r}")
+
+    @classmethod
+    def from_dict(cls, settings: dict[str, Any]) -> "Recipe":
+        known = [field.name for field in dataclasses.fields(cls)]
+        if unknown := sorted(set(settings) - set(known)):
+            raise ValueError(f"unknown setting {unknown[0]!r}; the settings are {', '.join(known)}")
+        return cls(**settings)
+
+    def as_dict(self) -> dict[str, Any]:
+        return {name: list(value) if isinstance(value, tuple) else value for name, value in vars(self).items()}
+
+    def changes(self) -> dict[str, Any]:
+        """The settings that differ from the defaults."""
+        defaults = Recipe().as_dict()
+        return {name: value for name, value in self.as_dict().items() if value != defaults[name]}
+
+    def arguments(self) -> str:
+        """The arguments of `configure` as ASCII source text, which suits a file of any encoding."""
+        stated = {"level": self.level} | ({} if self.level == "O0" else {"dtype": self.dtype}) | self.changes()
+        return ", ".join(f"{name}={_literal(value)}" for name, value in stated.items())
+
+    def summary(self) -> str:
+        words = [self.level] if self.level == "O0" else [self.level, self.dtype]
+        for name, value in self.changes().items():
+            if name not in ("level", "dtype"):
+                shown = ",".join(value) if isinstance(value, list) else value
+                words.append(name if value is True else f"{name.removesuffix('_list')}={shown}")
+        return " ".join(words)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_literal, value))}]"
+    return json.dumps(value) if isinstance(value, str) and value.isascii() else ascii(value)

@@ -1,0 +1,1 @@
+"""What converted scripts run on. Needs torch and nothing else."""

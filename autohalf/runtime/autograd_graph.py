@@ -1,0 +1,35 @@
+"""What lies behind a tensor in the autograd graph."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from . import torch_private
+
+
+class Ancestry(NamedTuple):
+    leaves: list[Tensor]
+    functions: set[type]  # the autograd Functions written in Python
+
+
+def ancestry(tensors: Iterable[Tensor]) -> Ancestry:
+    found = Ancestry([], set())
+    pending, seen = [], set()
+    for tensor in tensors:
+        if tensor.grad_fn is None and tensor.requires_grad:
+            found.leaves.append(tensor)
+        elif tensor.grad_fn is not None and tensor.grad_fn not in seen:
+            seen.add(tensor.grad_fn)
+            pending.append(tensor.grad_fn)
+    while pending:
+        node = pending.pop()
+        if hasattr(node, "variable") and not node.next_functions:
+            found.leaves.append(node.variable)
+        elif function := torch_private.function_of(node):
+            found.functions.add(function)
+        for parent, _ in node.next_functions:
+            if parent is not None and parent not in seen:
+                seen.add(parent)
+                pending.append(parent)
+    return found

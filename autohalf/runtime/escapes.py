@@ -1,0 +1,44 @@
+"""Whatever leaves a model is fp32 again: its result, what it stores on itself, and what hooks receive."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd.graph import GradientEdge
+from torch.utils.hooks import RemovableHandle
+
+from . import torch_private
+from .tensors import map_nested
+
+_WIDENED = "autohalf widened"
+
+
+def widen_result(result: Any, low: torch.dtype) -> Any:
+    def widen(tensor: Tensor) -> Tensor:
+        if tensor.dtype != low or isinstance(tensor, nn.Parameter):
+            return tensor
+        wide = tensor.float()
+        if wide.grad_fn is not None:
+            wide.grad_fn.metadata[_WIDENED] = True  # type: ignore[index]
+        return wide
+
+    return map_nested(widen, result)
+
+
+def original_edge(tensor: Any) -> Any:
+    """The model computed on with the 16-bit tensor, so a gradient with respect to its copy is taken there."""
+    node = tensor.grad_fn if isinstance(tensor, Tensor) else None
+    if node is None or _WIDENED not in node.metadata:  # type: ignore[operator]
+        return tensor
+    source, index = node.next_functions[0]
+    return GradientEdge(source, index)  # type: ignore[arg-type]
+
+
+def widen_attributes(module: nn.Module, low: torch.dtype) -> None:
+    for store, name in torch_private.attribute_stores(module):
+        if isinstance(value := store[name], Tensor | list | tuple | dict):
+            store[name] = widen_result(value, low)
+
+
+def widen_for_hooks(module: nn.Module, low: torch.dtype) -> RemovableHandle:
+    return module.register_forward_hook(lambda module, args, result: widen_result(result, low), prepend=True)

@@ -1,0 +1,216 @@
+"""Captures one forward and backward pass of a model as two CUDA graphs, and replays them as one autograd node."""
+
+import contextlib
+import warnings
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import activity, torch_private
+from .autograd_graph import ancestry
+
+
+class Uncapturable(Exception):
+    """Its message completes "runs without CUDA graphs: ..."."""
+
+
+class _Ticket:
+    """Lives as long as the autograd node of one replay."""
+
+
+class Arena:
+    """The memory that all of one model's graphs share. Only the latest replay's activations are intact."""
+
+    def __init__(self) -> None:
+        self.pool: Any = None
+        self.stream: torch.cuda.Stream | None = None
+        self.weight_grads: dict[str, Tensor] = {}
+        self.surprise: str | None = None
+        self.ticket: Callable[[], _Ticket | None] = lambda: None
+
+    def is_busy(self) -> bool:
+        return self.ticket() is not None
+
+    @contextlib.contextmanager
+    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        if self.stream is None:
+            self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        before = torch.cuda.get_sync_debug_mode()
+        with warnings.catch_warnings(), torch.cuda.stream(self.stream):
+            warnings.simplefilter("ignore")  # that the debug mode is a prototype, or that a graph is empty
+            # thread_local: the loader's pinning thread may allocate meanwhile.
+            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            try:
+                # A wait for the GPU then raises before it is made, which leaves the capture able to end cleanly.
+                torch.cuda.set_sync_debug_mode("error")
+                yield
+            finally:
+                torch.cuda.set_sync_debug_mode(before)
+                graph.capture_end()
+
+
+class CapturedPass:
+    def __init__(
+        self, module: nn.Module, run: Callable[..., Any], inputs: list, structure: Any, used: set[int], arena: Arena
+    ) -> None:
+        self.arena, self.structure, self.used = arena, structure, sorted(used)
+        self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+        self.buffers = [buffer for buffer in module.buffers() if buffer.is_cuda]
+        self.device = next(module.parameters()).device
+        self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.device(self.device):
+                torch.cuda.synchronize()
+                if arena.stream is None:
+                    torch.cuda.empty_cache()  # the warm-up's activations make room for the graphs' own
+                self._capture(module, run, inputs)
+        except Uncapturable:
+            raise
+        except Exception as error:
+            _leave_capture_mode()
+            if "synchronizing" in str(error) or "unless the CPU tensor is pinned" in str(error):
+                raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from error
+            raise Uncapturable(f"capture failed ({str(error).strip().splitlines()[0]})") from error
+
+    def _capture(self, module: nn.Module, run: Callable[..., Any], inputs: list) -> None:
+        self.inputs = [_leaf_like(item) if isinstance(item, Tensor) else item for item in inputs]
+        self.input_tensors = [item for item in self.inputs if isinstance(item, Tensor)]
+        input_versions = list(map(torch_private.version_of, self.input_tensors))
+        args, kwargs = torch_private.tree_unflatten(self.inputs, self.structure)
+        # Stand-ins over the same memory: the real weights' gradient nodes belong to the default stream.
+        stand_ins = {name: nn.Parameter(weight.detach()) for name, weight in self.weights.items()}
+        with self.arena.capturing(self.forward_graph):
+            swapped = {f"module.{name}": weight for name, weight in stand_ins.items()}
+            result = torch.func.functional_call(_Runner(module, run), swapped, args, kwargs)
+        outputs, self.result_structure = torch_private.tree_flatten(result)
+
+        if input_versions != list(map(torch_private.version_of, self.input_tensors)):
+            raise Uncapturable("it writes to its arguments")
+        sources = [*stand_ins.values(), *self.input_tensors]
+        roots = [outputs[index] for index in self.used]
+        graph = ancestry(roots)
+        if not set(map(id, graph.leaves)) <= set(map(id, sources)):
+            raise Uncapturable("it uses a trainable tensor other than through its parameters and arguments")
+        if any(not function.__module__.startswith("autohalf") for function in graph.functions):
+            raise Uncapturable("it uses reentrant checkpointing or an autograd Function of its own")
+
+        self.seeds = [torch.empty_like(root) for root in roots]
+        with self.arena.capturing(self.backward_graph):
+            wanted = [source for source in sources if source.requires_grad]
+            found = iter(torch.autograd.grad(roots, wanted, self.seeds, allow_unused=True))
+            self.grads = [next(found) if source.requires_grad else None for source in sources]
+            self._share_weight_grads()
+        if any(grad is not None and grad.layout != torch.strided for grad in self.grads):
+            raise Uncapturable("it has sparse gradients")
+        self.differentiable = [isinstance(item, Tensor) and item.requires_grad for item in outputs]
+        self.outputs = [item.detach() if isinstance(item, Tensor) else item for item in outputs]
+
+    def _share_weight_grads(self) -> None:
+        """Without this, each input shape would keep a model's worth of gradients."""
+        targets, sources = [], []
+        for index, name in enumerate(self.weights):
+            grad = self.grads[index]
+            if grad is None or grad.layout != torch.strided:
+                continue
+            if name not in self.arena.weight_grads:
+                # A gradient that is a view, or serves two weights, is no place to copy into.
+                aliased = torch_private.base_of(grad).numel() != grad.numel() or self._occurrences(grad) > 1
+                self.arena.weight_grads[name] = grad.clone() if aliased else grad
+            else:
+                targets.append(self.arena.weight_grads[name])
+                sources.append(grad)
+            self.grads[index] = self.arena.weight_grads[name]
+        torch_private.copy_(targets, sources)
+
+    def _occurrences(self, grad: Tensor) -> int:
+        others = [*self.seeds, *(other for other in self.grads if other is not None and not other.is_sparse)]
+        return sum(other.data_ptr() == grad.data_ptr() for other in others)
+
+    def replay(self, run: Callable[..., Any], inputs: list) -> Any:
+        tensors = [item for item in inputs if isinstance(item, Tensor)]
+        fresh = iter(_Replay.apply(self, run, *self.weights.values(), *tensors))
+        outputs = [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
+        activity.events["CUDA graph replays"] += 1
+        return torch_private.tree_unflatten(outputs, self.result_structure)
+
+
+class _Runner(nn.Module):
+    """Lets `functional_call` swap the weights without being the call that the runtime intercepts."""
+
+    def __init__(self, module: nn.Module, run: Callable[..., Any]) -> None:
+        super().__init__()
+        self.module, self.run = module, run
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.run(*args, **kwargs)
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, captured: CapturedPass, run: Callable[..., Any], *sources: Tensor) -> tuple[Tensor, ...]:
+        tensors = list(sources[len(captured.weights) :])
+        ctx.set_materialize_grads(False)
+        ctx.captured, ctx.run, ctx.ticket, ctx.tensors = captured, run, _Ticket(), tensors
+        ctx.random_state = torch.cuda.get_rng_state(captured.device)
+        captured.arena.ticket = weakref.ref(ctx.ticket)
+        for target, source in zip(captured.input_tensors, tensors, strict=True):
+            target.copy_(source)
+        captured.forward_graph.replay()
+        # Copies, because the script may keep a result past the next replay.
+        positions = [index for index, item in enumerate(captured.outputs) if isinstance(item, Tensor)]
+        results = [captured.outputs[index].clone() for index in positions]
+        constant = (r for r, index in zip(results, positions, strict=True) if not captured.differentiable[index])
+        ctx.mark_non_differentiable(*constant)
+        ctx.positions = positions
+        return tuple(results)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        captured: CapturedPass = ctx.captured
+        given = {index: seed for index, seed in zip(ctx.positions, upstream, strict=True) if seed is not None}
+        intact, ctx.ticket = ctx.ticket is not None, None
+        if not intact or torch.is_grad_enabled() or sorted(given) != captured.used:
+            captured.arena.surprise = "it is differentiated twice, or through changing outputs"
+            return None, None, *_recompute(ctx, given)
+        for target, index in zip(captured.seeds, captured.used, strict=True):
+            target.copy_(given[index])
+        captured.backward_graph.replay()
+        # Autograd would adopt the graph's own memory as `.grad`, and the next replay would overwrite it.
+        fresh = iter(torch_private.copies([grad for grad in captured.grads if grad is not None]))
+        return None, None, *(None if grad is None else next(fresh) for grad in captured.grads)
+
+
+def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
+    """The gradients of a replayed pass that the backward graph cannot give, from an eager pass with the same draws."""
+    captured: CapturedPass = ctx.captured
+    create_graph = torch.is_grad_enabled()
+    saved_buffers = [(buffer, buffer.clone()) for buffer in captured.buffers]
+    with torch.enable_grad(), torch.random.fork_rng([captured.device]):
+        torch.cuda.set_rng_state(ctx.random_state, captured.device)
+        tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in ctx.tensors]
+        remaining = iter(tensors)
+        inputs = [next(remaining) if isinstance(item, Tensor) else item for item in captured.inputs]
+        args, kwargs = torch_private.tree_unflatten(inputs, captured.structure)
+        outputs = torch_private.tree_flatten(ctx.run(*args, **kwargs))[0]
+        sources = [*captured.weights.values(), *tensors]
+        wanted = [source for source in sources if source.requires_grad]
+        roots = [outputs[index] for index in given]
+        found = iter(
+            torch.autograd.grad(roots, wanted, list(given.values()), create_graph=create_graph, allow_unused=True)
+        )
+    for buffer, saved in saved_buffers:
+        buffer.data.copy_(saved)  # running statistics have counted this batch already
+    return [next(found) if source.requires_grad else None for source in sources]
+
+
+def _leaf_like(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+def _leave_capture_mode() -> None:
+    """A capture that CUDA aborted leaves the random generator unusable until some capture ends properly."""
+    with contextlib.suppress(RuntimeError), Arena().capturing(torch.cuda.CUDAGraph()):
+        pass

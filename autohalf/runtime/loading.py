@@ -1,0 +1,254 @@
+"""Moves a DataLoader's work to worker processes, for as long as the script would see the same samples."""
+
+import collections
+
+import functools
+import itertools
+import os
+import pickle
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from . import activity, settings, worker_safety
+from .snapshot import Snapshot
+
+AnyLoader = TypeVar("AnyLoader")
+
+# While true, no workers start. The tuner compares losses on the original's own random stream.
+held_back = False
+
+MOST_WORKERS = 12
+WORTHWHILE_BATCH_S, WORTHWHILE_EPOCH_S = 0.002, 1.0  # starting workers costs a few tenths of a second an epoch
+LARGEST_PINNED_BYTES = 1 << 28
+
+
+def loader(given: AnyLoader) -> AnyLoader:
+    """Return the same loader, with workers, prefetching and pinned memory where they change no sample."""
+    recipe = settings.recipe
+    if recipe is None or not isinstance(given, DataLoader) or isinstance(given, _WatchfulLoader):
+        return given
+    if type(given) is not DataLoader:
+        activity.note(f"{type(given).__name__} is left as it is: it may load in a way of its own")
+    else:
+        given.__class__ = _WatchfulLoader
+    return given
+
+
+def usable_cores() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+class _WatchfulLoader(DataLoader):
+    has_used_workers = False
+    declined = False
+
+    def __iter__(self) -> Any:
+        recipe = settings.recipe
+        if recipe is None:
+            return super().__iter__()
+        if isinstance(self.dataset, IterableDataset):
+            if recipe.workers and not self.num_workers:
+                self.decline("each worker would deliver the whole iterable dataset")
+        elif self.num_workers:
+            # More workers deliver the same samples, unless each has state or set-up of its own.
+            if (recipe.workers or 0) > self.num_workers and not held_back and self.worker_init_fn is None:
+                if worker_safety.dataset_hazard(Snapshot(self.dataset, self.collate_fn)) is None:
+                    self.num_workers = recipe.workers
+        elif self.batch_sampler is not None:
+            return _Epoch(self, recipe.workers)
+        if self.num_workers and self.collate_fn is default_collate and torch.cuda.is_initialized():
+            self.pin_memory = True
+        return super().__iter__()
+
+    def decline(self, reason: str) -> None:
+        self.declined = True
+        activity.note(f"the loader of {type(self.dataset).__name__} gets no workers: {reason}")
+
+
+class _Epoch:
+    """Starts in the main process, hands over to workers, and takes back the moment that they could differ."""
+
+    def __init__(self, owner: _WatchfulLoader, workers: int | None) -> None:
+        self._owner, self._workers = owner, workers
+        self._indices: Iterator[Any] = iter(owner.batch_sampler or ())
+        # DataLoader draws this seed at every epoch. Drawing it too keeps shuffling and dropout as they were.
+        self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=owner.generator))
+        self._sent: collections.deque[Any] = collections.deque()
+        self._from_workers: Iterator[_Delivery] | None = None
+        self._state: Snapshot | None = None
+        self._seconds: list[float] = []
+        self._considering = workers != 0 and not owner.declined
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._owner)
+
+    def __next__(self) -> Any:
+        if self._considering and not held_back:
+            self._consider_workers()
+        if self._from_workers is not None and (delivery := self._receive()) is not None:
+            return delivery.batch
+        indices = next(self._indices)
+        started = time.perf_counter()
+        batch = _fetch(self._owner.dataset, self._owner.collate_fn, indices)
+        if self._considering:
+            self._seconds.append(time.perf_counter() - started)
+        return _pinned(batch) if torch.cuda.is_initialized() else batch
+
+    def _consider_workers(self) -> None:
+        owner = self._owner
+        if not self._seconds or (self._state is None and not self._worker_count()):
+            self._considering = not self._seconds
+            return
+        if self._state is None:
+            self._state = Snapshot(owner.dataset, owner.collate_fn)
+            if not owner.has_used_workers:
+                return  # watch one more batch being fetched here
+        self._considering = False
+        hazard = (
+            worker_safety.dataset_hazard(self._state)
+            or (None if self._state.unchanged() else "the dataset's state changes while it is read")
+            or worker_safety.sampler_hazard(owner)
+            or worker_safety.process_hazard(owner)
+        )
+        if hazard:
+            owner.decline(hazard)
+        elif count := self._worker_count():
+            self._start_workers(count, self._state)
+
+    def _worker_count(self) -> int:
+        if self._workers is not None:
+            return self._workers
+        try:
+            remaining = len(self) - len(self._seconds)
+        except TypeError:
+            remaining = 1 << 20
+        seconds = min(self._seconds)
+        if seconds < WORTHWHILE_BATCH_S or seconds * remaining < WORTHWHILE_EPOCH_S:
+            return 0
+        return min(usable_cores() - 1, MOST_WORKERS, remaining)
+
+    def _start_workers(self, count: int, state: Snapshot) -> None:
+        owner = self._owner
+        method = worker_safety.start_method(owner)
+        stream = zlib.crc32(bytes(torch.get_rng_state()[:64].tolist()), self._seed & 0xFFFFFFFF)
+        try:
+            self._from_workers = iter(
+                DataLoader(
+                    _InWorker(owner.dataset, owner.collate_fn, None if method == "fork" else state.digest()),
+                    sampler=_recorded(self._indices, self._sent),
+                    batch_size=None,
+                    collate_fn=_unchanged,
+                    num_workers=count,
+                    pin_memory=torch.cuda.is_initialized(),
+                    multiprocessing_context=method,
+                    generator=torch.Generator().manual_seed(stream),
+                )
+            )
+        except Exception as error:
+            self._take_back(f"they could not start ({type(error).__name__}: {error})")
+        else:
+            owner.has_used_workers = True
+            activity.events["epochs loaded by workers"] += 1
+
+    def _receive(self) -> "_Delivery | None":
+        assert self._from_workers is not None and self._state is not None
+        if not self._state.unchanged():
+            return self._take_back("the script changes the dataset in the middle of an epoch")
+        try:
+            delivery = next(self._from_workers)
+        except StopIteration:
+            self._from_workers = None
+            raise
+        except Exception as error:  # if the fault is the dataset's own, the main process is about to raise it too
+            return self._take_back(f"a worker failed ({str(error).strip().splitlines()[-1:] or error!r})")
+        if delivery.problem:
+            return self._take_back(delivery.problem)
+        self._sent.popleft()
+        return delivery
+
+    def _take_back(self, reason: str) -> Any:
+        self._from_workers = None
+        self._indices = itertools.chain(list(self._sent), self._indices)
+        self._owner.decline(reason)
+
+
+def _recorded(indices: Iterator[Any], sent: collections.deque[Any]) -> Iterator[Any]:
+    for batch in indices:
+        sent.append(batch)
+        yield batch
+
+
+def _fetch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
+    if getattr(dataset, "__getitems__", None):
+        return collate(dataset.__getitems__(indices))
+    return collate([dataset[index] for index in indices])
+
+
+def _unchanged(delivery: Any) -> Any:
+    return delivery
+
+
+@dataclass
+class _Delivery:
+    batch: Any = None
+    problem: str | None = None
+
+    def pin_memory(self) -> "_Delivery":
+        return _Delivery(_pinned(self.batch), self.problem)
+
+
+class _InWorker(torch.utils.data.Dataset):
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], expected_digest: int | None) -> None:
+        self.dataset, self.collate, self.expected_digest = dataset, collate, expected_digest
+
+    @functools.cached_property
+    def state(self) -> Snapshot:
+        return Snapshot(self.dataset, self.collate)
+
+    def __getitem__(self, indices: Any) -> _Delivery:
+        state = self.state
+        if self.expected_digest is not None and state.digest() != self.expected_digest:
+            return _Delivery(problem="a spawned worker sees other globals than the main process")
+        batch = _fetch(self.dataset, self.collate, indices)
+        if torch.cuda.is_initialized():
+            return _Delivery(problem="the dataset uses the GPU")
+        if not state.unchanged():
+            return _Delivery(problem="the dataset's state changes while it is read")
+        try:
+            # Pickled here, because the queue's own thread would only print the error and leave the script waiting.
+            return _Delivery(_Packed(bytes(ForkingPickler.dumps(batch))))
+        except Exception as error:
+            return _Delivery(problem=f"a batch cannot be sent between processes ({error})")
+
+
+@dataclass
+class _Packed:
+    """Turns back into the batch when it is unpickled."""
+
+    payload: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.payload,)
+
+
+def _pinned(batch: Any) -> Any:
+    """Unlike torch's own pinning, this keeps a tuple a tuple and passes over what cannot be pinned."""
+    if type(batch) is torch.Tensor:
+        plain = batch.is_cpu and batch.layout == torch.strided and not batch.requires_grad
+        return batch.pin_memory() if plain and batch.is_contiguous() and batch.nbytes < LARGEST_PINNED_BYTES else batch
+    if type(batch) in (list, tuple):
+        return type(batch)(map(_pinned, batch))
+    if type(batch) is dict:
+        return {key: _pinned(value) for key, value in batch.items()}
+    return batch

@@ -1,0 +1,47 @@
+"""The loss scale of one backward call in the script."""
+
+import math
+from collections.abc import Callable
+
+LARGEST, SMALLEST = 2.0**32, 2.0**-24
+HEADROOM = 16.0
+CALIBRATIONS = 4
+GROWTH_INTERVAL = 500
+
+
+class LossScale:
+    """A power of two, so that scaling and unscaling round nothing."""
+
+    def __init__(self, fixed: float | None) -> None:
+        self.fixed = fixed is not None
+        self.value = float(fixed or 0.0)  # 0: not chosen yet
+        self.calibrations_left = 0 if self.fixed else CALIBRATIONS
+        self.overflows_in_a_row = 0
+        self._clean_in_a_row = 0
+
+    def calibrate(self, overflows_at: Callable[[float], bool]) -> None:
+        """Find the scale by trial runs, so that the first steps, which often have the highest rate, are not lost."""
+        self.calibrations_left = max(0, self.calibrations_left - 1)
+        trial = self.value * HEADROOM or LARGEST
+        while overflows_at(trial):
+            trial /= HEADROOM
+            if trial < SMALLEST:
+                return  # no scale helps this batch, so it says nothing about the scale
+        self.value = trial / HEADROOM
+
+    def guess(self, loss: float) -> None:
+        """For a graph that can be run only once."""
+        if not self.value:
+            size = max(abs(loss), 1.0) if math.isfinite(loss) else 1.0
+            self.value = 2.0 ** math.floor(math.log2(4096 / size))
+
+    def record(self, *, overflowed: bool, loss_was_finite: bool = True) -> None:
+        self.overflows_in_a_row = self.overflows_in_a_row + 1 if overflowed else 0
+        self._clean_in_a_row = 0 if overflowed else self._clean_in_a_row + 1
+        if self.fixed:
+            return
+        if overflowed and loss_was_finite:
+            self.value = max(self.value / 4, SMALLEST)
+            self.calibrations_left = max(self.calibrations_left, 1)
+        elif self._clean_in_a_row >= GROWTH_INTERVAL:
+            self.value, self._clean_in_a_row = min(self.value * 2, LARGEST), 0

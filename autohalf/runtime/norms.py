@@ -1,0 +1,94 @@
+"""Runs a hand-written LayerNorm or RMSNorm as one fused op, leaving its class and parameters as they are."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from autohalf_kernels import normalize, normalize_reference, triton_runs_on
+
+from . import activity, settings, torch_private
+from .thread_state import thread
+
+Forward = Callable[..., Any]
+
+# Below this, launching a Triton kernel from Python costs the host more than the GPU saves.
+WORTH_A_LAUNCH = 1 << 24
+
+
+def prefers_triton(x: Tensor) -> bool:
+    recipe = settings.recipe
+    if recipe is None or recipe.kernels == "torch" or torch.compiler.is_compiling():
+        return False
+    if recipe.kernels == "auto" and not recipe.graphs and x.numel() < WORTH_A_LAUNCH:
+        return False
+    plain = type(x) is Tensor and x.dtype != torch.float64 and not x.is_nested
+    return plain and not torch_private.in_function_transform() and triton_runs_on(x.device)
+
+
+def layer_norm(
+    *, eps: str | float, weight: str | None = None, bias: str | None = None
+) -> Callable[[Forward], Forward]:
+    """Declare that a `forward` is LayerNorm over the last dimension. Strings name attributes of the module."""
+    return functools.partial(_fused, eps=eps, weight=weight, bias=bias, centre=True)
+
+
+def rms_norm(*, eps: str | float, weight: str | None = None) -> Callable[[Forward], Forward]:
+    """Declare that a `forward` is RMSNorm over the last dimension. Strings name attributes of the module."""
+    return functools.partial(_fused, eps=eps, weight=weight, bias=None, centre=False)
+
+
+def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str | None, centre: bool) -> Forward:
+    agrees: list[bool] = []
+
+    @functools.wraps(written)
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if settings.recipe is None or len(args) != 1 or kwargs or torch.jit.is_tracing():
+            return written(self, *args, **kwargs)
+        x, epsilon = args[0], getattr(self, eps) if isinstance(eps, str) else eps
+        gain, shift = getattr(self, weight) if weight else None, getattr(self, bias) if bias else None
+        if not _fits(x, gain, shift, epsilon):
+            return written(self, x)
+        if not torch.compiler.is_compiling():
+            if not agrees and not torch_private.in_function_transform():
+                agrees.append(_agrees(functools.partial(written, self), x, gain, shift, epsilon, centre))
+                if not agrees[0]:
+                    activity.note(f"{type(self).__name__} is not fused: it no longer computes what its decorator says")
+            if agrees == [False]:
+                return written(self, x)
+            if thread.mode is None and prefers_triton(x):
+                return normalize(x, gain, shift, epsilon, centre=centre)
+        if centre:  # through F, so that the lists and the level apply as they do to nn.LayerNorm
+            return F.layer_norm(x, x.shape[-1:], gain, shift, epsilon)
+        return F.rms_norm(x, x.shape[-1:], gain, epsilon)
+
+    return forward
+
+
+def _fits(x: Any, gain: Any, shift: Any, eps: Any) -> bool:
+    if not isinstance(x, Tensor) or not isinstance(eps, (int, float)) or x.dim() == 0:
+        return False
+    if x.dtype != torch.float32 and (thread.mode is None or x.dtype != thread.mode.low):
+        return False
+    for vector in (gain, shift):
+        if vector is not None and not (
+            isinstance(vector, Tensor) and vector.shape == x.shape[-1:] and vector.dtype == torch.float32
+        ):
+            return False
+    return True
+
+
+@torch.no_grad()
+def _agrees(written: Forward, x: Tensor, gain: Any, shift: Any, eps: float, centre: bool) -> bool:
+    """The user may edit the method after conversion. One row is small enough for epsilon to matter."""
+    wave = torch.arange(x.shape[-1], device=x.device, dtype=torch.float32).sin() + 0.5
+    probe = torch.stack([wave, wave * eps**0.5 if eps else wave]).view(2, *[1] * (x.dim() - 2), -1)
+    mode, thread.mode = thread.mode, None
+    try:
+        expected = normalize_reference(probe, gain, shift, eps, centre=centre)
+        return torch.allclose(written(probe), expected, rtol=1e-3, atol=1e-4)
+    finally:
+        thread.mode = mode

@@ -1,0 +1,189 @@
+"""Turns a recipe into a handler for each op, and applies it to the ops of a running model."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from ..op_names import canonical
+from ..recipe import Recipe
+from . import activity, guards, products, torch_private
+from . import op_tables as ops
+from .guards import Handler, Op
+from .lists import Lists, op_spellings
+from .thread_state import thread
+
+# Asked of tensors all the time, and never a matter of precision.
+_PLAIN = ("size", "dim", "view", "reshape", "transpose", "permute", "contiguous", "__getitem__", "split", "dropout")
+_DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
+
+
+def low_dtype(recipe: Recipe, device: torch.device) -> torch.dtype | None:
+    """The 16-bit type that the recipe means on this device, or None for fp32."""
+    if recipe.level == "O0" or device.type not in ("cuda", "cpu"):
+        return None
+    if recipe.dtype != "auto":
+        return torch.bfloat16 if recipe.dtype == "bf16" else torch.float16
+    if device.type == "cpu":
+        return None
+    return torch.bfloat16 if torch.cuda.get_device_capability(device)[0] >= 8 else torch.float16
+
+
+def _handlers(low: torch.dtype, *, narrow_activations: bool) -> dict[str, Handler]:
+    kinds: list[tuple[Any, Handler]] = [
+        (ops.LAYERS | ops.PRODUCTS, products.product),
+        (ops.ATTENTION, products.attention),
+        (ops.RECURRENT, products.recurrent),
+        (ops.ROW_NORMS, products.row_norm),
+        (ops.FP32 | ops.WIDE_RANGE | ops.OTHER_NORMS | {"softmax"}, guards.in_fp32),
+        (ops.EQUAL_DTYPES, guards.equal_dtypes),
+        (ops.EQUAL_DTYPES_IN_PLACE, guards.equal_dtypes_in_place),
+        (ops.OFFSETS, guards.with_offset),
+        (ops.FACTORS, guards.with_factor),
+        (ops.FILLS, guards.with_fill),
+        ([f"{name}_" for name in ops.OFFSETS | ops.FILLS | {"copy"}], guards.with_constants_in_place),
+        ([f"{name}_" for name in ops.FACTORS], guards.with_factor_in_place),
+        (ops.MADE, guards.made),
+        (ops.MADE_LIKE, guards.made_like),
+        (["to", "type", "type_as"], guards.converted),
+        (["__setitem__"], guards.assign),
+        (["backward", "grad"], _outside_the_model),
+    ]
+    if narrow_activations:
+        kinds += [(ops.LOOKUPS | ops.OTHER_NORMS, products.then_narrowed), (["softmax"], products.softmax)]
+        if low == torch.bfloat16:
+            kinds.append((ops.WIDE_RANGE, guards.as_given))
+    return {name: handler for names, handler in kinds for name in names}
+
+
+def _outside_the_model(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    with suspended():
+        return op(*args, **kwargs)
+
+
+class Policy:
+    """What a recipe means for one device type and one 16-bit type."""
+
+    def __init__(self, recipe: Recipe, lists: Lists, device_type: str, low: torch.dtype) -> None:
+        self.recipe, self.lists, self.device_type, self.low = recipe, lists, device_type, low
+        self.input_verdicts: dict[tuple, bool] = {}
+        self.handlers = self._with_lists(_handlers(low, narrow_activations=recipe.level == "O2"))
+        everything_low = {
+            name: guards.in_16_bits if handler in (guards.in_fp32, products.softmax) else handler
+            for name, handler in _handlers(low, narrow_activations=True).items()
+        }
+        self.white_handlers = self._with_lists(everything_low)
+
+    def _with_lists(self, handlers: dict[str, Handler]) -> dict[str, Handler | None]:
+        chosen: dict[str, Handler | None] = {**dict.fromkeys(_PLAIN), **handlers}
+        for name in self.lists.white_ops:
+            chosen[name] = products.then_narrowed if name in ops.LOOKUPS else guards.in_16_bits
+        for name in self.lists.black_ops:
+            chosen[name] = guards.in_fp32
+        if self.lists.black_ops & ops.ATTENTION_PARTS:
+            chosen["multi_head_attention_forward"] = guards.in_fp32
+        return chosen | {spelling: chosen[name] for spelling, name in op_spellings().items() if name in chosen}
+
+
+class PrecisionMode(TorchFunctionMode):
+    """Sees every op of one forward pass, on one thread."""
+
+    def __init__(self, policy: Policy, *, white: bool = False) -> None:
+        super().__init__()
+        self.policy, self.white = policy, white
+        self.low, self.device_type = policy.low, policy.device_type
+        self.tiny, self.largest = torch.finfo(self.low).tiny, torch.finfo(self.low).max
+        self.handlers = policy.white_handlers if white else policy.handlers
+        self.narrow_activations = white or policy.recipe.level == "O2"
+        self.copies: dict[tuple, tuple[Tensor, Tensor]] = {}
+        self.called: dict[int, nn.Module] = {}
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        if name in ("__get__", "__set__"):
+            if not torch.compiler.is_compiling() and func in _DATA_ACCESS:
+                self.copies.clear()  # a write through `.data` leaves no trace on the weight
+            return func(*args, **kwargs)
+        handler = self.handlers.get(name, guards.unlisted)
+        if handler is None or thread.mode is not self:
+            return func(*args, **kwargs)
+        result = handler(self, func, args, kwargs)
+        if activity.counting_ops and not torch.compiler.is_compiling():
+            self._count(canonical(name), result, guards.has_low(self, args, kwargs))
+        return result
+
+    def _count(self, name: str, result: Any, given_low: bool) -> None:
+        first = result[0] if isinstance(result, tuple) and result else result
+        if isinstance(first, Tensor) and first.dtype == self.low:
+            activity.low_ops[name] += 1
+        elif isinstance(first, Tensor) and first.dtype == torch.float32 and (given_low or name in ops.LAYERS):
+            activity.fp32_ops[name] += 1
+
+    def casting(self) -> bool:
+        """False inside a black-listed module, and where the model itself switches autocast off."""
+        return torch.is_autocast_enabled(self.device_type)
+
+    def autocast_off(self) -> contextlib.AbstractContextManager:
+        if torch.compiler.is_compiling():
+            return torch.autocast(self.device_type, enabled=False)
+        return _AutocastOff(self.device_type)
+
+    def autocast_on(self) -> contextlib.AbstractContextManager:
+        # Autocast's own cache goes stale when weights change, and poisons a later pass when filled without gradients.
+        return torch.autocast(self.device_type, self.low, cache_enabled=False)
+
+    def widen(self, tensor: Tensor) -> Tensor:
+        return tensor.float() if tensor.dtype == self.low else tensor
+
+    def narrow(self, tensor: Tensor) -> Tensor:
+        if tensor.dtype != torch.float32:
+            return tensor
+        if torch.compiler.is_compiling() or type(tensor) is not nn.Parameter:
+            return tensor.to(self.low)
+        key = id(tensor), torch_private.version_of(tensor), torch.is_grad_enabled()
+        if key not in self.copies:
+            self.copies[key] = tensor, tensor.to(self.low)  # holding the weight keeps its id from being reused
+        return self.copies[key][1]
+
+
+class _AutocastOff:
+    """Several times cheaper than `torch.autocast(enabled=False)`, which matters once per op."""
+
+    def __init__(self, device_type: str) -> None:
+        self.device_type, self.before = device_type, torch.is_autocast_enabled(device_type)
+
+    def __enter__(self) -> None:
+        torch.set_autocast_enabled(self.device_type, False)
+
+    def __exit__(self, *error: object) -> None:
+        torch.set_autocast_enabled(self.device_type, self.before)
+
+
+@contextlib.contextmanager
+def suspended() -> Iterator[None]:
+    """Run as the unconverted script would, although a block or a model is still open."""
+    blocks, mode = thread.blocks, thread.mode
+    thread.blocks, thread.mode = 0, None
+    try:
+        with mode.autocast_off() if mode else contextlib.nullcontext():
+            yield
+    finally:
+        thread.blocks, thread.mode = blocks, mode
+        if mode:
+            mode.copies.clear()  # a backward pass may have been followed by an update
+
+
+@functools.cache
+def lists_for(recipe: Recipe) -> Lists:
+    return Lists(recipe.black_list, recipe.white_list)
+
+
+@functools.cache
+def policy_for(recipe: Recipe, device: torch.device) -> Policy | None:
+    low = low_dtype(recipe, device)
+    return None if low is None else Policy(recipe, lists_for(recipe), device.type, low)

@@ -1,0 +1,138 @@
+"""Handlers for the ops that 16 bits speed up, and for those that produce O2's activations."""
+
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from . import activity, norms, torch_private
+from .guards import Op, as_given, has_low, in_16_bits, in_fp32, retry_in_fp32, saturate, unlisted
+from .tensors import map_operands, operands
+
+if TYPE_CHECKING:
+    from .policy import PrecisionMode
+
+# A sum of this many products of activations, as in a Gram matrix, is likely to pass 65504.
+LONG_CONTRACTION = 4096
+LARGE_INPUT = 256.0
+LARGE_ACTIVATION = 1024.0
+TOLERATED_ROUNDING = 0.03  # of a feature's own spread
+FEW_FEATURES = 64
+
+
+def product(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if not _suits_16_bits(mode, list(operands(args, kwargs))):
+        return in_fp32(mode, op, args, kwargs)
+    narrowed = map_operands(mode.narrow, args, kwargs)
+    try:
+        return op(*narrowed[0], **narrowed[1])
+    except RuntimeError as error:
+        return retry_in_fp32(mode, op, *narrowed, error)
+
+
+def _suits_16_bits(mode: "PrecisionMode", tensors: list[Tensor]) -> bool:
+    if not mode.casting():
+        return False
+    for tensor in tensors:
+        if tensor.dtype not in (torch.float32, mode.low) or tensor.layout != torch.strided:
+            return False
+    weights = [tensor for tensor in tensors if _is_weight(tensor)]
+    others = [tensor for tensor in tensors if not _is_weight(tensor)]
+    if weights:
+        return not others or others[0].dtype == mode.low or _input_survives(mode, others[0], weights[0])
+    if mode.low == torch.float16 and tensors[0].dim() > 0 and tensors[0].shape[-1] > LONG_CONTRACTION:
+        return False
+    # With no weight and no activation this is a product of data and constants: positions times frequencies, say.
+    return mode.low in [tensor.dtype for tensor in tensors] or False not in [t.requires_grad for t in tensors] or (
+        len(tensors) > 1 and tensors[1].requires_grad and not tensors[1].is_leaf
+    )
+
+
+def _is_weight(tensor: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return isinstance(tensor, nn.Parameter)
+    return isinstance(torch_private.base_of(tensor), nn.Parameter)
+
+
+def _input_survives(mode: "PrecisionMode", given: Tensor, weight: Tensor) -> bool:
+    """Look once at what a layer is fed. Years, prices and raw timesteps lose their meaning in 16 bits."""
+    if torch.compiler.is_compiling() or torch_private.in_function_transform() or type(given) is not Tensor:
+        return True
+    verdicts, key = mode.policy.input_verdicts, (weight.data_ptr(), weight.shape)
+    if key not in verdicts:
+        if given.numel() == 0 or (given.is_cuda and torch.cuda.is_current_stream_capturing()):
+            return True
+        verdicts[key] = _rounds_harmlessly(given.detach(), mode.low, is_input=given.grad_fn is None)
+        if not verdicts[key]:
+            activity.note(
+                f"the layer with the {'x'.join(map(str, weight.shape))} weight stays in fp32: its input, "
+                f"which reaches {given.abs().max():.4g}, would not survive 16 bits"
+            )
+    return verdicts[key]
+
+
+def _rounds_harmlessly(values: Tensor, low: torch.dtype, *, is_input: bool) -> bool:
+    largest = values.abs().max()
+    if not is_input:
+        return low != torch.float16 or not largest > LARGE_ACTIVATION
+    if largest > LARGE_INPUT:
+        return False
+    rows = values.reshape(-1, values.shape[-1] if 0 < values.dim() and values.shape[-1] <= FEW_FEATURES else 1)
+    error = (rows - rows.to(low)).square().mean(0).sqrt()
+    spread = (rows - rows[0]).square().mean(0).sqrt()
+    return len(rows) < 4 or not ((spread > 0) & (error > TOLERATED_ROUNDING * spread)).any()
+
+
+def attention(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if not mode.casting() or args[0].dtype == torch.float64:
+        return in_fp32(mode, op, args, kwargs)
+
+    def finite(mask: Any) -> Any:
+        return saturate(mask, mode.low) if isinstance(mask, Tensor) and mask.dtype == torch.float32 else mask
+
+    if op is torch.nn.functional.scaled_dot_product_attention and len(args) > 3:
+        args = (*args[:3], finite(args[3]), *args[4:])
+    kwargs = {name: finite(value) if name.endswith("_mask") else value for name, value in kwargs.items()}
+    return unlisted(mode, op, args, kwargs)
+
+
+def recurrent(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if mode.device_type != "cuda":
+        return in_16_bits(mode, op, args, kwargs)
+    # Under autocast cuDNN's RNNs may run in fp16 whichever type was asked for, which needs loss scaling.
+    if mode.low == torch.float16 and mode.casting():
+        return unlisted(mode, op, *map_operands(mode.widen, args, kwargs))
+    return in_fp32(mode, op, args, kwargs)
+
+
+def then_narrowed(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    result = in_fp32(mode, op, args, kwargs)
+    return mode.narrow(result) if mode.casting() else result
+
+
+def softmax(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    """Attention weights go on to a product and can be 16-bit. Class probabilities may meet a logarithm."""
+    scores, dim = args[0] if args else None, args[1] if len(args) > 1 else kwargs.get("dim")
+    if scores is None or not mode.casting() or dim not in (-1, scores.dim() - 1):
+        return in_fp32(mode, op, args, kwargs)
+    if scores.dim() < 3 or (scores.dim() == 3 and scores.shape[1] != scores.shape[2]):
+        return in_fp32(mode, op, args, kwargs)
+    return mode.narrow(as_given(mode, op, args, kwargs))
+
+
+def row_norm(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    centre = op.__name__ == "layer_norm"
+    names = ("input", "normalized_shape", "weight", *(("bias",) if centre else ()), "eps")
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    x = given["input"]
+    narrow = mode.narrow_activations and mode.casting() and x.dtype != torch.float64
+    if mode.policy.recipe.fuse_norms and len(given["normalized_shape"]) == 1 and norms.prefers_triton(x):
+        eps = given.get("eps", 1e-5 if centre else None)
+        eps = torch.finfo(torch.float32).eps if eps is None else eps
+        dtype = mode.low if narrow else torch.float32
+        return norms.normalize(x, given.get("weight"), given.get("bias"), eps, centre=centre, out_dtype=dtype)
+    if not narrow:
+        return in_fp32(mode, op, args, kwargs)
+    if centre and has_low(mode, (x,), {}):
+        return in_16_bits(mode, op, args, kwargs)
+    return then_narrowed(mode, op, args, kwargs)

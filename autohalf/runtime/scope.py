@@ -1,0 +1,226 @@
+"""`with autohalf.autocast():` finds the models that its statements call, and runs them under the recipe."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import CheckpointFunction
+
+from . import activity, graphs, overflow, scaled_hooks, settings, torch_private
+from .escapes import widen_attributes, widen_for_hooks, widen_result
+from .policy import Policy, PrecisionMode, policy_for, suspended
+from .tensors import recast
+from .thread_state import thread
+
+_plain_call = nn.Module.__call__
+_WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_parallel_calls: list[nn.Module] = []  # DataParallel calls made from a block and still running
+
+
+class autocast:
+    """Inside this block, each outermost module that has parameters runs under the recipe and returns fp32.
+
+    Everything else in the block, the loss included, computes as it did before.
+    """
+
+    def __enter__(self) -> None:
+        self._armed = settings.recipe is not None
+        if self._armed:
+            thread.blocks += 1
+
+    def __exit__(self, *error: object) -> None:
+        if self._armed:
+            thread.blocks -= 1
+
+
+def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    mode = thread.mode
+    if mode is None:
+        if thread.blocks or (_parallel_calls and torch_private.is_replica(module)):
+            return _call_outermost(module, args, kwargs)
+        return _plain_call(module, *args, **kwargs)
+    if torch.compiler.is_compiling():
+        if mode.policy.lists.names_modules:
+            return _call_listed(mode, module, args, kwargs)
+        return _plain_call(module, *args, **kwargs)
+    return _call_inner(mode, module, args, kwargs)
+
+
+def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    recipe = settings.recipe
+    if torch.compiler.is_compiling():
+        return _call_outermost_in_compiler(module, args, kwargs)
+    if isinstance(module, _WRAPPERS):
+        return _call_wrapper(module, args, kwargs)
+    weight = _first_weight(module)
+    if recipe is None or weight is None or torch.jit.is_tracing():
+        return _plain_call(module, *args, **kwargs)
+    policy = policy_for(recipe, weight.device)
+    if policy and (weight.dtype != torch.float32 or torch.is_autocast_enabled(weight.device.type)):
+        activity.note(f"{type(module).__name__} keeps its own precision: it is not an fp32 model")
+        policy = None
+    if policy and policy.lists.names_modules:
+        policy.lists.survey(module)
+    if policy and policy.low == torch.float16:
+        overflow.models.add(module)
+        scaled_hooks.install()
+        overflow.watch_steps()
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return _run_model(policy, module, args, kwargs)
+
+    if recipe.graphs and weight.is_cuda and not overflow.searching:
+        result = graphs.call(module, run, args, kwargs)
+    else:
+        result = run(*args, **kwargs)
+    return widen_result(result, policy.low) if policy else result
+
+
+def _first_weight(module: nn.Module) -> torch.Tensor | None:
+    if torch_private.is_replica(module):  # its weights are plain attributes
+        found = (value for part in module.modules() for value in vars(part).values())
+        return next((value for value in found if torch.is_tensor(value) and value.is_floating_point()), None)
+    return next((weight for weight in module.parameters() if weight.is_floating_point()), None)
+
+
+def _call_wrapper(module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    """The model inside is the outermost one: scattering and gradient exchange stay as they are."""
+    if isinstance(module, nn.parallel.DistributedDataParallel):
+        overflow.process_group = module.process_group
+        return _plain_call(module, *args, **kwargs)
+    _parallel_calls.append(module)
+    try:
+        return _plain_call(module, *args, **kwargs)
+    finally:
+        _parallel_calls.remove(module)
+
+
+def _call_outermost_in_compiler(module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    weights = list(module.parameters())
+    policy = _prepare_for_compiler(weights[0].device) if weights and weights[0].dtype == torch.float32 else None
+    if policy is None or torch.is_autocast_enabled(policy.device_type):
+        return _plain_call(module, *args, **kwargs)
+    mode = PrecisionMode(policy)
+    thread.mode = mode
+    with mode.autocast_on(), mode:
+        result = _call_module(module, *args, **kwargs)
+    thread.mode = None
+    return recast(result, policy.low, torch.float32)
+
+
+def _prepare_for_compiler(device: torch.device) -> Policy | None:
+    return _compiled_policies.get(_register_policy(device))
+
+
+_compiled_policies: dict[str, Policy | None] = {}
+
+
+@torch.compiler.assume_constant_result
+def _register_policy(device: torch.device) -> str:
+    """Runs for real while the compiler traces, which cannot follow the building of a policy."""
+    policy = policy_for(settings.recipe, device) if settings.recipe else None
+    if policy and policy.lists.names_modules:
+        policy.lists.survey_all_models()
+    if policy and policy.low == torch.float16:
+        overflow.compiled_in_fp16 = True
+    _compiled_policies[str(device)] = policy
+    return str(device)
+
+
+def _run_model(policy: Policy | None, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    if policy is None:
+        with suspended():
+            return _plain_call(module, *args, **kwargs)
+    mode = PrecisionMode(policy)
+    with mode.autocast_on(), _active(mode):
+        result = _call_inner(mode, module, args, kwargs)
+    for called in mode.called.values():
+        widen_attributes(called, policy.low)
+    return result
+
+
+@contextlib.contextmanager
+def _active(mode: PrecisionMode) -> Iterator[None]:
+    before, thread.mode = thread.mode, mode
+    try:
+        with mode:
+            yield
+    finally:
+        thread.mode = before
+
+
+def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    if not type(module).__module__.startswith("torch.nn."):
+        mode.called[id(module)] = module
+        if isinstance(module, torch.jit.ScriptModule):
+            activity.note("TorchScript modules stay in fp32: the guards cannot see their ops")
+            return _call_in_fp32(mode.low, functools.partial(_plain_call, module), args, kwargs)
+    if torch_private.has_output_hooks(module):
+        with widen_for_hooks(module, mode.low):
+            result = _call_listed(mode, module, args, kwargs)
+    elif mode.policy.lists.names_modules:
+        result = _call_listed(mode, module, args, kwargs)
+    else:
+        result = _plain_call(module, *args, **kwargs)
+    if overflow.searching:
+        overflow.inspect(module, result)
+    return result
+
+
+def _call_listed(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    colour = mode.policy.lists.colours.get(id(module))
+    if colour == "black":
+        args, kwargs = recast((args, kwargs), mode.low, torch.float32)
+        with mode.autocast_off():
+            return _plain_call(module, *args, **kwargs)
+    if colour == "white" and not (mode.white and mode.casting()):
+        white = PrecisionMode(mode.policy, white=True)
+        white.called = mode.called
+        args = tuple([white.narrow(arg) if isinstance(arg, torch.Tensor) else arg for arg in args])
+        with white.autocast_on(), _active(white):
+            return _plain_call(module, *args, **kwargs)
+    return _plain_call(module, *args, **kwargs)
+
+
+def _call_in_fp32(low: torch.dtype, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    with suspended():
+        args, kwargs = recast((args, kwargs), low, torch.float32)
+        return function(*args, **kwargs)
+
+
+def _call_custom_function(cls: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """A hand-written backward runs outside autocast and assumes fp32, so its forward gets fp32 too."""
+    mode = thread.mode
+    if cls is CheckpointFunction:
+        return apply(_as_first_computed(args[0]), *args[1:], **kwargs)
+    if mode is None or cls.__module__.startswith(("torch.", "autohalf")):
+        return apply(*args, **kwargs)
+    activity.events[f"{cls.__name__} ran in fp32"] += 1
+    return _call_in_fp32(mode.low, apply, args, kwargs)
+
+
+def _as_first_computed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Activation checkpointing restores autocast when it recomputes; this restores the rest."""
+    blocks, mode = thread.blocks, thread.mode
+    if not blocks and mode is None:
+        return function
+    policy, white = (mode.policy, mode.white) if mode else (None, False)
+
+    def recompute(*args: Any, **kwargs: Any) -> Any:
+        before, thread.blocks = thread.blocks, blocks
+        try:
+            with _active(PrecisionMode(policy, white=white)) if policy else contextlib.nullcontext():
+                return function(*args, **kwargs)
+        finally:
+            thread.blocks = before
+
+    return recompute
+
+
+# Installed once, and inert outside a block. Nothing is left on the user's modules, so they copy and pickle as before.
+torch_private.intercept_module_calls(_call_module)
+torch_private.intercept_custom_functions(_call_custom_function)
+torch_private.intercept_recomputation(_as_first_computed)

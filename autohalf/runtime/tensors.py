@@ -1,0 +1,70 @@
+"""Finding and converting the tensors inside arguments and results."""
+
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodType, str)
+_MAX_DEPTH = 6
+_LONG_LIST = 256
+
+
+def operands(args: tuple, kwargs: dict) -> Iterator[Tensor]:
+    """An op's tensors: they stand alone or in one level of list."""
+    for value in (*args, *kwargs.values()):
+        if isinstance(value, Tensor):
+            yield value
+        elif isinstance(value, (list, tuple)):
+            for item in value:
+                if isinstance(item, Tensor):
+                    yield item
+
+
+def map_operands(convert: Callable[[Tensor], Tensor], args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    def one(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return convert(value)
+        if type(value) is list or type(value) is tuple:
+            return type(value)([one(item) for item in value])
+        return value
+
+    return tuple([one(value) for value in args]), {name: one(value) for name, value in kwargs.items()}
+
+
+def recast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:
+    return map_nested(lambda tensor: tensor.to(target) if tensor.dtype == source else tensor, value)
+
+
+def map_nested(convert: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
+    """Convert the tensors in any result. Lists, dicts and objects are updated in place, so that they keep their type."""
+    if isinstance(value, Tensor):
+        return convert(value)
+    if value is None or depth > _MAX_DEPTH or isinstance(value, (int, float, *_OPAQUE)):
+        return value
+    if isinstance(value, tuple):
+        items = [map_nested(convert, item, depth + 1) for item in value]
+        if all([new is old for new, old in zip(items, value, strict=True)]):  # noqa: C419 (dynamo wants a list)
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    if isinstance(value, list):
+        for index in reversed(range(len(value))):
+            if not _update(convert, value, index, depth) and len(value) - index > _LONG_LIST:
+                break  # a history that grows at every step: its older entries have been seen
+    elif isinstance(value, dict):
+        if len(value) <= _LONG_LIST or depth == 0:
+            for key in list(value):
+                _update(convert, value, key, depth)
+    elif hasattr(value, "__dict__"):
+        map_nested(convert, value.__dict__, depth + 1)
+    return value
+
+
+def _update(convert: Callable[[Tensor], Tensor], container: Any, key: Any, depth: int) -> bool:
+    old = container[key]
+    new = map_nested(convert, old, depth + 1)
+    if new is not old:
+        container[key] = new
+    return new is not old

@@ -1,0 +1,148 @@
+"""Every use of a private torch API. tests/runtime/test_torch_private.py holds each to its contract."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import Tensor, nn
+from torch.utils import _pytree
+
+tree_flatten = _pytree.tree_flatten
+tree_unflatten = _pytree.tree_unflatten
+
+
+def intercept_module_calls(replacement: Callable[..., Any]) -> None:
+    from torch._dynamo.eval_frame import skip_code
+
+    # All modules share this frame, so compiling it as an entry point would exhaust the recompile limit.
+    skip_code(replacement.__code__)
+    nn.Module.__call__ = replacement  # type: ignore[method-assign]
+
+
+def intercept_custom_functions(around: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> None:
+    """Route every `Function.apply` through `around`, also where the script bound `apply` to a name earlier."""
+    base: Any = torch.autograd.function._SingleLevelFunction
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return around(cls, super(base, cls).apply, args, kwargs)
+
+    base.apply = classmethod(apply)
+
+
+def intercept_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Pass the function that non-reentrant checkpointing will recompute through `wrap`, when it first runs."""
+    original = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+
+    @functools.wraps(original)
+    def generator(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return original(wrap(function), *args, **kwargs)
+
+    torch.utils.checkpoint._checkpoint_without_reentrant_generator = generator  # type: ignore[assignment]
+
+
+def in_backward() -> bool:
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_function_transform() -> bool:
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def function_of(node: Any) -> type | None:
+    """The `autograd.Function` behind a graph node, if it was written in Python."""
+    return getattr(node, "_forward_cls", None)
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
+
+
+def stored_values(sparse: Tensor) -> Tensor:
+    """Without coalescing, so that writes reach the tensor."""
+    return sparse._values()
+
+
+def version_of(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def has_output_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks)
+
+
+def has_hooks(module: nn.Module) -> bool:
+    shared = nn.modules.module
+    return any((
+        module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks,
+        shared._global_forward_hooks, shared._global_forward_pre_hooks, shared._global_backward_hooks,
+    ))  # fmt: skip
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
+
+
+def is_replica(module: nn.Module) -> bool:
+    """A copy that DataParallel runs in a thread of its own."""
+    return "_is_replica" in module.__dict__
+
+
+def attribute_stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
+    """Where a forward can leave tensors behind: plain attributes and buffers."""
+    yield from ((module.__dict__, name) for name in module.__dict__.keys() - _MODULE_INTERNALS)
+    yield from ((module._buffers, name) for name in module._buffers)
+
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Any]]:
+    return tensor._backward_hooks or {}
+
+
+def has_accumulation_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._post_accumulate_grad_hooks)
+
+
+def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
+    step = type(optimizer).step
+    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
+
+
+def multiply_(tensors: list[Tensor], factor: float) -> None:
+    if tensors:
+        torch._foreach_mul_(tensors, factor)
+
+
+def add_one_(tensors: list[Tensor]) -> None:
+    torch._foreach_add_(tensors, torch.ones((), device="cpu"), alpha=1)
+
+
+def copies(tensors: list[Tensor]) -> list[Tensor]:
+    return list(torch._foreach_mul(tensors, 1)) if tensors else []
+
+
+def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_copy_(targets, sources)
+
+
+def unscale_(tensors: list[Tensor], factor: float) -> Tensor:
+    """Multiply real, dense tensors of one device in place. The result is non-zero if any element is not finite."""
+    found = torch.zeros((), device=tensors[0].device, dtype=torch.float32)
+    torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, torch.full_like(found, factor))
+    return found
+
+
+def fused_adam_(batch: Any) -> None:
+    """PyTorch's fused kernel on an `AdamBatch`, leaving the optimizer's own step counters where they are."""
+    settings = batch.settings
+    step = torch.full((), settings.step, dtype=torch.float32, device=batch.params[0].device)
+    (torch._fused_adamw_ if settings.decoupled else torch._fused_adam_)(
+        batch.params, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, [], [step] * len(batch.params),
+        lr=settings.lr, beta1=settings.beta1, beta2=settings.beta2, weight_decay=settings.weight_decay,
+        eps=settings.eps, amsgrad=False, maximize=settings.maximize,
+    )  # fmt: skip
+    torch.autograd.graph.increment_version(batch.params)

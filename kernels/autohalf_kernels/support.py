@@ -1,0 +1,31 @@
+"""Finds out, by trying, whether Triton can run here."""
+
+import contextlib
+import functools
+import os
+
+import torch
+
+
+def triton_runs_on(device: torch.device) -> bool:
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
+    return device.type == ("cpu" if interpreted else "cuda") and _launch_succeeds(device)
+
+
+@functools.cache
+def _launch_succeeds(device: torch.device) -> bool:
+    # An installed Triton can still lack a C compiler, Python's headers, a writable cache or support for the card.
+    try:
+        from .norm_triton import forward
+
+        forward(torch.ones(1, 16, device=device), None, None, 1e-5, True, torch.float32)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception:
+        return False
+    return True
+
+
+def launching_on(device: torch.device) -> contextlib.AbstractContextManager:
+    """Triton launches on the current card, wherever its arguments live."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()

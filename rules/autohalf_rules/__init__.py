@@ -1,0 +1,10 @@
+"""Source in, edits and notes out. Runs none of the user's code, and imports neither torch nor autohalf."""
+
+from .analysis import Analysis
+from .analysis.project import ImportLinks
+from .catalog import RULES
+from .engine import Rewrite, analyse, rewrite
+from .findings import Note, Options, Rule
+from .verify import RewriteError
+
+__all__ = ["RULES", "Analysis", "ImportLinks", "Note", "Options", "Rewrite", "RewriteError", "Rule", "analyse", "rewrite"]

@@ -1,0 +1,275 @@
+"""The script with its local files, and what each name in them may refer to."""
+
+import ast
+import builtins
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from .source import Function, Source, last_name
+
+# (importing file, module as written, with its leading dots) -> imported file
+ImportLinks = Mapping[tuple[str, str], str]
+
+MAX_HOPS = 6
+MAX_FAN_OUT = 24  # keeps the analysis linear where a name such as `model` is bound all over a large project
+
+
+@dataclass(frozen=True, eq=False)
+class Binding:
+    """One place that gives a variable or an attribute a value."""
+
+    source: Source
+    kind: Literal["import", "function", "class", "parameter", "value", "element"]
+    node: ast.AST  # the target, definition, parameter or alias
+    value: ast.expr | None = None  # for "element": what is unpacked, iterated over or added to the variable
+    dotted: str = ""  # for "import"
+
+
+Meaning = Binding | Source | str  # a string is the full name of something outside the project
+
+
+class Project:
+    def __init__(self, texts: Mapping[str, str], entry: str, links: ImportLinks) -> None:
+        self.sources = {path: Source(path, text) for path, text in texts.items()}
+        self.entry, self.links = self.sources[entry], links
+        self.attributes: dict[str, list[Binding]] = defaultdict(list)
+        self.methods: dict[str, list[Binding]] = defaultdict(list)
+        self.calls_by_name: dict[str | None, list[tuple[Source, ast.Call]]] = defaultdict(list)
+        self._variables: dict[ast.AST, dict[str, list[Binding]]] = defaultdict(lambda: defaultdict(list))
+        self._declared_outside: set[tuple[ast.AST, str]] = set()
+        self._meanings: dict[ast.AST, list[Meaning]] = {}
+        self._stars: dict[Source, list[str]] = defaultdict(list)
+        self.calls: list[tuple[Source, ast.Call]] = []  # without those that only run when a helper file is run itself
+        for source in self.sources.values():
+            self._index(source)
+
+    def _index(self, source: Source) -> None:
+        for declaration in (*source.all(ast.Global), *source.all(ast.Nonlocal)):
+            self._declared_outside |= {(source.scope_of(declaration), n) for n in declaration.names}  # type: ignore[attr-defined]
+        for alias in source.all(ast.alias):
+            self._index_import(source, alias)
+        functions: list[Function] = [*source.all(ast.FunctionDef), *source.all(ast.AsyncFunctionDef)]
+        for function in functions:
+            self._bind(function.name, binding := Binding(source, "function", function))
+            if isinstance(source.scope_of(function), ast.ClassDef):
+                self.methods[function.name].append(binding)
+        for cls in source.all(ast.ClassDef):
+            self._bind(cls.name, Binding(source, "class", cls))
+        for parameter in source.all(ast.arg):
+            self._bind(parameter.arg, Binding(source, "parameter", parameter))
+        for target in (*source.all(ast.Name), *source.all(ast.Attribute), *source.all(ast.Subscript)):
+            if isinstance(target.ctx, ast.Store):  # type: ignore[attr-defined]
+                self._bind_target(source, target, *_assigned(source, target))  # type: ignore[arg-type]
+        dormant = set() if source is self.entry else _under_main_guard(source)
+        for call in source.all(ast.Call):
+            if call not in dormant:
+                self.calls.append((source, call))
+                self.calls_by_name[last_name(call.func)].append((source, call))
+            if isinstance(call.func, ast.Attribute) and call.func.attr in ("append", "extend", "update") and call.args:
+                self._bind_target(source, call.func.value, "element", call.args[0])
+
+    def _index_import(self, source: Source, alias: ast.alias) -> None:
+        statement = source.parent[alias]
+        if isinstance(statement, ast.ImportFrom):
+            module = "." * statement.level + (statement.module or "")
+            if alias.name == "*":
+                self._stars[source].append(module)
+            name, dotted = alias.asname or alias.name, module + ("." if statement.module else "") + alias.name
+        else:
+            name = alias.asname or alias.name.partition(".")[0]
+            dotted = alias.name if alias.asname else name
+        self._bind(name, Binding(source, "import", alias, dotted=dotted))
+
+    def _bind_target(self, source: Source, target: ast.expr, kind: Literal["value", "element"], value: ast.expr | None) -> None:
+        while isinstance(target, ast.Subscript):
+            target, kind = target.value, "element"
+        if isinstance(target, ast.Name):
+            self._bind(target.id, Binding(source, kind, target, value))
+        elif isinstance(target, ast.Attribute):
+            self.attributes[target.attr].append(Binding(source, kind, target, value))
+
+    def _bind(self, name: str, binding: Binding) -> None:
+        source = binding.source
+        scope = source.scope_of(binding.node)
+        only_modifies = isinstance(binding.node, ast.Name) and isinstance(binding.node.ctx, ast.Load)
+        while scope is not source.tree and (
+            (scope, name) in self._declared_outside or (only_modifies and name not in self._variables[scope])
+        ):
+            scope = source.scope_of(scope)
+        self._variables[scope][name].append(binding)
+
+    def bindings(self, source: Source, name: ast.Name) -> list[Binding]:
+        scope = first = source.scope_of(name)
+        while scope is not source.tree:
+            if name.id in self._variables[scope] and (scope is first or not isinstance(scope, ast.ClassDef)):
+                return self._variables[scope][name.id]
+            scope = source.scope_of(scope)
+        return self._variables[scope].get(name.id, [])
+
+    def imports_of(self, source: Source) -> dict[str, str]:
+        """The file's top-level imports: full name by local name."""
+        found = self._variables[source.tree].items()
+        return {name: binding.dotted for name, bindings in found for binding in bindings if binding.kind == "import"}
+
+    def meanings(self, source: Source, expression: ast.expr) -> list[Meaning]:
+        """What a name or a dotted name stands for, through imports and aliases. Empty for an object's attribute."""
+        if expression not in self._meanings:
+            self._meanings[expression] = []  # an alias may lead back to itself
+            self._meanings[expression] = list(dict.fromkeys(self._resolve(source, expression)))
+        return self._meanings[expression]
+
+    def full_names(self, source: Source, expression: ast.expr) -> list[str]:
+        return [meaning for meaning in self.meanings(source, expression) if isinstance(meaning, str)]
+
+    def is_call_to(self, source: Source, node: ast.AST | None, *names: str) -> bool:
+        return isinstance(node, ast.Call) and any(name in names for name in self.full_names(source, node.func))
+
+    def calls_to(self, *names: str) -> Iterator[tuple[Source, ast.Call]]:
+        return ((source, call) for source, call in self.calls if self.is_call_to(source, call, *names))
+
+    def _resolve(self, source: Source, expression: ast.expr) -> Iterator[Meaning]:
+        if isinstance(expression, ast.Name):
+            if bindings := self.bindings(source, expression):
+                yield from self._follow(bindings, 0)
+            else:
+                yield from self._member(source, expression.id, 0)
+                if hasattr(builtins, expression.id):
+                    yield f"builtins.{expression.id}"
+        elif isinstance(expression, ast.Attribute):
+            for owner in self.meanings(source, expression.value):
+                if isinstance(owner, str):
+                    yield f"{owner}.{expression.attr}"
+                elif isinstance(owner, Source):
+                    yield from self._member(owner, expression.attr, 0)
+
+    def _follow(self, bindings: list[Binding], hops: int) -> Iterator[Meaning]:
+        for binding in bindings[:MAX_FAN_OUT]:
+            if binding.kind == "import":
+                yield from self._imported(binding.source, binding.dotted, hops)
+            elif binding.kind == "value" and isinstance(binding.value, ast.Name | ast.Attribute):
+                aliased = self.meanings(binding.source, binding.value)
+                static = [m for m in aliased if not isinstance(m, Binding) or m.kind in ("function", "class")]
+                yield from static or [binding]
+            else:
+                yield binding
+
+    def _imported(self, source: Source, dotted: str, hops: int) -> Iterator[Meaning]:
+        stem = dotted.lstrip(".")
+        package, _, name = stem.rpartition(".")
+        package = dotted[: len(dotted) - len(stem)] + package
+        members = list(self._member(owner, name, hops + 1)) if (owner := self._linked(source, package)) else []
+        if linked := self._linked(source, dotted):
+            yield linked
+        yield from members or ([] if linked else [dotted])
+
+    def _linked(self, source: Source, module: str) -> Source | None:
+        return self.sources.get(self.links.get((source.path, module), ""))
+
+    def _member(self, module: Source, name: str, hops: int) -> Iterator[Meaning]:
+        if hops > MAX_HOPS:
+            return
+        if bindings := self._variables[module.tree].get(name):
+            yield from self._follow(bindings, hops)
+            return
+        if submodule := self.sources.get(module.path.removesuffix("__init__.py") + name + ".py"):
+            yield submodule
+        for star in self._stars[module]:
+            linked = self._linked(module, star)
+            yield from self._member(linked, name, hops + 1) if linked else [f"{star}.{name}"]
+
+    def definitions(self, source: Source, expression: ast.expr) -> list[Binding]:
+        """Where a variable or an attribute gets its values. Attributes are matched by name alone, nearest file first."""
+        found = [meaning for meaning in self.meanings(source, expression) if isinstance(meaning, Binding)]
+        if found or not isinstance(expression, ast.Attribute) or self.meanings(source, expression):
+            return found
+        return _nearest(source, self.attributes.get(expression.attr, []))
+
+    def methods_named(self, source: Source, name: str) -> list[Binding]:
+        return _nearest(source, self.methods.get(name, []))
+
+    def arguments_for(self, parameter: Binding) -> Iterator[tuple[Source, ast.expr]]:
+        """What the project's calls pass for a parameter."""
+        source, function = parameter.source, parameter.source.scope_of(parameter.node)
+        if not isinstance(function, Function) or not isinstance(parameter.node, ast.arg):
+            return
+        positional, name = [*function.args.posonlyargs, *function.args.args], function.name
+        if isinstance(owner := source.scope_of(function), ast.ClassDef):
+            is_static = any(last_name(decorator) == "staticmethod" for decorator in function.decorator_list)
+            positional, name = positional[not is_static :], owner.name if name == "__init__" else name
+        index = positional.index(parameter.node) if parameter.node in positional else None
+        for caller, call in self.calls_by_name.get(name, [])[:MAX_FAN_OUT]:
+            if index is not None and index < len(call.args):
+                yield caller, call.args[index]
+            yield from ((caller, given.value) for given in call.keywords if given.arg == parameter.node.arg)
+
+    def origins(self, source: Source, expression: ast.expr) -> list[tuple[Source, ast.expr]]:
+        """The expressions that a value may have come from, through variables, containers, arguments and returns."""
+        found: list[tuple[Source, ast.expr]] = []
+        pending, seen = [(source, expression)], {expression}
+        while pending and len(seen) < 8 * MAX_FAN_OUT:
+            current = pending.pop()
+            earlier = list(self._one_step_back(*current))
+            found += [] if earlier else [current]
+            pending += [step for step in earlier if step[1] not in seen]
+            seen.update(step[1] for step in earlier)
+        return found
+
+    def _one_step_back(self, source: Source, node: ast.expr) -> Iterator[tuple[Source, ast.expr]]:
+        if isinstance(node, ast.Name | ast.Attribute):
+            for binding in self.definitions(source, node):
+                if binding.value is not None:
+                    yield binding.source, binding.value
+                elif binding.kind == "parameter":
+                    yield from self.arguments_for(binding)
+        elif isinstance(node, ast.Subscript | ast.Starred | ast.DictComp):
+            yield source, node.value
+        elif isinstance(node, ast.ListComp):
+            yield source, node.elt
+        elif isinstance(node, ast.IfExp):
+            yield from ((source, node.body), (source, node.orelse))
+        elif isinstance(node, ast.Tuple | ast.List | ast.Dict):
+            yield from ((source, item) for item in (node.values if isinstance(node, ast.Dict) else node.elts))
+        elif isinstance(node, ast.Call):
+            yield from self._results_of(source, node)
+
+    def _results_of(self, source: Source, call: ast.Call) -> Iterator[tuple[Source, ast.expr]]:
+        if last_name(call.func) in _PASS_THROUGH_FUNCTIONS and self.full_names(source, call.func):
+            yield from ((source, argument) for argument in call.args)
+        elif isinstance(call.func, ast.Attribute) and call.func.attr in _PASS_THROUGH_METHODS:
+            yield source, call.func.value
+        else:
+            for function in self.definitions(source, call.func):
+                for node in ast.walk(function.node) if function.kind == "function" else ():
+                    if isinstance(node, ast.Return) and node.value is not None:
+                        yield function.source, node.value
+
+
+_PASS_THROUGH_METHODS = frozenset({"to", "cuda", "cpu", "float", "eval", "train", "requires_grad_", "items", "values"})
+_PASS_THROUGH_FUNCTIONS = frozenset({"enumerate", "zip", "iter", "tqdm", "cycle", "islice", "deepcopy", "loader"})
+
+
+def _nearest(source: Source, bindings: list[Binding]) -> list[Binding]:
+    if len(bindings) <= MAX_FAN_OUT:
+        return bindings
+    return ([binding for binding in bindings if binding.source is source] or bindings)[:MAX_FAN_OUT]
+
+
+def _assigned(source: Source, target: ast.expr) -> tuple[Literal["value", "element"], ast.expr | None]:
+    holder = source.parent[target]
+    if isinstance(holder, ast.Assign | ast.AnnAssign | ast.NamedExpr):
+        return "value", holder.value
+    if isinstance(holder, ast.Tuple | ast.List | ast.Starred):
+        kind, value = _assigned(source, holder)
+        if kind == "value" and isinstance(holder, ast.Tuple) and isinstance(value, ast.Tuple):
+            if len(value.elts) == len(holder.elts):
+                return "value", value.elts[holder.elts.index(target)]
+        return "element", value
+    fields = (getattr(holder, field, None) for field in ("iter", "context_expr", "value"))
+    return "element", next((value for value in fields if isinstance(value, ast.expr)), None)
+
+
+def _under_main_guard(source: Source) -> set[ast.AST]:
+    guards = [s for s in source.tree.body if isinstance(s, ast.If) and "__name__ == '__main__'" in ast.unparse(s.test)]
+    return {node for guard in guards for statement in guard.body for node in ast.walk(statement)}

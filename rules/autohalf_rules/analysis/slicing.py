@@ -1,0 +1,93 @@
+"""Traces a loss back to the statements that computed it, across functions, attributes and files."""
+
+import ast
+from collections.abc import Iterator
+
+from .backward_sites import BackwardSite
+from .model_calls import Grade, ModelCalls
+from .project import Binding, Project
+from .source import Function, Source, calls_run_by
+
+Call = tuple[Source, ast.Call]
+_LOOPS = (ast.For, ast.While, ast.AsyncFor)
+MAX_STEPS = 2000
+
+
+def forward_calls(project: Project, models: ModelCalls, site: BackwardSite) -> list[Call]:
+    """The calls that may run a model on the way to this backward pass."""
+    graded = [(models.grade(source, call), source, call) for source, call in _Slice(project, models, site).calls()]
+    threshold = min(max((grade for grade, _, _ in graded), default=Grade.NO), Grade.CALLABLE)
+    return [(source, call) for grade, source, call in graded if grade >= max(threshold, Grade.UNKNOWN_METHOD)]
+
+
+class _Slice:
+    def __init__(self, project: Project, models: ModelCalls, site: BackwardSite) -> None:
+        self._project, self._models, self._site = project, models, site
+        self._pending: list[tuple[Source, ast.AST]] = [(site.source, site.loss)]
+        self._seen: set[ast.AST] = set()
+        loops = [node for node in site.source.enclosing(site.call) if isinstance(node, _LOOPS)]
+        self._outer_loop = loops[-1] if loops else None
+
+    def calls(self) -> Iterator[Call]:
+        yield from self._side_effects()
+        while self._pending and len(self._seen) < MAX_STEPS:
+            source, expression = self._pending.pop()
+            if expression in self._seen or not self._may_feed_the_loss(source, expression):
+                continue
+            self._seen.add(expression)
+            for call in calls_run_by(expression):
+                yield source, call
+                self._follow_attributes_read_by(source, call)
+            for value in _values_read(expression):
+                for binding in self._project.definitions(source, value):
+                    self._follow(binding)
+
+    def _may_feed_the_loss(self, source: Source, node: ast.AST) -> bool:
+        if self._models.is_inside_model(source, node) or self._models.gradient_free_region(source, node):
+            return False
+        scope = source.scope_of(node)
+        if isinstance(scope, Function) and scope.name == "__init__" and scope is not self._scope:
+            return False
+        if scope is self._scope and self._outer_loop:
+            return self._outer_loop in source.enclosing(node)  # set-up comes before the loop, evaluation after it
+        return scope is not source.tree or scope is self._scope or any(isinstance(a, _LOOPS) for a in source.enclosing(node))
+
+    @property
+    def _scope(self) -> ast.AST:
+        return self._site.source.scope_of(self._site.call)
+
+    def _follow(self, binding: Binding) -> None:
+        if binding.value is not None:
+            self._pending.append((binding.source, binding.value))
+        elif binding.kind == "parameter":
+            self._pending += self._project.arguments_for(binding)
+
+    def _follow_attributes_read_by(self, source: Source, call: ast.Call) -> None:
+        """`loss = self.compute_loss()` may use what `self.forward()` stored."""
+        for function in self._models.functions_run_by(source, call):
+            if function.node not in self._seen and not self._models.in_module_class(function.source, function.node):
+                self._seen.add(function.node)
+                for value in _values_read(function.node):
+                    if isinstance(value, ast.Attribute):
+                        for binding in self._project.definitions(function.source, value):
+                            if binding.source.scope_of(binding.node) is not function.node:
+                                self._follow(binding)
+
+    def _side_effects(self) -> Iterator[Call]:
+        """A model that is called for what it leaves behind, in attributes or through hooks."""
+        source, statement = self._site.source, self._site.source.statement_of(self._site.call)
+        for earlier in getattr(source.parent[statement], "body", []):
+            if earlier.lineno < statement.lineno and isinstance(earlier, ast.Expr):
+                if isinstance(call := earlier.value, ast.Call) and self._may_feed_the_loss(source, call):
+                    if self._models.grade(source, call, through_functions=False) is Grade.MODEL:
+                        self._pending.append((source, call))
+                        yield source, call
+
+
+def _values_read(root: ast.AST) -> Iterator[ast.expr]:
+    """Names and attributes whose values are used, as opposed to called."""
+    nodes = list(ast.walk(root))
+    callees = {node.func for node in nodes if isinstance(node, ast.Call)}
+    for node in nodes:
+        if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load) and node not in callees:
+            yield node

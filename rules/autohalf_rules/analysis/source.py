@@ -1,0 +1,176 @@
+"""One file: its text, syntax tree, positions and `# autohalf: ignore` comments."""
+
+import ast
+import functools
+import io
+import itertools
+import re
+import tokenize
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import TypeVar
+
+Node = TypeVar("Node", bound=ast.AST)
+Function = ast.FunctionDef | ast.AsyncFunctionDef
+Located = ast.stmt | ast.expr
+
+_LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines also splits at form feeds; Python does not
+_IGNORE = re.compile(r"#\s*autohalf:\s*(?:ignore|off|skip)(?:\s*\[([^\]]*)\])?")
+
+
+class Source:
+    def __init__(self, path: str, text: str) -> None:
+        self.path, self.text = path, text
+        self.tree = ast.parse(text, path)
+        self.lines = _LINE.findall(text)
+        self._starts = [0, *itertools.accumulate(map(len, self.lines))]
+        ending = re.search(r"\r\n|\r|\n", text)
+        self.newline = ending.group() if ending else "\n"
+        self.parent: dict[ast.AST, ast.AST] = {}
+        self._owner: dict[ast.AST, ast.AST] = {self.tree: self.tree}
+        self._by_type: dict[type, list] = defaultdict(list)
+        self._places: dict[ast.stmt, tuple[list[ast.stmt], int]] = {}
+        pending: list[ast.AST] = [self.tree]
+        while pending:
+            node = pending.pop()
+            self._by_type[type(node)].append(node)
+            owner = node if isinstance(node, Function | ast.ClassDef) else self._owner[node]
+            children = list(ast.iter_child_nodes(node))
+            for child in children:
+                self.parent[child], self._owner[child] = node, owner
+            pending += reversed(children)
+
+    def all(self, kind: type[Node]) -> list[Node]:
+        return self._by_type.get(kind, [])
+
+    def scope_of(self, node: ast.AST) -> ast.AST:
+        """The function, class or module whose code the node is part of."""
+        return self._owner[node]
+
+    def ancestors(self, node: ast.AST) -> Iterator[ast.AST]:
+        while node in self.parent:
+            node = self.parent[node]
+            yield node
+
+    def enclosing(self, node: ast.AST) -> Iterator[ast.AST]:
+        """Ancestors up to, and including, the node's scope."""
+        scope = self.scope_of(node)
+        for ancestor in self.ancestors(node):
+            yield ancestor
+            if ancestor is scope:
+                return
+
+    def statement_of(self, node: ast.AST) -> ast.stmt:
+        return next(item for item in itertools.chain([node], self.ancestors(node)) if isinstance(item, ast.stmt))
+
+    def _offset(self, line: int, byte_column: int) -> int:
+        return self._starts[line - 1] + len(self.lines[line - 1].encode()[:byte_column].decode())
+
+    def span(self, node: Located) -> tuple[int, int]:
+        assert node.end_lineno is not None and node.end_col_offset is not None
+        return self._offset(node.lineno, node.col_offset), self._offset(node.end_lineno, node.end_col_offset)
+
+    def start_of_line(self, line: int) -> int:
+        return self._starts[line - 1]
+
+    def end_of_line(self, node: Located) -> int:
+        return self._starts[node.end_lineno or node.lineno]
+
+    def _before(self, node: Located) -> str:
+        return self.text[self._starts[node.lineno - 1] : self.span(node)[0]]
+
+    def indent_of(self, statement: ast.stmt) -> str:
+        return self._before(statement).rpartition("\f")[2]
+
+    def starts_line(self, statement: ast.stmt) -> bool:
+        is_elif = isinstance(statement, ast.If) and self.text.startswith("elif", self.span(statement)[0])
+        return not is_elif and not self._before(statement).strip() and not self._continues_line(statement)
+
+    def _continues_line(self, statement: ast.stmt) -> bool:
+        above = self.lines[statement.lineno - 2].rstrip("\r\n") if statement.lineno > 1 else ""
+        return above.endswith("\\") and "#" not in above
+
+    def indent_step(self, statement: ast.stmt) -> str:
+        """One level of indentation, as the nearest block has it."""
+        for block in itertools.chain(self.ancestors(statement), self.tree.body):
+            body = getattr(block, "body", None)
+            if isinstance(block, ast.stmt) and body and not self._before(body[0]).strip():
+                return self.indent_of(body[0]).removeprefix(self.indent_of(block)) or "    "
+        return "    "
+
+    def _place(self, statement: ast.stmt) -> tuple[list[ast.stmt], int]:
+        if statement not in self._places:
+            for field in ("body", "orelse", "finalbody"):
+                siblings = getattr(self.parent[statement], field, [])
+                self._places.update({sibling: (siblings, index) for index, sibling in enumerate(siblings)})
+        return self._places[statement]
+
+    def next_sibling(self, statement: ast.stmt) -> ast.stmt | None:
+        siblings, index = self._place(statement)
+        return siblings[index + 1] if index + 1 < len(siblings) else None
+
+    def statements_on_line(self, first: ast.stmt) -> list[ast.stmt]:
+        """`first` and the statements that follow it after semicolons."""
+        line = [first]
+        while (following := self.next_sibling(line[-1])) and not self.starts_line(following):
+            line.append(following)
+        return line
+
+    def line_leader(self, node: ast.AST) -> ast.stmt:
+        """The smallest statement around or before `node` that a new line can be put in front of."""
+        statement = self.statement_of(node)
+        while not self.starts_line(statement):
+            siblings, index = self._place(statement)
+            statement = siblings[index - 1] if index else self.statement_of(self.parent[statement])
+        return statement
+
+    @functools.cached_property
+    def runtime_alias(self) -> str:
+        """The name under which this file imports, or will import, autohalf."""
+        for statement in self.all(ast.Import):
+            for alias in statement.names:
+                if alias.name == "autohalf":
+                    return alias.asname or alias.name
+        taken = {node.id for node in self.all(ast.Name)} | {node.arg for node in self.all(ast.arg)}
+        taken |= {node.asname or node.name for node in self.all(ast.alias)}
+        taken |= {node.name for node in self.all(ast.FunctionDef)} | {node.name for node in self.all(ast.ClassDef)}
+        return next(name for count in itertools.count() if (name := "autohalf" + "_" * count) not in taken)
+
+    @functools.cached_property
+    def ignore_comments(self) -> dict[int, list[str]]:
+        """By line, the rules that a comment switches off. An empty list means all."""
+        found = {}
+        if _IGNORE.search(self.text):
+            for token in tokenize.generate_tokens(io.StringIO(self.text, newline=None).readline):
+                if token.type == tokenize.COMMENT and (match := _IGNORE.search(token.string)):
+                    found[token.start[0]] = (match.group(1) or "").replace(",", " ").split()
+        return found
+
+    def is_ignored(self, rule: str, node: Located) -> bool:
+        """By a comment on the node's own statement, or on the first line of a block around it."""
+        if not self.ignore_comments:
+            return False
+        statement = self.statement_of(node)
+        last = statement.lineno if hasattr(statement, "body") else statement.end_lineno or 0
+        lines = {*range(statement.lineno, last + 1), node.lineno}
+        lines |= {ancestor.lineno for ancestor in self.ancestors(statement) if isinstance(ancestor, ast.stmt)}
+        return any(not (rules := self.ignore_comments[n]) or rule in rules for n in lines & self.ignore_comments.keys())
+
+
+def calls_run_by(node: ast.AST) -> Iterator[ast.Call]:
+    """The calls that running `node` makes itself: not those in the functions that it defines, or in nested blocks."""
+    pending = [node]
+    while pending:
+        item = pending.pop()
+        if isinstance(item, ast.Call):
+            yield item
+        pending += [child for child in ast.iter_child_nodes(item) if not isinstance(child, ast.stmt | ast.Lambda)]
+
+
+def last_name(expression: ast.AST) -> str | None:
+    """`net` for `net`, `self.net` and `self.net[0]`."""
+    while isinstance(expression, ast.Subscript):
+        expression = expression.value
+    if isinstance(expression, ast.Attribute):
+        return expression.attr
+    return expression.id if isinstance(expression, ast.Name) else None

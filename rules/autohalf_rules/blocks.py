@@ -1,0 +1,39 @@
+"""Finds or makes the autocast block around a model call. Both casting rules use it."""
+
+import ast
+
+from . import edits
+from .analysis import Analysis
+from .analysis.source import Function, Source
+from .findings import Finding
+
+
+def block_finding(analysis: Analysis, source: Source, call: ast.Call, message: str, refusal: str | None) -> Finding:
+    block = next((node for node in source.enclosing(call) if _is_block(analysis, source, node)), None)
+    undo = edits.unenclose(source, block) if isinstance(block, ast.With) and len(block.items) == 1 else None
+    leader = source.line_leader(call)
+    if analysis.existing_precision:
+        refusal = analysis.existing_precision.reason
+    elif not refusal and block is None:
+        refusal = _obstacle(source, call, leader)
+    if refusal:
+        return Finding(source, call, f"stays as it is: {refusal}", undo=undo, declined=True)
+    return Finding(source, call, message, edit=None if block else edits.Enclose(leader), undo=undo)
+
+
+def _is_block(analysis: Analysis, source: Source, node: ast.AST) -> bool:
+    items = node.items if isinstance(node, ast.With) else []
+    return any(analysis.project.is_call_to(source, item.context_expr, "autohalf.autocast") for item in items)
+
+
+def _obstacle(source: Source, call: ast.Call, leader: ast.stmt) -> str | None:
+    if isinstance(leader, Function | ast.ClassDef):
+        return "the call shares its line with a definition; give it a line of its own"
+    if any(isinstance(ancestor, ast.Lambda) for ancestor in source.enclosing(call)):
+        return "a block cannot go inside a lambda"
+    inside = (node for statement in source.statements_on_line(leader) for node in ast.walk(statement))
+    if any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in inside):
+        return "the block would stay open across a yield; assign the result to a variable first"
+    if any("torch.jit.script" in ast.unparse(d) for d in getattr(source.scope_of(call), "decorator_list", [])):
+        return "TorchScript compiles this function"
+    return None

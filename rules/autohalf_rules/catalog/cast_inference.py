@@ -1,0 +1,24 @@
+"""Runs evaluation and inference in 16 bits.
+
+    with torch.no_grad():
+        with autohalf.autocast():
+            logits = model(x)
+
+It covers model calls under no_grad or inference_mode, those after `.eval()`, and every model call of a script that
+trains nothing. Reported metrics then move by 16-bit rounding; ignore this rule to evaluate in fp32.
+"""
+
+from collections.abc import Iterator
+
+from ..analysis import Analysis
+from ..findings import Finding, Options, Rule
+from ..blocks import block_finding
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    for source, call, is_inference in analysis.other_model_calls:
+        refusal = None if is_inference else "no loss was traced to this call, and it is not under no_grad or .eval()"
+        yield block_finding(analysis, source, call, f"evaluation runs at {options.precision}", refusal)
+
+
+RULE = Rule("cast-inference", __doc__, find, is_needed=lambda options: bool(options.precision))

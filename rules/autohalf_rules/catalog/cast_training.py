@@ -1,0 +1,35 @@
+"""Runs the models that feed a loss in 16 bits.
+
+    with autohalf.autocast():
+        logits = model(x)
+
+The loss is traced back from each backward call, through helpers, attributes and files. Inside the block, models run at
+the chosen level and return fp32, so the loss and the metrics need no change. Scripts that already use torch.amp or
+apex keep their own precision.
+"""
+
+from collections.abc import Iterator
+
+from ..analysis import Analysis
+from ..findings import Finding, Options, Rule
+from ..blocks import block_finding
+from .loss_scaling import is_unscaled
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    message = f"the forward pass runs at {options.precision}" if options.precision else "marks the forward pass"
+    # fp16 without loss scaling trains worse without a sign, so the two edits come together or not at all.
+    refusals = {
+        call: f"fp16 needs loss scaling, which is off for {site.source.path}:{site.call.lineno}; bf16 does not"
+        for site, calls in analysis.training_calls.items()
+        if options.may_be_fp16 and is_unscaled(site, options)
+        for _, call in calls
+    }
+    for site, calls in analysis.training_calls.items():
+        for source, call in calls:
+            yield block_finding(analysis, source, call, message, refusals.get(call))
+        if not calls:
+            yield Finding(site.source, site.call, "stays in fp32: no call of a module leads to this loss", declined=True)
+
+
+RULE = Rule("cast-training", __doc__, find, is_needed=lambda options: bool(options.precision) or options.graphs)

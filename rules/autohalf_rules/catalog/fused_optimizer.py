@@ -1,0 +1,73 @@
+"""Updates all parameters in one launch.
+
+    optimizer = autohalf.fuse(torch.optim.AdamW(...))
+
+Adam, AdamW and SGD take a fused step, and torch's other optimizers their multi-tensor one, whenever the real gradients
+allow it. The object, its groups and its saved state stay the same, so schedulers and checkpoints work as before.
+Optimizers with arithmetic of their own are left alone.
+"""
+
+import ast
+
+from .. import edits
+from ..analysis.project import Binding
+from ..analysis.source import Source, last_name
+from collections.abc import Iterator
+
+from ..analysis import Analysis
+from ..findings import Finding, Options, Rule
+
+FUSED = ("Adam", "AdamW", "SGD")
+MULTI_TENSOR = ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
+NO_FASTER_FORM = ("LBFGS", "SparseAdam", "Adafactor", "Muon")
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    driver = analysis.existing_precision
+    for source, call in analysis.project.calls:
+        kinds = _torch_optimizers(analysis, source, call.func)
+        if not kinds:
+            if _makes_other_optimizer(analysis, source, call):
+                reason = f"{last_name(call.func)} is not fused: it has arithmetic of its own"
+                yield Finding(source, call, reason, declined=True)
+            continue
+        outer = source.parent[call]
+        wrapped = isinstance(outer, ast.Call) and analysis.project.is_call_to(source, outer, "autohalf.fuse")
+        undo = edits.unwrap_call(source, outer) if wrapped else None  # type: ignore[arg-type]
+        name = " or ".join(kinds)
+        own_choice = [given.arg for given in call.keywords if given.arg in ("fused", "foreach", "capturable")]
+        if driver and driver.is_framework:
+            yield Finding(source, call, f"{name} is not fused: {driver.reason}", undo=undo, declined=True)
+        elif own_choice:
+            yield Finding(source, call, f"{name} is left alone: the script sets {own_choice[0]}", undo=undo, declined=True)
+        elif set(kinds) <= set(NO_FASTER_FORM):
+            yield Finding(source, call, f"{name} has no faster form", undo=undo, declined=True)
+        else:
+            form = "multi-tensor" if set(kinds) <= set(MULTI_TENSOR) else "fused"
+            edit = None if wrapped else edits.wrap_call(source, call, "fuse")
+            yield Finding(source, call, f"{name} takes a {form} step", edit=edit, undo=undo)
+
+
+def _torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> list[str]:
+    project = analysis.project
+    if isinstance(callee, ast.Call) and last_name(callee.func) == "getattr" and callee.args:
+        return ["the chosen optimizer"] if "torch.optim" in project.full_names(source, callee.args[0]) else []
+    is_chosen = isinstance(callee, ast.Subscript | ast.IfExp) or (
+        isinstance(callee, ast.Name) and any(b.kind == "value" for b in project.definitions(source, callee))
+    )
+    choices = project.origins(source, callee) if is_chosen else [(source, callee)]
+    names = (name for choice in choices for name in project.full_names(*choice) if name.startswith("torch.optim."))
+    return sorted({name.rpartition(".")[2] for name in names} & {*FUSED, *MULTI_TENSOR, *NO_FASTER_FORM})
+
+
+def _makes_other_optimizer(analysis: Analysis, source: Source, call: ast.Call) -> bool:
+    for meaning in analysis.project.meanings(source, call.func):
+        if isinstance(meaning, str) and meaning.rpartition(".")[2].endswith(("Adam", "AdamW", "SGD", "LAMB", "Lion")):
+            return True
+        if isinstance(meaning, Binding) and isinstance(meaning.node, ast.ClassDef):
+            if any(last_name(base) in ("Optimizer", *FUSED) for base in meaning.node.bases):
+                return True
+    return False
+
+
+RULE = Rule("fused-optimizer", __doc__, find)

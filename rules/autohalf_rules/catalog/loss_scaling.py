@@ -1,0 +1,61 @@
+"""Scales the loss in fp16, so that small gradients survive.
+
+    autohalf.backward(loss)          # was loss.backward()
+    autohalf.grad(score, inputs)     # was torch.autograd.grad(...)
+
+Gradients have their true size again when the call returns, so clipping, accumulation, closures and several optimizers
+need no change. The scale is dynamic unless --loss-scale fixes it. In bf16 these are the plain calls.
+"""
+
+import ast
+
+import libcst as cst
+
+from .. import edits
+from ..analysis.backward_sites import TORCH_NAMES, BackwardSite
+from collections.abc import Iterator
+
+from ..analysis import Analysis
+from ..findings import Finding, Options, Rule
+
+
+def is_unscaled(site: BackwardSite, options: Options) -> bool:
+    return site.kind == "foreign" or RULE.name not in options.rules or site.source.is_ignored(RULE.name, site.call)
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    message = "the loss is scaled when the model runs in fp16"
+    for site in analysis.backward_sites:
+        source, call = site.source, site.call
+        undo = _undo(analysis, site) if site.converted else None
+        if analysis.existing_precision:
+            yield Finding(source, call, f"not scaled: {analysis.existing_precision.reason}", undo=undo, declined=True)
+        elif site.kind == "foreign":
+            yield Finding(source, call, f"not scaled: {ast.unparse(call.func)} is not a tensor's", declined=True)
+        else:
+            yield Finding(source, call, message, edit=None if site.converted else _edit(site), undo=undo)
+    for name in ("register_full_backward_hook", "register_backward_hook") if options.may_be_fp16 else ():
+        for source, call in analysis.project.calls_by_name.get(name, []):
+            yield Finding(source, call, "in fp16 this hook sees scaled gradients; in bf16, true ones", declined=True)
+
+
+def _edit(site: BackwardSite) -> edits.Edit:
+    function = edits.runtime_name(site.source, site.kind)
+    if site.kind == "backward":
+        return edits.rewrite_call(site.source, site.call, lambda call: edits.method_to_function(call, function))
+    return edits.rewrite_call(site.source, site.call, lambda call: call.with_changes(func=function))
+
+
+def _undo(analysis: Analysis, site: BackwardSite) -> edits.Edit | None:
+    if site.kind == "backward":
+        return edits.rewrite_call(site.source, site.call, lambda call: edits.function_to_method(call, "backward"))
+    wanted = TORCH_NAMES[site.kind]
+    imports = analysis.project.imports_of(site.source).items()
+    spellings = [name + wanted[len(full) :] for name, full in imports if f"{wanted}.".startswith(f"{full}.")]
+    if not spellings:
+        return None
+    function = cst.parse_expression(min(spellings, key=len))
+    return edits.rewrite_call(site.source, site.call, lambda call: call.with_changes(func=function))
+
+
+RULE = Rule("loss-scaling", __doc__, find, is_needed=lambda options: bool(options.precision))

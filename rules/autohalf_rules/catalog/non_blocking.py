@@ -1,0 +1,103 @@
+"""Copies batches to the GPU without waiting for it.
+
+    x = x.to(device, non_blocking=True)
+
+Only for tensors that come straight from a DataLoader with the default collate function, and that the script does not
+write to afterwards. A later conversion leaves the keyword in place, since it cannot be told from the user's own.
+"""
+
+import ast
+
+from .. import edits
+from ..analysis.project import Project
+from ..analysis.source import Source, last_name
+from .loader_workers import DATA_LOADER
+from collections.abc import Iterator
+
+from ..analysis import Analysis
+from ..findings import Finding, Options, Rule
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    project = analysis.project
+    if analysis.existing_precision and analysis.existing_precision.is_framework:
+        return
+    for source, call in (*project.calls_by_name.get("to", []), *project.calls_by_name.get("cuda", [])):
+        if not isinstance(call.func, ast.Attribute) or not _is_copy_to_device(project, source, call):
+            continue
+        batch = _variable(call.func.value)
+        loaders = _loaders_behind(project, source, batch, hops=3) if batch else []
+        if not batch or not loaders:
+            continue
+        keywords = [given for loader in loaders for given in loader.keywords]
+        if any(g.arg == "collate_fn" or (g.arg == "batch_size" and ast.unparse(g.value) == "None") for g in keywords):
+            yield Finding(source, call, "the copy still waits: the batch may hold other things than tensors", declined=True)
+        elif _is_written_later(source, call, batch.id):
+            yield Finding(source, call, f"the copy still waits: {batch.id} is written to afterwards", declined=True)
+        else:
+            extra = edits.keyword("non_blocking", "True")
+            edit = edits.rewrite_call(source, call, lambda old, extra=extra: old.with_changes(args=[*old.args, extra]))  # type: ignore[misc]
+            yield Finding(source, call, "the copy to the device does not wait", edit)
+
+
+def _is_copy_to_device(project: Project, source: Source, call: ast.Call) -> bool:
+    if any(given.arg not in ("device", "dtype") for given in call.keywords) or len(call.args) > 1:
+        return False
+    if last_name(call.func) == "cuda":
+        return True
+    targets = [*call.args, *(given.value for given in call.keywords if given.arg == "device")]
+    if not targets or isinstance(targets[0], ast.Starred) or project.full_names(source, targets[0]):
+        return False
+    return "cpu" not in ast.unparse(targets[0]) and last_name(targets[0]) != "dtype"
+
+
+def _variable(node: ast.expr) -> ast.Name | None:
+    while isinstance(node, ast.Subscript):
+        node = node.value
+    return node if isinstance(node, ast.Name) else None
+
+
+def _loaders_behind(project: Project, source: Source, name: ast.Name, hops: int) -> list[ast.Call]:
+    """The DataLoader calls whose batch, or part of it, the variable holds at this point. Empty if it may hold more."""
+    statement = source.statement_of(name)
+    bindings = [b for b in project.bindings(source, name) if source.scope_of(b.node) is source.scope_of(name)]
+    in_comprehension = [
+        b for b in bindings
+        if source.statement_of(b.node) is statement and any(isinstance(a, ast.comprehension) for a in source.enclosing(b.node))
+    ]  # fmt: skip
+    earlier = [b for b in bindings if source.statement_of(b.node).lineno < statement.lineno]
+    latest = max(in_comprehension or earlier, key=lambda b: source.statement_of(b.node).lineno, default=None)
+    if latest is None or latest.value is None or not hops:
+        return []
+    value = latest.value
+    if isinstance(source.statement_of(latest.node), ast.For) and not in_comprehension:
+        return _loaders(project, source, value)
+    if isinstance(value, ast.Call) and last_name(value.func) == "next" and value.args:
+        return _loaders(project, source, value.args[0])
+    if isinstance(value, ast.Call) and isinstance(value.func, ast.Attribute) and value.func.attr in ("items", "values"):
+        value = value.func.value
+    whole = _variable(value)
+    return _loaders_behind(project, source, whole, hops - 1) if whole and whole is not name else []
+
+
+def _loaders(project: Project, source: Source, iterable: ast.expr) -> list[ast.Call]:
+    origins = [(s, node) for s, node in project.origins(source, iterable) if not isinstance(node, ast.Constant)]
+    calls = [node for s, node in origins if isinstance(node, ast.Call) and project.is_call_to(s, node, *DATA_LOADER)]
+    return calls if len(calls) == len(origins) else []
+
+
+def _is_written_later(source: Source, call: ast.Call, name: str) -> bool:
+    statement = source.statement_of(call)
+    targets = statement.targets if isinstance(statement, ast.Assign) else []
+    if any(isinstance(node, ast.Name) and node.id == name for target in targets for node in ast.walk(target)):
+        return False  # the name now means the copy
+    for node in ast.walk(source.parent[statement]):
+        if isinstance(node, ast.Name) and node.id == name and node.lineno > call.lineno:
+            user = source.parent[node]
+            assigned = isinstance(user, ast.Subscript) and isinstance(user.ctx, ast.Store)
+            if assigned or getattr(user, "attr", "").endswith("_") or (isinstance(user, ast.AugAssign) and user.target is node):
+                return True
+    return False
+
+
+RULE = Rule("non-blocking", __doc__, find)

@@ -1,0 +1,57 @@
+"""What rules are given, and what they answer."""
+
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .analysis.source import Source
+from .edits import Edit, Enclose
+
+if TYPE_CHECKING:
+    from .analysis import Analysis
+
+
+@dataclass(frozen=True)
+class Options:
+    rules: frozenset[str]  # the selected ones
+    configure_arguments: str
+    precision: str = ""  # such as "O1, bf16"; empty at O0
+    may_be_fp16: bool = False
+    tf32: bool = False
+    graphs: bool = False
+    black_list: tuple[str, ...] = ()
+    white_list: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Note:
+    rule: str
+    path: str
+    line: int
+    applied: bool
+    message: str
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A place that concerns a rule. The engine decides from the selection and the comments which edit is made."""
+
+    source: Source
+    node: ast.stmt | ast.expr
+    message: str
+    edit: Edit | Enclose | None = None  # None where nothing is left to edit
+    undo: Edit | None = None  # takes an earlier conversion's edit back
+    declined: bool = False  # then the message is the reason
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str
+    explanation: str  # its first line is the summary
+    find: Callable[["Analysis", Options], Iterator[Finding]]
+    is_needed: Callable[[Options], bool] = lambda options: True
+
+    @property
+    def summary(self) -> str:
+        return self.explanation.splitlines()[0]
