@@ -168,7 +168,7 @@ def with_constants_in_place(mode: "PrecisionMode", op: Op, args: tuple, kwargs: 
     """An epsilon or a fill value is moved to the nearest number that the target can hold."""
     if not args or not isinstance(args[0], Tensor) or args[0].dtype != mode.low:
         return op(*args, **kwargs)
-    if mode.low == torch.float16 and torch.float32 in [tensor.dtype for tensor in operands(args, kwargs)]:
+    if torch.float32 in [tensor.dtype for tensor in operands(args, kwargs)]:
         return in_place_via_fp32(mode, op, args, kwargs)
     fitted = {name: _fitted(value, mode.low) for name, value in kwargs.items()}
     return op(*[_fitted(value, mode.low) for value in args], **fitted)

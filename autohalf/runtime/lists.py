@@ -23,7 +23,7 @@ PASSES_BEFORE_CHECK = 20
 def op_spellings() -> dict[str, str]:
     """Each name under which torch reports an op, with its canonical name."""
     public = (torch, torch.Tensor, nn.functional, torch.linalg, torch.fft, torch.special)
-    reported = {"lstm", "gru", "log_sigmoid"}
+    reported = {"_sparse_mm", "_sparse_addmm"}
     for namespace in public:
         for name in dir(namespace):
             if not name[0].isupper() and callable(value := vars(namespace).get(name) or _inherited(namespace, name)):

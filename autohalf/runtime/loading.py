@@ -78,7 +78,7 @@ class _Epoch:
 
     def __init__(self, owner: _WatchfulLoader, workers: int | None) -> None:
         self._owner, self._workers = owner, workers
-        self._indices: Iterator[Any] = iter(owner.batch_sampler or ())
+        self._indices: Iterator[Any] = iter(owner.batch_sampler)  # type: ignore[arg-type]
         # DataLoader draws this seed at every epoch. Drawing it too keeps shuffling and dropout as they were.
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=owner.generator))
         self._sent: collections.deque[Any] = collections.deque()

@@ -1,5 +1,6 @@
 """Gives an optimizer a fused step. Its class, groups and state stay exactly what the unconverted script has."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -15,50 +16,42 @@ from .policy import suspended
 
 AnyOptimizer = TypeVar("AnyOptimizer")
 
-_kernels: weakref.WeakKeyDictionary[Optimizer, dict[torch.device, MultiTensorAdam]] = weakref.WeakKeyDictionary()
+# The fused optimizers, each with its kernel's tables by device.
+_fused: weakref.WeakKeyDictionary[Optimizer, dict[torch.device, MultiTensorAdam]] = weakref.WeakKeyDictionary()
 
 
 def fuse(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Return the same optimizer, which from now on takes its steps in the fastest form that its gradients allow."""
-    if settings.recipe is None or not isinstance(optimizer, Optimizer) or "step" in vars(optimizer):
+    if settings.recipe is None or not isinstance(optimizer, Optimizer):
         return optimizer
     name = type(optimizer).__name__
     if not type(optimizer).__module__.startswith("torch.optim."):
         activity.note(f"{name} is not fused: it has arithmetic of its own")
     elif "foreach" in optimizer.defaults:
-        optimizer.step = _BoundStep(optimizer)  # type: ignore[method-assign]
+        _fused.setdefault(optimizer, {})
+        if not hasattr(type(optimizer).step, "has_fused_form"):
+            torch_private.wrap_step(type(optimizer), _with_fused_form)
     return optimizer
 
 
-@Optimizer.profile_hook_step
-def _step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-    plain_step = torch_private.step_without_hooks(optimizer)
-    if torch.compiler.is_compiling() or settings.recipe is None:
-        return plain_step(optimizer, closure)
-    loss = None
-    if closure is not None:
-        with torch.enable_grad():
-            loss = closure()
-    with suspended():
-        if type(optimizer) not in (Adam, AdamW) or not _adam_step(optimizer):
-            _multi_tensor_step(optimizer, plain_step)
-    return loss
+def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
+    """Goes on the class: a method on the instance would be a cycle, and keep a discarded optimizer's memory alive."""
 
+    @functools.wraps(plain_step)
+    def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        if torch.compiler.is_compiling() or settings.recipe is None or optimizer not in _fused:
+            return plain_step(optimizer, closure)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with suspended():
+            if type(optimizer) not in (Adam, AdamW) or not _adam_step(optimizer):
+                _multi_tensor_step(optimizer, plain_step)
+        return loss
 
-class _BoundStep:
-    """A bound method, as schedulers expect, without the cycle that would keep a discarded optimizer's memory alive."""
-
-    __func__ = staticmethod(_step)
-
-    def __init__(self, optimizer: Optimizer) -> None:
-        self._optimizer = weakref.ref(optimizer)
-
-    @property
-    def __self__(self) -> Any:
-        return self._optimizer()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return _step(self.__self__, *args, **kwargs)
+    step.has_fused_form = True  # type: ignore[attr-defined]
+    return step
 
 
 def _made_own_choice(group: dict[str, Any]) -> bool:
@@ -131,7 +124,7 @@ def _adam_settings(group: dict[str, Any], step: float) -> AdamSettings:
 
 def _launch(optimizer: Optimizer, device: torch.device, batches: list[AdamBatch]) -> None:
     if settings.recipe and settings.recipe.kernels != "torch" and triton_runs_on(device):
-        _kernels.setdefault(optimizer, {}).setdefault(device, MultiTensorAdam()).step(batches)
+        _fused[optimizer].setdefault(device, MultiTensorAdam()).step(batches)
         activity.events["Adam steps in autohalf's kernel"] += 1
     else:
         for batch in batches:

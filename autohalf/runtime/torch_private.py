@@ -106,9 +106,11 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
-def step_without_hooks(optimizer: torch.optim.Optimizer) -> Callable[..., Any]:
-    step = type(optimizer).step
-    return step.__wrapped__ if getattr(step, "hooked", False) else step  # type: ignore[attr-defined]
+def wrap_step(kind: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+    """Wrap an optimizer class's `step` inside its hooks, so that they still run once, before and after."""
+    plain = kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
+    kind.step = torch.optim.Optimizer.profile_hook_step(wrap(plain))
+    kind.step.hooked = True
 
 
 def multiply_(tensors: list[Tensor], factor: float) -> None:

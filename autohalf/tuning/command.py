@@ -1,0 +1,76 @@
+"""`autohalf tune`."""
+
+import os
+import shlex
+from dataclasses import dataclass
+
+from .. import state_folder
+from ..conversion import Conversion, Converter
+from ..diffs import unified_diff
+from ..errors import CommandError
+from ..output import deliver, say
+from ..recipe import Recipe
+from .display import LiveProgress, new_console, trial_table
+from .sandbox.launch import choose_protection
+from .study import Study
+from .trials import TrialRunner
+
+
+@dataclass(frozen=True)
+class Request:
+    base: Recipe  # the settings that the user has fixed
+    script_arguments: tuple[str, ...]
+    trials: int
+    timeout: float
+    protection: str
+    allow_unprotected: bool
+
+
+def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) -> None:
+    converter.convert(request.base)  # what cannot be converted should fail before anything runs
+    if not converter.analysis.backward_sites:
+        raise CommandError("tune times training steps, and the script has no backward call; use convert for inference")
+    protection = choose_protection(request.protection, converter.project.root, request.allow_unprotected)
+    folder = state_folder.new_entry("studies")
+    console = new_console()
+    progress = LiveProgress(console)
+    study = Study(TrialRunner(converter, request.script_arguments, protection, request.timeout, folder), request.base, progress)
+    with progress.bar:
+        study.run(request.trials)
+    console.print()
+    console.print(trial_table(study))
+    console.print()
+
+    assert study.best
+    recipe = study.best.candidate.recipe
+    conversion = converter.convert(recipe) if recipe else Conversion(request.base, [], [])
+    (folder / "best.diff").write_bytes(unified_diff(conversion.changes))
+    _summarise(study, request, converter.project.entry)
+    deliver(
+        conversion.changes,
+        conversion.notes,
+        as_json=as_json,
+        write=write,
+        best=study.best.as_dict(),
+        speedup=study.speedup,
+        device=study.original.measurement.device,
+        trials=[trial.as_dict() for trial in study.trials],
+    )
+
+
+def _summarise(study: Study, request: Request, script: str) -> None:
+    assert study.best
+    best, device = study.best, study.original.measurement.device
+    if len(study.trials) <= request.trials:
+        say(f"There were only {len(study.trials) - 1} different recipes to try.")
+    if best is study.original:
+        say("The original is fastest: no recipe that trains the same beat it by more than noise.")
+    else:
+        say(f"Best: {best.candidate.summary()}, {study.speedup:.2f}x as fast as the original on {device}.")
+    for note in best.measurement.runtime.get("notes", []):
+        say(f"While it ran: {note}")
+    if best.candidate.extra_arguments:
+        say(f"Run it with: {shlex.join(['python', script, *best.arguments])}")
+    if device == "cpu":
+        say("This was measured on a CPU, and does not carry over to a GPU.")
+    say(f"The record and each trial's output are in {os.path.relpath(study.runner.study)}.")

@@ -1,0 +1,237 @@
+"""Counts a script's steps from inside, records what they computed and cost, and ends the process."""
+
+import functools
+import os
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.utils.data import DataLoader
+
+from ...runtime import activity, loading
+from ...runtime.autograd_graph import ancestry
+from ..measurement import Measurement, Plan
+from ..sandbox import write_guard
+from .clock import Mark, mean_step
+
+FEWEST_COMPARED, MOST_COMPARED, COMPARING_S = 8, 20, 4.0
+FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S, SHORTEST_TIMING_S = 6, 40, 400, 3.0, 0.5
+WARM_UP_STEPS = 3
+SAMPLED_PER_GRADIENT = 32
+_FRAMEWORK_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(loading.__file__)) + os.sep)
+
+
+def _outside_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        # A script that compiles its whole step would otherwise recompile for every value of the counters.
+        return (torch.compiler.disable(method) if torch.compiler.is_compiling() else method)(*args, **kwargs)
+
+    return call
+
+
+class Watcher:
+    """A step is one update by the first optimizer to make any, or else one pass through the first backward call."""
+
+    def __init__(self, plan: Plan, measurement: Measurement) -> None:
+        self.plan, self.found, self.process = plan, measurement, os.getpid()
+        self.compared, self.timed = plan.compared_steps, plan.timed_steps
+        self.marks: list[Mark] = []
+        self.losses: list[dict[int, list[Tensor]]] = [{}]
+        self.sites: dict[tuple, int] = {}
+        self.has_optimizers = False
+        self.leader: tuple | None = None
+        self.open_steps, self.in_backward = 0, False
+        self.waited_s, self.unusual, self.captures = 0.0, False, 0
+        self.disturbed: set[int] = set()
+        loading.held_back = True
+        self.first_forward_hook = nn.modules.module.register_module_forward_pre_hook(self.on_forward)
+        register_optimizer_step_pre_hook(self.before_update)
+        register_optimizer_step_post_hook(self.after_update)
+        self._patch(torch.autograd, "backward", self.on_backward)
+        self._patch(Optimizer, "__init__", self.on_optimizer)
+        self._patch(torch, "save", self.on_save)
+        self._patch(nn.Module, "eval", self.on_unusual)
+        self._time_loaders()
+        if plan.disturb:
+            self._patch(nn.functional, "dropout", _other_mask)
+
+    def _patch(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
+        original = getattr(owner, name)
+
+        @functools.wraps(original)
+        def patched(*args: Any, **kwargs: Any) -> Any:
+            return around(original, *args, **kwargs)
+
+        setattr(owner, name, patched)
+
+    def _time_loaders(self) -> None:
+        def on_iter(original: Callable[..., Any], loader: DataLoader) -> Any:
+            if loader.batch_size:
+                self.found.loader_batch_sizes = sorted({*self.found.loader_batch_sizes, loader.batch_size})
+            iterator = original(loader)
+            if type(iterator) not in timed_types:
+                timed_types.add(type(iterator))
+                self._patch(type(iterator), "__next__", on_next)
+            return iterator
+
+        def on_next(original: Callable[..., Any], iterator: Any) -> Any:
+            started = time.perf_counter()
+            try:
+                return original(iterator)
+            finally:
+                self.waited_s += time.perf_counter() - started
+
+        timed_types: set[type] = set()
+        self._patch(DataLoader, "__iter__", on_iter)
+
+    def on_unusual(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        self.unusual = True
+        return original(*args, **kwargs)
+
+    def on_save(self, original: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
+        write_guard.check(f)  # torch opens the file from C++, where audit hooks see nothing
+        return self.on_unusual(original, obj, f, *args, **kwargs)
+
+    def on_optimizer(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        self.has_optimizers = True
+        original(*args, **kwargs)
+
+    @_outside_compiler
+    def on_forward(self, module: nn.Module, args: tuple) -> None:
+        """Active during the first step only."""
+        weights = [w for w in module.parameters(recurse=False) if w.is_floating_point() and w.requires_grad]
+        if torch.is_grad_enabled() and self.found.batch_size is None and next(module.parameters(), None) is not None:
+            self.found.batch_size = next((len(arg) for arg in args if isinstance(arg, Tensor) and arg.dim()), None)
+            layers = [path for path, part in module.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)]
+            self.found.last_layer = self.found.last_layer or (layers[-1] if layers else None)
+        self.found.has_batch_statistics |= module.training and "BatchNorm" in type(module).__name__
+        for weight in weights if self.plan.disturb else ():
+            if id(weight) not in self.disturbed and not nn.parameter.is_lazy(weight):
+                if not self.disturbed and torch.cuda.is_initialized():
+                    torch.cuda.manual_seed(1)  # fused dropout draws other masks in 16 bits
+                self.disturbed.add(id(weight))
+                weight.data.copy_(weight.data.bfloat16())
+
+    @_outside_compiler
+    def on_backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
+        frame: Any = sys._getframe()
+        while frame.f_back and frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
+            frame = frame.f_back
+        outputs = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+        if os.getpid() != self.process or self.in_backward:  # reentrant checkpointing calls backward within backward
+            return original(tensors, *args, **kwargs)
+        site = self.sites.setdefault((frame.f_code, frame.f_lineno), len(self.sites))
+        if self.comparing:
+            self.losses[-1].setdefault(site, []).append(outputs[0].detach().real.float().mean())
+        leaves = [] if self.marks or self.has_optimizers else ancestry(outputs).leaves
+        self.in_backward = True
+        try:
+            original(tensors, *args, **kwargs)
+        finally:
+            self.in_backward = False
+        if site == 0 and not self.has_optimizers:
+            self.end_step(leaves)
+        return None
+
+    @property
+    def comparing(self) -> bool:
+        return self.compared is None or len(self.marks) < self.compared
+
+    @_outside_compiler
+    def before_update(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        self.open_steps += 1
+
+    @_outside_compiler
+    def after_update(self, optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+        self.open_steps -= 1  # a subclass or a wrapper makes one update out of two calls
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        if self.open_steps or not self.sites or os.getpid() != self.process or not params:
+            return
+        # By its parameters, since some scripts build a new optimizer for every epoch.
+        self.leader = self.leader or (len(params), params[0].shape, params[-1].shape)
+        if self.leader == (len(params), params[0].shape, params[-1].shape):
+            if self.comparing and optimizer.param_groups[0].get("lr") is not None:
+                self.found.learning_rates.append(float(optimizer.param_groups[0]["lr"]))
+            self.end_step(params)
+
+    def end_step(self, params: list[Tensor]) -> None:
+        if not self.marks:
+            self.first_forward_hook.remove()
+            self.found.gradient_sample = _sample_gradients(params)
+            self.found.passes_per_step = len(self.losses[0].get(0, [None]))
+        captures, self.captures = self.captures, activity.events["CUDA graphs captured"]
+        self.marks.append(Mark.now(self.waited_s, self.unusual or captures != self.captures))
+        self.waited_s, self.unusual = 0.0, False
+        if self.compared is None and _enough(self.marks, FEWEST_COMPARED, MOST_COMPARED, COMPARING_S):
+            self.compared = len(self.marks)
+        if self.comparing:
+            self.losses.append({})
+            return
+        loading.held_back = False
+        window = self.marks[self.first_timed :]
+        if self.timed is None and _enough(window[1:], FEWEST_TIMED, USUAL_TIMED, TIMING_S):
+            self.timed = len(window) - 1
+        if self.timed and len(window) > self.timed and _enough(window, 0, MOST_TIMED, SHORTEST_TIMING_S):
+            self.stop()
+        limit = self.plan.give_up_above_ms
+        if limit and len(window) == FEWEST_TIMED + 1 and mean_step(window)[0] > limit:
+            self.found.pruned = True
+            self.stop()
+
+    @property
+    def first_timed(self) -> int:
+        return (self.compared or MOST_COMPARED) + self.plan.settling_steps - 1
+
+    def stop(self) -> NoReturn:
+        self.finish()
+        self.found.deliver(self.plan)
+
+    def finish(self) -> None:
+        found = self.found
+        found.steps, found.runtime, found.torch_version = len(self.marks), activity.report(), str(torch.__version__)
+        try:
+            found.losses = [
+                [float(sum(step.get(site, [0.0]))) for site in range(max(step, default=0) + 1)]
+                for step in self.losses[: len(self.marks)]
+            ]
+            # A script that ends early is timed on what there is after its warm-up.
+            window = self.marks[max(WARM_UP_STEPS - 1, min(self.first_timed, len(self.marks) - FEWEST_TIMED - 1)) :]
+            if len(window) > WARM_UP_STEPS:
+                found.timed_steps = len(window) - 1
+                found.step_ms, found.data_share = mean_step(window)
+            self._describe_device()
+        except RuntimeError as error:  # the GPU is unusable after some crashes
+            found.error = found.error or str(error)
+
+    def _describe_device(self) -> None:
+        found = self.found
+        if torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
+            # Reserved, because a CUDA graph's activations do not count as allocated between replays.
+            found.device, found.peak_memory = torch.cuda.get_device_name(), torch.cuda.max_memory_reserved()
+            found.native_bf16 = torch.cuda.get_device_capability()[0] >= 8
+        else:
+            found.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _other_mask(original: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """On the CPU, dropout shares its random stream with the data, so the same draws are used in another order."""
+    if not input.is_cpu or input.is_nested:
+        return original(input, *args, **kwargs)
+    return input * original(torch.ones_like(input), *args, **kwargs).flip(list(range(input.dim())))
+
+
+def _enough(marks: list[Mark], fewest: int, most: int, seconds: float) -> bool:
+    return len(marks) >= most or (len(marks) >= max(fewest, 1) and marks[-1].host_s - marks[0].host_s >= seconds)
+
+
+def _sample_gradients(params: list[Tensor]) -> list[float]:
+    grads = [p.grad.detach().flatten() for p in params if p.grad is not None and not p.grad.is_sparse]
+    picks = [grad[:: max(1, len(grad) // SAMPLED_PER_GRADIENT) | 1].real.float().cpu() for grad in grads]
+    return torch.cat(picks).tolist() if picks else []

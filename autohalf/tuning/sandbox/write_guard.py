@@ -1,0 +1,36 @@
+"""Refuses the writes outside a trial's copy that Python can see. Other programs and most C code get past it."""
+
+import errno
+import os
+import sys
+from typing import Any
+
+_WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND
+# Audit events, with the positions of the paths whose directory entries they change.
+_ENTRY_EVENTS = {"os.remove": (0,), "os.rmdir": (0,), "os.rename": (0, 1), "os.symlink": (1,), "os.link": (0, 1)}
+_CONTENT_EVENTS = ("os.truncate", "os.chmod", "os.chown", "os.utime", "shutil.rmtree", "sqlite3.connect")
+
+_writable: list[str] = []
+
+
+def refuse_writes_outside(folders: list[str]) -> None:
+    _writable.extend(os.path.join(os.path.realpath(folder), "") for folder in folders)
+    sys.addaudithook(_audit)
+
+
+def check(path: Any, *, follow: bool = True) -> None:
+    if not _writable or not isinstance(path, str | bytes | os.PathLike):
+        return
+    folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
+    real = os.path.realpath(os.fsdecode(path)) if follow else os.path.join(os.path.realpath(folder), name)
+    if not os.path.join(real, "").startswith(tuple(_writable)):
+        raise PermissionError(errno.EACCES, "autohalf keeps trials from changing files outside their copy", real)
+
+
+def _audit(event: str, args: tuple) -> None:
+    if event == "open" and args[2] & _WRITING or event in _CONTENT_EVENTS:
+        check(args[0])
+    elif event == "os.mkdir" and not os.path.exists(args[0]):
+        check(args[0], follow=False)
+    for position in _ENTRY_EVENTS.get(event, ()):
+        check(args[position], follow=False)

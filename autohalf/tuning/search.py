@@ -1,0 +1,141 @@
+"""Proposes candidates: known good recipes first, then Optuna's, and none twice."""
+
+import dataclasses
+import math
+import os
+import random
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import optuna
+
+from ..recipe import Recipe
+from .measurement import Measurement
+from .trials import Candidate, Trial
+
+Choices = dict[str, list[Any]]
+NO_ENTRY = ""
+ASKS_PER_TRIAL = 100
+PENALTY = 3.0  # a failed trial counts as this many times the original's time: TPE learns nothing from a FAIL
+NOTABLE_DATA_SHARE = 0.05
+
+# Which of the ops that the project names are worth moving. The first set is in fp32 by default at some level.
+_WHITE_LIST_OPS = ("softmax", "layer_norm", "sigmoid", "pow")
+_BLACK_LIST_OPS = ("softmax", "layer_norm", "matmul", "linear")
+_SPELLINGS = {"layer_norm": "layernorm", "matmul": " @ "}
+
+
+@dataclass(frozen=True)
+class Space:
+    base: Recipe  # what the user has fixed
+    choices: Choices  # the first of each is its default
+    splits: dict[int, tuple[str, ...]]
+
+    @classmethod
+    def of(
+        cls, base: Recipe, original: Measurement, splits: dict[int, tuple[str, ...]], text: str, rules: frozenset[str]
+    ) -> "Space":
+        on_gpu = original.device != "cpu"
+        dtypes = ["fp16"] if on_gpu and not original.native_bf16 else ["bf16", "fp16"]
+
+        def entries(ops: tuple[str, ...]) -> list[str]:
+            used = [op for op in ops if op in text.lower() or _SPELLINGS.get(op, op) in text.lower()]
+            return [op for op in used if op not in base.black_list + base.white_list]
+
+        last_layer = [f"module:{original.last_layer}"] if original.last_layer else []
+        choices: Choices = {
+            "level": ["O2", "O1", "O0"] if "cast-training" in rules else ["O0"],
+            "dtype": dtypes if base.dtype == "auto" else [base.dtype],
+            "tf32": [True, False] if on_gpu and original.native_bf16 and "tf32" in rules else [False],
+            "graphs": [True, False] if on_gpu and "cuda-graphs" in rules else [False],
+            "kernels": ["autohalf", "torch"] if on_gpu else ["auto"],
+            "workers": _worker_choices(original) if "loader-workers" in rules else [None],
+            "accumulation": [original.passes_per_step, *splits],
+            "black": [NO_ENTRY, *entries(_BLACK_LIST_OPS), *last_layer] if "precision-lists" in rules else [NO_ENTRY],
+            "white": [NO_ENTRY, *entries(_WHITE_LIST_OPS)] if "precision-lists" in rules else [NO_ENTRY],
+        }
+        return cls(base, choices, splits)
+
+    def candidate(self, values: dict[str, Any]) -> Candidate:
+        """Settings that a level makes meaningless are dropped, so that equal programs compare equal."""
+        values = {name: options[0] for name, options in self.choices.items()} | values
+        recipe = dataclasses.replace(self.base, **{n: values[n] for n in ("level", "graphs", "kernels", "workers")})
+        if recipe.level == "O0":
+            recipe = dataclasses.replace(recipe, dtype="auto", tf32=values["tf32"], black_list=(), white_list=())
+        else:
+            black = [values["black"]] if values["black"] else []
+            white = [values["white"]] if values["white"] not in (NO_ENTRY, *black) else []
+            lists = {"black_list": (*recipe.black_list, *black), "white_list": (*recipe.white_list, *white)}
+            recipe = dataclasses.replace(recipe, dtype=values["dtype"], **lists)  # type: ignore[arg-type]
+        return Candidate(recipe, self.splits.get(values["accumulation"], ()))
+
+    def known_good(self, on_gpu: bool) -> Iterator[dict[str, Any]]:
+        """What is usually fastest, then one change to it at a time, the weightiest first."""
+        best = {name: options[0] for name, options in self.choices.items()}
+        best["accumulation"] = min(self.choices["accumulation"])
+        if not on_gpu:  # most CPUs have no 16-bit arithmetic
+            yield best | {"level": "O0"}
+        yield best
+        changes = [("graphs", False), ("accumulation", self.choices["accumulation"][0]), ("kernels", "torch")]
+        changes += [("workers", count) for count in self.choices["workers"][1:]]
+        changes += [("level", "O1"), ("level", "O0"), ("dtype", "fp16")]
+        yield from (best | {name: value} for name, value in changes if value in self.choices[name])
+
+
+def _worker_choices(original: Measurement) -> list[int | None]:
+    if not original.loader_batch_sizes or original.data_share < NOTABLE_DATA_SHARE:
+        return [None]
+    spare = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) - 1
+    counts = sorted({min(spare, count) for count in (12, 8, 4)} - {0}, reverse=True)
+    # Where loading is cheap in itself, workers cost more than they save.
+    return [*counts, 0] if original.data_share * (original.step_ms or 0) > 5 else [None, *counts]
+
+
+class Search:
+    def __init__(self, space: Space, original: Trial) -> None:
+        optuna.logging.set_verbosity(optuna.logging.ERROR)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            sampler = optuna.samplers.TPESampler(n_startup_trials=5, multivariate=True, group=True, seed=0)
+        self._study = optuna.create_study(sampler=sampler)
+        self._space, self._failure_score = space, math.log(PENALTY * (original.step_ms or 1.0))
+        self._seeds = space.known_good(on_gpu=original.measurement.device != "cpu")
+        self._scores: dict[Candidate, float] = {}
+        self._asked: dict[Candidate, optuna.Trial] = {}
+        self._best: tuple[float, dict[str, Any]] = (math.inf, {})
+        self._random = random.Random(0)
+
+    def ask(self) -> Candidate | None:
+        """None once the space is used up."""
+        for attempt in range(ASKS_PER_TRIAL):
+            if seed := next(self._seeds, None) or (attempt >= 3 and self._untried()):
+                self._study.enqueue_trial(seed)
+            elif attempt >= 3:
+                return None
+            asked = self._study.ask()
+            values = {name: asked.suggest_categorical(name, options) for name, options in self._space.choices.items()}
+            if (candidate := self._space.candidate(values)) not in self._scores:
+                self._asked[candidate] = asked
+                return candidate
+            self._study.tell(asked, self._scores[candidate])
+        return None
+
+    def _untried(self) -> dict[str, Any] | None:
+        """When the sampler keeps repeating itself: the best so far, with as few changes as it takes to be new."""
+        choices = self._space.choices
+        for attempt in range(5000):
+            values = {name: options[0] for name, options in choices.items()} | self._best[1]
+            for name in self._random.choices(list(choices), k=1 + attempt // 100):
+                values[name] = self._random.choice(choices[name])
+            if self._space.candidate(values) not in self._scores:
+                return values
+        return None
+
+    def tell(self, trial: Trial) -> None:
+        score = math.log(trial.step_ms) if trial.status in ("ok", "pruned") and trial.step_ms else self._failure_score
+        self._scores[trial.candidate] = score
+        self._study.tell(asked := self._asked.pop(trial.candidate), score)
+        if score < self._best[0]:
+            self._best = score, asked.params

@@ -1,0 +1,106 @@
+"""Converting and running scripts from tests."""
+
+import collections
+import contextlib
+import io
+import json
+import multiprocessing
+import os
+import runpy
+import subprocess
+import sys
+import textwrap
+import traceback
+from pathlib import Path
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from autohalf.conversion import Converter
+from autohalf.recipe import Recipe
+from autohalf_rules import RULES
+
+ROOT = Path(__file__).resolve().parents[1]
+DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+
+_processes = multiprocessing.get_context("forkserver")
+_processes.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "autohalf.conversion", "pytest"])
+
+
+def write(files):
+    for name, text in files.items():
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
+        Path(name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
+
+
+def convert(script="train.py", rules=RULES, **settings):
+    """Convert the files in place."""
+    conversion = Converter(script, frozenset(rules)).convert(Recipe(**settings))
+    for change in conversion.changes:
+        change.path.write_bytes(change.after)
+    return conversion
+
+
+def user_environment(**extra):
+    hidden = ("TRITON_INTERPRET", "AUTOHALF")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(hidden)}
+    return {**inherited, "OMP_NUM_THREADS": "1", **extra}
+
+
+def autohalf_command(*arguments, env=None, **options):
+    command = [sys.executable, "-m", "autohalf", *arguments]
+    return subprocess.run(command, capture_output=True, env=user_environment(**env or {}), stdin=subprocess.DEVNULL, **options)
+
+
+class ProductCounter(TorchDispatchMode):
+    """Counts the matrix products that really ran, by dtype."""
+
+    def __init__(self):
+        super().__init__()
+        self.counts = collections.Counter()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.overloadpacket.__name__ in PRODUCTS:
+            self.counts[args[0].dtype] += 1
+        return func(*args, **(kwargs or {}))
+
+
+Run = collections.namedtuple("Run", "stdout stderr products")
+
+
+def _child(script, arguments, environment, pipe):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(script.parent)
+    sys.argv, sys.dont_write_bytecode = [script.name, *arguments], True
+    sys.path.insert(0, str(script.parent))
+    multiprocessing.set_start_method("fork", force=True)
+    torch.set_num_threads(1)
+    out, err = io.StringIO(), io.StringIO()
+    try:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), ProductCounter() as counter:
+            runpy.run_path(script.name, run_name="__main__")
+        pipe.send(Run(out.getvalue(), err.getvalue(), dict(counter.counts)))
+    except BaseException:
+        pipe.send(traceback.format_exc())
+
+
+def run(script="train.py", *arguments, **environment):
+    """In a process of its own, forked from one that has imported torch."""
+    ours, theirs = _processes.Pipe(duplex=False)
+    process = _processes.Process(target=_child, args=(Path(script).resolve(), arguments, user_environment(**environment), theirs))
+    process.start()
+    theirs.close()
+    try:
+        assert ours.poll(300), "the script gave no result"
+        outcome = ours.recv()
+    finally:
+        process.kill()
+        process.join()
+    assert isinstance(outcome, Run), outcome
+    return outcome
+
+
+def figures(outcome):
+    return json.loads(outcome.stdout.splitlines()[-1].removeprefix("RESULT "))

@@ -1,0 +1,63 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam
+from autohalf_kernels.adam import CHUNK, adam_reference
+
+pytest.importorskip("triton")
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+SIZES = st.sampled_from([0, 1, 7, CHUNK - 1, CHUNK, CHUNK + 1, 2 * CHUNK + 5])
+GROUP = st.tuples(st.lists(SIZES, min_size=1, max_size=3), st.sampled_from([0.0, 0.1]), st.booleans(), st.booleans())
+
+
+def check(update, groups, shift=0):
+    """Three steps beside torch's optimizer in float64. `shift` puts the tensors off 16-byte boundaries."""
+    torch.manual_seed(0)
+    batches, twins = [], []
+    for sizes, decay, decoupled, maximize in groups:
+        params = [torch.randn(size + shift, device=DEVICE)[shift:] for size in sizes]
+        zeros = [[torch.zeros_like(param) for param in params] for _ in range(2)]
+        batches.append(AdamBatch(AdamSettings(0, 0.01, 0.9, 0.999, 1e-8, decay, decoupled, maximize), params, [], *zeros))
+        kind = torch.optim.AdamW if decoupled else torch.optim.Adam
+        twins.append(kind([param.double() for param in params], lr=0.01, weight_decay=decay, maximize=maximize))
+    for step in (1, 2, 3):
+        for batch, twin in zip(batches, twins, strict=True):
+            batch.settings = batch.settings._replace(step=step)
+            batch.grads = [torch.randn_like(param) for param in batch.params]
+            for param, grad in zip(twin.param_groups[0]["params"], batch.grads, strict=True):
+                param.grad = grad.double()
+            twin.step()
+        update(batches)
+    for batch, twin in zip(batches, twins, strict=True):
+        for (param, _, *moments), wide in zip(batch.quadruples(), twin.param_groups[0]["params"], strict=True):
+            expected = [wide, twin.state[wide]["exp_avg"], twin.state[wide]["exp_avg_sq"]]
+            torch.testing.assert_close([t.double() for t in (param, *moments)], expected, rtol=1e-5, atol=1e-6)
+
+
+@settings(max_examples=15)
+@given(groups=st.lists(GROUP, min_size=1, max_size=2), shift=st.integers(0, 1))
+def test_kernel_matches_float64(groups, shift):
+    check(MultiTensorAdam().step, groups, shift)
+
+
+def test_reference_matches_float64():
+    check(lambda batches: list(map(adam_reference, batches)), [([5, 300], 0.1, True, False), ([9], 0.1, False, True)])
+
+
+def test_memory_beside_a_tensor_is_untouched():
+    buffers = [torch.ones(20, device=DEVICE) for _ in range(4)]
+    batch = AdamBatch(AdamSettings(1, 0.1, 0.5, 0.5, 1e-8, 0.1, True), *([buffer[4:11]] for buffer in buffers))
+    batch.grads[0].fill_(3)
+    MultiTensorAdam().step([batch])
+    assert all((buffer[:4] == 1).all() and (buffer[11:] == 1).all() and (buffer[4:11] != 1).all() for buffer in buffers)
+
+
+@pytest.mark.gpu
+def test_many_large_tensors_take_one_launch():
+    kernel = MultiTensorAdam()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        check(kernel.step, [([1_000_003] * 40, 0.1, True, False), ([77] * 300, 0.0, True, False)])
+    assert sum(event.count for event in profile.key_averages() if "adam_kernel" in event.key) == 3

@@ -1,0 +1,150 @@
+"""A loop with graphs must compute what the same loop computes without them."""
+
+import random
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autohalf
+
+pytestmark = pytest.mark.gpu
+
+
+class Net(nn.Module):
+    def __init__(self, middle=lambda self, h: h):
+        super().__init__()
+        self.middle, self.temperature, self.calls = middle, 1.0, 0
+        self.body = nn.Sequential(nn.Linear(16, 32), nn.BatchNorm1d(32), nn.GELU(), nn.Linear(32, 32), nn.LayerNorm(32))
+        self.head, self.spare = nn.Linear(32, 4), nn.Linear(32, 4)
+
+    def forward(self, x):
+        h = self.middle(self, self.body(x)) / self.temperature
+        return {"logits": self.head(h), "spare": self.spare(h)}
+
+
+def plain_step(model, x, step):
+    with autohalf.autocast():
+        out = model(x)["logits"]
+    autohalf.backward(out.sin().mean())
+    return out
+
+
+def compare(one_step=plain_step, middle=lambda self, h: h, steps=16, rows=lambda step: 8, **recipe):
+    results = []
+    for graphs in (False, True):
+        autohalf.configure(**{"level": "O2", "dtype": "bf16", "kernels": "autohalf", **recipe}, graphs=graphs)
+        torch.manual_seed(0)
+        random.seed(0)
+        model, kept = Net(middle).cuda(), []
+        optimizer = autohalf.fuse(torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.01))
+        for step in range(steps):
+            kept.append(one_step(model, torch.randn(rows(step), 16).cuda(), step))
+            if step % 2:
+                optimizer.step()
+                optimizer.zero_grad()
+        results.append((kept, model.state_dict(), model.calls, torch.rand(3, device="cuda")))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    return autohalf.report()["events"].get("CUDA graph replays", 0), " ".join(autohalf.report()["notes"])
+
+
+@pytest.mark.parametrize("recipe", [{}, {"dtype": "fp16"}, {"level": "O1", "black_list": ["head"]}, {"level": "O0"}], ids=str)
+def test_replays_with_accumulation_kept_outputs_and_an_unused_head(recipe):
+    assert compare(**recipe) == (11, "")
+
+
+def test_dropout_draws_the_same_masks():
+    assert compare(middle=lambda self, h: F.dropout(h, 0.3, self.training))[0] == 11
+
+
+def test_each_shape_gets_its_own_graphs():
+    assert compare(steps=30, rows=lambda step: (8, 5, 12)[step % 3])[0] == 24
+    assert autohalf.report()["events"]["CUDA graphs captured"] == 3
+
+
+def test_non_reentrant_checkpointing():
+    compare(middle=lambda self, h: checkpoint(self.body[3], h, use_reentrant=False))
+
+
+def test_evaluation_in_between():
+    def step_and_evaluate(model, x, step):
+        model.eval()
+        with torch.no_grad(), autohalf.autocast():
+            evaluated = model(x)["logits"]
+        model.train()
+        return plain_step(model, x, step), evaluated
+
+    assert compare(step_and_evaluate)[0] == 11
+
+
+def test_two_passes_before_one_backward_with_input_gradients():
+    def siamese(model, x, step):
+        x.requires_grad_()
+        with autohalf.autocast():
+            loss = (model(x)["logits"] * model(x.flip(1))["logits"]).mean()
+        autohalf.backward(loss)
+        return x.grad
+
+    assert compare(siamese)[0] > 5
+
+
+def test_an_attribute_that_changes_after_capture():
+    def anneal(model, x, step):
+        model.temperature = 1.0 if step < 9 else 2.0
+        return plain_step(model, x, step)
+
+    assert compare(anneal, steps=20)[0] == 10
+
+
+def test_weights_that_are_replaced_or_frozen_after_capture():
+    def meddle(model, x, step):
+        if step == 8:
+            model.head.weight.data = model.head.weight.data * 2
+        if step == 16:
+            model.body[0].requires_grad_(False)
+        return plain_step(model, x, step)
+
+    assert compare(meddle, steps=24)[0] > 5
+
+
+@pytest.mark.parametrize("surprise", ["other output", "second backward", "create_graph"])
+def test_a_late_surprise_is_recomputed(surprise):
+    def step_with_surprise(model, x, step):
+        with autohalf.autocast():
+            out = model(x)
+        loss = out["logits"].sin().mean()
+        if step == 9 and surprise == "other output":
+            loss = loss + out["spare"].sin().mean()
+        elif step == 9 and surprise == "second backward":
+            autohalf.backward(out["logits"].mean(), retain_graph=True)
+        elif step == 9:
+            loss = loss + autohalf.grad(loss, model.head.weight, create_graph=True)[0].square().sum()
+        autohalf.backward(loss)
+        return loss
+
+    replays, notes = compare(step_with_surprise, middle=lambda self, h: F.dropout(h, 0.3), level="O0")
+    assert replays == 5 and "differentiated twice" in notes
+
+
+def count_calls(self, h):
+    self.calls += 1
+    return h * (1 + self.calls % 2)
+
+
+@pytest.mark.parametrize(
+    ("middle", "reason"),
+    [
+        (lambda self, h: h if h.mean().item() > 0 else -h, "waits for the GPU"),
+        (lambda self, h: h * h[h > 0].mean(), "waits for the GPU"),
+        (lambda self, h: h + torch.arange(32).cuda(), "waits for the GPU"),
+        (lambda self, h: (torch.cuda.synchronize(), h)[1], "without CUDA graphs"),
+        (lambda self, h: h * random.random(), "random numbers on the CPU"),
+        (lambda self, h: h * torch.rand(()), "random numbers on the CPU"),
+        (count_calls, "keeps changing"),
+    ],
+)
+def test_unsafe_models_run_eagerly_with_a_note(middle, reason):
+    replays, notes = compare(middle=middle)
+    assert replays == 0 and reason in notes

@@ -1,0 +1,119 @@
+import pytest
+import torch
+from helpers import ProductCounter
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autohalf
+
+
+class Gate(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.proj = nn.Linear(8, 8)
+
+    def forward(self, x):
+        return self.proj(x)
+
+
+class Net(nn.Module):
+    """Returns how many bytes its activations have, which survives compilation."""
+
+    def __init__(self, reentrant=None):
+        super().__init__()
+        self.reentrant = reentrant
+        self.stem = nn.Linear(8, 8)
+        self.blocks = nn.ModuleList([Gate(), Gate()])
+        self.norm = nn.LayerNorm(8)
+
+    def body(self, x):
+        h = self.stem(x)
+        found = {"stem": h, "tanh": h.tanh(), "sigmoid": h.sigmoid(), "matmul": h @ h.T, "norm": self.norm(h)}
+        found |= {"first": self.blocks[0](h), "second": self.blocks[1](h)}
+        return sum(value.float().square().mean() for value in found.values()), *(
+            torch.tensor(value.element_size()) for value in found.values()
+        )
+
+    def forward(self, x):
+        loss, *sizes = self.body(x) if self.reentrant is None else checkpoint(self.body, x, use_reentrant=self.reentrant)
+        return loss, sizes
+
+
+def wide_parts(sizes):
+    names = ("stem", "tanh", "sigmoid", "matmul", "norm", "first", "second")
+    return {name for name, size in zip(names, sizes, strict=True) if size == 4}
+
+
+LISTS = [
+    ({}, {"sigmoid", "norm"}),
+    ({"black_list": ["tanh", "torch.matmul"]}, {"sigmoid", "norm", "tanh", "matmul"}),
+    ({"black_list": ["Gate"]}, {"sigmoid", "norm", "first", "second"}),
+    ({"black_list": ["blocks.1"]}, {"sigmoid", "norm", "second"}),
+    ({"black_list": ["blocks.*.proj"]}, {"sigmoid", "norm", "first", "second"}),
+    ({"white_list": ["sigmoid", "nn.LayerNorm"]}, set()),
+    ({"black_list": ["blocks"], "white_list": ["0.proj"]}, {"sigmoid", "norm", "second"}),
+    ({"level": "O2", "black_list": ["module:norm"]}, {"sigmoid", "norm"}),
+    ({"level": "O2"}, {"sigmoid"}),
+]
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled model", "compiled in place", "compiled step"])
+@pytest.mark.parametrize(("lists", "expected"), LISTS, ids=lambda value: str(sorted(value)))
+def test_lists_hold(lists, expected, how, device):
+    torch.compiler.reset()
+    autohalf.configure(dtype="bf16", **lists)
+    model = Net().to(device)
+    options = {"backend": "aot_eager", "fullgraph": True}
+    if how == "compiled in place":
+        model.compile(**options)
+    call = torch.compile(model, **options) if how == "compiled model" else model
+
+    def step(x):
+        with autohalf.autocast():
+            return call(x)
+
+    loss, sizes = (torch.compile(step, **options) if how == "compiled step" else step)(torch.randn(4, 8, device=device))
+    autohalf.backward(loss)
+    assert wide_parts(sizes) == expected
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("lists", [lists for lists, _ in LISTS], ids=str)
+def test_checkpointing_recomputes_as_it_first_computed(lists, reentrant, device):
+    autohalf.configure(dtype="bf16", **lists)
+    found = []
+    for way in (None, reentrant):
+        torch.manual_seed(0)
+        model = Net(way).to(device)
+        with autohalf.autocast():
+            loss, _ = model(torch.randn(4, 8).to(device).requires_grad_())
+        autohalf.backward(loss)
+        found.append([weight.grad for weight in model.parameters()])
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+def test_a_path_holds_for_a_part_that_is_called_directly(device):
+    autohalf.configure(dtype="bf16", black_list=["blocks.1"])
+    model = Net().to(device)
+    for block, dtype in zip(model.blocks, (torch.bfloat16, torch.float32), strict=True):
+        with ProductCounter() as products, autohalf.autocast():
+            block(torch.randn(4, 8, device=device))
+        assert set(products.counts) == {dtype}
+
+
+def test_linear_is_black_listed_inside_multihead_attention(device):
+    autohalf.configure(dtype="bf16", black_list=["linear"])
+    x = torch.randn(3, 2, 8, device=device)
+    with ProductCounter() as products, autohalf.autocast():
+        nn.MultiheadAttention(8, 2).to(device)(x, x, x)
+    assert set(products.counts) == {torch.float32}
+
+
+def test_an_unknown_name_gets_the_nearest_matches(device):
+    autohalf.configure(dtype="bf16", black_list=["Gait"])
+    model = Net().to(device)
+    for _ in range(20):
+        with autohalf.autocast():
+            model(torch.randn(4, 8, device=device))
+    assert "'Gait' on the black list matches no op and no module; nearest:" in (note := autohalf.report()["notes"][0])
+    assert "Gate" in note
