@@ -26,6 +26,12 @@ def has_low(mode: "PrecisionMode", args: tuple, kwargs: dict) -> bool:
     return mode.low in [tensor.dtype for tensor in operands(args, kwargs)]
 
 
+def both_low(mode: "PrecisionMode", args: tuple) -> bool:
+    if len(args) != 2 or type(args[0]) is not Tensor or type(args[1]) is not Tensor:
+        return False
+    return args[0].dtype == mode.low and args[1].dtype == mode.low
+
+
 def in_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     args, kwargs = map_operands(mode.widen, args, kwargs)
     if kwargs.get("dtype") == mode.low:
@@ -124,6 +130,8 @@ def _delicate_offset(value: Any, mode: "PrecisionMode") -> bool:
 
 
 def with_offset(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if not kwargs and both_low(mode, args):
+        return op(*args)
     for value in (*args, *kwargs.values()):
         if _delicate_offset(value, mode):
             return in_fp32(mode, op, args, kwargs)

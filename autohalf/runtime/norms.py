@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from autohalf_kernels import normalize, normalize_reference, triton_runs_on
@@ -50,7 +49,9 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
             return written(self, *args, **kwargs)
         x, epsilon = args[0], getattr(self, eps) if isinstance(eps, str) else eps
         gain, shift = getattr(self, weight) if weight else None, getattr(self, bias) if bias else None
-        if not _fits(x, gain, shift, epsilon):
+        with torch_private.unobserved():  # a running model's mode would otherwise see each `.dtype` and `.shape`
+            shape = x.shape[-1:] if _fits(x, gain, shift, epsilon) else None
+        if shape is None:
             return written(self, x)
         if not torch.compiler.is_compiling():
             if not agrees and not torch_private.in_function_transform():
@@ -61,9 +62,9 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
                 return written(self, x)
             if thread.mode is None and prefers_triton(x):
                 return normalize(x, gain, shift, epsilon, centre=centre)
-        if centre:  # through F, so that the lists and the level apply as they do to nn.LayerNorm
-            return F.layer_norm(x, x.shape[-1:], gain, shift, epsilon)
-        return F.rms_norm(x, x.shape[-1:], gain, epsilon)
+        if centre:  # as an op, so that the lists and the level apply as they do to nn.LayerNorm
+            return torch.layer_norm(x, shape, gain, shift, epsilon)
+        return torch.rms_norm(x, shape, gain, epsilon)
 
     return forward
 

@@ -15,6 +15,7 @@ from . import activity, guards, products, torch_private
 from . import op_tables as ops
 from .guards import Handler, Op
 from .lists import Lists, op_spellings
+from .tensors import recast
 from .thread_state import thread
 
 # Asked of tensors all the time, and never a matter of precision.
@@ -35,7 +36,8 @@ def low_dtype(recipe: Recipe, device: torch.device) -> torch.dtype | None:
 
 def _handlers(low: torch.dtype, *, narrow_activations: bool) -> dict[str, Handler]:
     kinds: list[tuple[Any, Handler]] = [
-        (ops.LAYERS | ops.PRODUCTS, products.product),
+        (ops.LAYERS, products.layer),
+        (ops.PRODUCTS, products.product),
         (ops.ATTENTION, products.attention),
         (ops.RECURRENT, products.recurrent),
         (ops.ROW_NORMS, products.row_norm),
@@ -52,6 +54,7 @@ def _handlers(low: torch.dtype, *, narrow_activations: bool) -> dict[str, Handle
         (["to", "type", "type_as"], guards.converted),
         (["__setitem__"], guards.assign),
         (["backward", "grad"], _outside_the_model),
+        (["__get__", "__set__"], _attribute_access),
     ]
     if narrow_activations:
         kinds += [(ops.LOOKUPS | ops.OTHER_NORMS, products.then_narrowed), (["softmax"], products.softmax)]
@@ -63,6 +66,12 @@ def _handlers(low: torch.dtype, *, narrow_activations: bool) -> dict[str, Handle
 def _outside_the_model(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     with suspended():
         return op(*args, **kwargs)
+
+
+def _attribute_access(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if not torch.compiler.is_compiling() and mode.copies and op in _DATA_ACCESS:
+        mode.copies.clear()  # a write through `.data` leaves no trace on the weight
+    return op(*args, **kwargs)
 
 
 class Policy:
@@ -100,20 +109,17 @@ class PrecisionMode(TorchFunctionMode):
         self.handlers = policy.white_handlers if white else policy.handlers
         self.narrow_activations = white or policy.recipe.level == "O2"
         self.copies: dict[tuple, tuple[Tensor, Tensor]] = {}
+        self.used_weights: set[int] = set()
         self.called: dict[int, nn.Module] = {}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        if name in ("__get__", "__set__"):
-            if not torch.compiler.is_compiling() and func in _DATA_ACCESS:
-                self.copies.clear()  # a write through `.data` leaves no trace on the weight
-            return func(*args, **kwargs)
         handler = self.handlers.get(name, guards.unlisted)
         if handler is None or thread.mode is not self:
             return func(*args, **kwargs)
         result = handler(self, func, args, kwargs)
-        if activity.counting_ops and not torch.compiler.is_compiling():
+        if activity.counting_ops and not torch.compiler.is_compiling() and handler is not _attribute_access:
             self._count(canonical(name), result, guards.has_low(self, args, kwargs))
         return result
 
@@ -165,6 +171,16 @@ class _AutocastOff:
 
 
 @contextlib.contextmanager
+def active(mode: PrecisionMode) -> Iterator[None]:
+    before, thread.mode = thread.mode, mode
+    try:
+        with mode:
+            yield
+    finally:
+        thread.mode = before
+
+
+@contextlib.contextmanager
 def suspended() -> Iterator[None]:
     """Run as the unconverted script would, although a block or a model is still open."""
     blocks, mode = thread.blocks, thread.mode
@@ -176,6 +192,13 @@ def suspended() -> Iterator[None]:
         thread.blocks, thread.mode = blocks, mode
         if mode:
             mode.copies.clear()  # a backward pass may have been followed by an update
+
+
+def call_in_fp32(low: torch.dtype, function: Op, args: tuple, kwargs: dict) -> Any:
+    with suspended():
+        with torch.enable_grad():  # also inside a Function's forward, whose saved inputs must stay in the graph
+            args, kwargs = recast((args, kwargs), low, torch.float32)
+        return function(*args, **kwargs)
 
 
 @functools.cache

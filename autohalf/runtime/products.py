@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from . import activity, norms, torch_private
-from .guards import Op, as_given, has_low, in_16_bits, in_fp32, retry_in_fp32, saturate, unlisted
+from .guards import Op, as_given, both_low, in_16_bits, in_fp32, retry_in_fp32, saturate, unlisted
 from .tensors import map_operands, operands
 
 if TYPE_CHECKING:
@@ -20,7 +20,20 @@ TOLERATED_ROUNDING = 0.03  # of a feature's own spread
 FEW_FEATURES = 64
 
 
+def layer(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    """The commonest product. Where nothing is in doubt, autocast's own casts cost the host less than ours."""
+    if len(args) > 1 and type(args[1]) is nn.Parameter and not torch.compiler.is_compiling():
+        x, weight = args[0], args[1]
+        trusted = x.dtype == mode.low or mode.policy.input_verdicts.get((weight.data_ptr(), weight.shape))
+        if trusted and id(weight) not in mode.used_weights and x.layout == torch.strided and mode.casting():
+            mode.used_weights.add(id(weight))  # from its second use on, as in an RNN's loop, a copy is kept
+            return unlisted(mode, op, args, kwargs)
+    return product(mode, op, args, kwargs)
+
+
 def product(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if mode.low == torch.bfloat16 and both_low(mode, args) and mode.casting():
+        return unlisted(mode, op, args, kwargs)
     if not _suits_16_bits(mode, list(operands(args, kwargs))):
         return in_fp32(mode, op, args, kwargs)
     narrowed = map_operands(mode.narrow, args, kwargs)
@@ -133,6 +146,6 @@ def row_norm(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
         return norms.normalize(x, given.get("weight"), given.get("bias"), eps, centre=centre, out_dtype=dtype)
     if not narrow:
         return in_fp32(mode, op, args, kwargs)
-    if centre and has_low(mode, (x,), {}):
+    if centre and x.dtype == mode.low:
         return in_16_bits(mode, op, args, kwargs)
     return then_narrowed(mode, op, args, kwargs)

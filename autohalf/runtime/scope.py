@@ -1,17 +1,16 @@
 """`with autohalf.autocast():` finds the models that its statements call, and runs them under the recipe."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+import inspect
+import sys
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import CheckpointFunction
 
-from . import activity, graphs, overflow, scaled_hooks, settings, torch_private
+from . import activity, autograd_functions, graphs, overflow, scaled_hooks, settings, torch_private
 from .escapes import widen_attributes, widen_for_hooks, widen_result
-from .policy import Policy, PrecisionMode, policy_for, suspended
+from .policy import Policy, PrecisionMode, active, call_in_fp32, policy_for, suspended
 from .tensors import recast
 from .thread_state import thread
 
@@ -42,7 +41,7 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if thread.blocks or (_parallel_calls and torch_private.is_replica(module)):
             return _call_outermost(module, args, kwargs)
         return _plain_call(module, *args, **kwargs)
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_dynamo_compiling():
         if mode.policy.lists.names_modules:
             return _call_listed(mode, module, args, kwargs)
         return _plain_call(module, *args, **kwargs)
@@ -112,7 +111,8 @@ def _call_outermost_in_compiler(module: nn.Module, args: tuple, kwargs: dict) ->
 
 
 def _prepare_for_compiler(device: torch.device) -> Policy | None:
-    return _compiled_policies.get(_register_policy(device))
+    key = _register_policy(device)  # first: the compiler remembers a dict as it was when it first saw it
+    return _compiled_policies[key]
 
 
 _compiled_policies: dict[str, Policy | None] = {}
@@ -135,21 +135,11 @@ def _run_model(policy: Policy | None, module: nn.Module, args: tuple, kwargs: di
         with suspended():
             return _plain_call(module, *args, **kwargs)
     mode = PrecisionMode(policy)
-    with mode.autocast_on(), _active(mode):
+    with mode.autocast_on(), active(mode):
         result = _call_inner(mode, module, args, kwargs)
     for called in mode.called.values():
         widen_attributes(called, policy.low)
     return result
-
-
-@contextlib.contextmanager
-def _active(mode: PrecisionMode) -> Iterator[None]:
-    before, thread.mode = thread.mode, mode
-    try:
-        with mode:
-            yield
-    finally:
-        thread.mode = before
 
 
 def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
@@ -157,7 +147,7 @@ def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dic
         mode.called[id(module)] = module
         if isinstance(module, torch.jit.ScriptModule):
             activity.note("TorchScript modules stay in fp32: the guards cannot see their ops")
-            return _call_in_fp32(mode.low, functools.partial(_plain_call, module), args, kwargs)
+            return call_in_fp32(mode.low, functools.partial(_plain_call, module), args, kwargs)
     if torch_private.has_output_hooks(module):
         with widen_for_hooks(module, mode.low):
             result = _call_listed(mode, module, args, kwargs)
@@ -180,47 +170,22 @@ def _call_listed(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: di
         white = PrecisionMode(mode.policy, white=True)
         white.called = mode.called
         args = tuple([white.narrow(arg) if isinstance(arg, torch.Tensor) else arg for arg in args])
-        with white.autocast_on(), _active(white):
+        with white.autocast_on(), active(white):
             return _plain_call(module, *args, **kwargs)
     return _plain_call(module, *args, **kwargs)
 
 
-def _call_in_fp32(low: torch.dtype, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    with suspended():
-        args, kwargs = recast((args, kwargs), low, torch.float32)
-        return function(*args, **kwargs)
+def _keep_runtime_from_being_compiled() -> None:
+    """Every model shares these frames, so compiling them as entry points would exhaust the recompile limit."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__package__}."):
+            own = [value for value in vars(module).values() if getattr(value, "__module__", None) == name]
+            members = [member for value in own if isinstance(value, type) for member in vars(value).values()]
+            for function in filter(inspect.isfunction, map(inspect.unwrap, filter(callable, own + members))):
+                torch_private.never_compile_on_its_own(function.__code__)
 
 
-def _call_custom_function(cls: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
-    """A hand-written backward runs outside autocast and assumes fp32, so its forward gets fp32 too."""
-    mode = thread.mode
-    if cls is CheckpointFunction:
-        return apply(_as_first_computed(args[0]), *args[1:], **kwargs)
-    if mode is None or cls.__module__.startswith(("torch.", "autohalf")):
-        return apply(*args, **kwargs)
-    activity.events[f"{cls.__name__} ran in fp32"] += 1
-    return _call_in_fp32(mode.low, apply, args, kwargs)
-
-
-def _as_first_computed(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Activation checkpointing restores autocast when it recomputes; this restores the rest."""
-    blocks, mode = thread.blocks, thread.mode
-    if not blocks and mode is None:
-        return function
-    policy, white = (mode.policy, mode.white) if mode else (None, False)
-
-    def recompute(*args: Any, **kwargs: Any) -> Any:
-        before, thread.blocks = thread.blocks, blocks
-        try:
-            with _active(PrecisionMode(policy, white=white)) if policy else contextlib.nullcontext():
-                return function(*args, **kwargs)
-        finally:
-            thread.blocks = before
-
-    return recompute
-
-
+_keep_runtime_from_being_compiled()
 # Installed once, and inert outside a block. Nothing is left on the user's modules, so they copy and pickle as before.
-torch_private.intercept_module_calls(_call_module)
-torch_private.intercept_custom_functions(_call_custom_function)
-torch_private.intercept_recomputation(_as_first_computed)
+nn.Module.__call__ = _call_module  # type: ignore[assignment,method-assign]
+autograd_functions.install()

@@ -39,6 +39,8 @@ class Snapshot:
         self._sized: list[Any] = []
         self._cells: list[types.CellType] = []
         self._walk(roots)
+        # Most of a module's dicts are empty tables of hooks, which are quickest to check on their own.
+        self._empty, self._dicts = [d for d in self._dicts if not d], [d for d in self._dicts if d]
         self._host_tensors = [tensor for tensor in self.tensors if tensor.is_cpu]
         self._values, self._measures = self._current_values(), self._current_measures()
 
@@ -47,7 +49,7 @@ class Snapshot:
             values = self._current_values()
         except (LookupError, ValueError):
             return False
-        if len(values) != len(self._values) or self._current_measures() != self._measures:
+        if any(self._empty) or len(values) != len(self._values) or self._current_measures() != self._measures:
             return False
         return all(map(operator.is_, values, self._values)) or all(map(_same, values, self._values))
 

@@ -46,7 +46,7 @@ def map_nested(convert: Callable[[Tensor], Tensor], value: Any, depth: int = 0) 
         return value
     if isinstance(value, tuple):
         items = [map_nested(convert, item, depth + 1) for item in value]
-        if all([new is old for new, old in zip(items, value, strict=True)]):  # noqa: C419 (dynamo wants a list)
+        if True not in [_is_new(new, old) for new, old in zip(items, value, strict=True)]:
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
     if isinstance(value, list):
@@ -65,6 +65,11 @@ def map_nested(convert: Callable[[Tensor], Tensor], value: Any, depth: int = 0) 
 def _update(convert: Callable[[Tensor], Tensor], container: Any, key: Any, depth: int) -> bool:
     old = container[key]
     new = map_nested(convert, old, depth + 1)
-    if new is not old:
+    if changed := _is_new(new, old):
         container[key] = new
-    return new is not old
+    return changed
+
+
+def _is_new(new: Any, old: Any) -> bool:
+    """Only tensors and tuples are ever replaced. torch.compile cannot tell whether two tuples are one."""
+    return isinstance(old, (Tensor, tuple)) and (torch.compiler.is_compiling() or new is not old)

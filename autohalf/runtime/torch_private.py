@@ -1,6 +1,7 @@
 """Every use of a private torch API. tests/runtime/test_torch_private.py holds each to its contract."""
 
 import functools
+import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,35 +12,43 @@ from torch.utils import _pytree
 
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
+unobserved = torch._C.DisableTorchFunction
 
 
-def intercept_module_calls(replacement: Callable[..., Any]) -> None:
+def never_compile_on_its_own(code: types.CodeType) -> None:
+    """torch.compile may still trace through the code, but does not start a graph at it."""
     from torch._dynamo.eval_frame import skip_code
 
-    # All modules share this frame, so compiling it as an entry point would exhaust the recompile limit.
-    skip_code(replacement.__code__)
-    nn.Module.__call__ = replacement  # type: ignore[method-assign]
+    skip_code(code)
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            never_compile_on_its_own(constant)
 
 
-def intercept_custom_functions(around: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> None:
-    """Route every `Function.apply` through `around`, also where the script bound `apply` to a name earlier."""
-    base: Any = torch.autograd.function._SingleLevelFunction
+def intercept_custom_functions(around: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> bool:
+    """Route `Function.apply` through `around`. Returns whether that reaches an `apply` bound to a name earlier."""
+    native = vars(torch._C._FunctionBase)["apply"]
+    through_python = vars(torch.autograd.Function)["apply"] is not native  # until torch 2.13
+    owner: Any = torch.autograd.function._SingleLevelFunction if through_python else torch.autograd.Function
 
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return around(cls, super(base, cls).apply, args, kwargs)
+        return around(cls, native.__get__(None, cls), args, kwargs)
 
-    base.apply = classmethod(apply)
+    never_compile_on_its_own(apply.__code__)
+    owner.apply = classmethod(apply)
+    return through_python
 
 
 def intercept_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Pass the function that non-reentrant checkpointing will recompute through `wrap`, when it first runs."""
-    original = torch.utils.checkpoint._checkpoint_without_reentrant_generator
+    frame: Any = torch.utils.checkpoint._CheckpointFrame
+    original = frame.__init__
 
     @functools.wraps(original)
-    def generator(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return original(wrap(function), *args, **kwargs)
+    def initialise(self: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        original(self, wrap(recompute), *args, **kwargs)
 
-    torch.utils.checkpoint._checkpoint_without_reentrant_generator = generator  # type: ignore[assignment]
+    frame.__init__ = initialise
 
 
 def in_backward() -> bool:

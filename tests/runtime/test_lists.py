@@ -117,3 +117,56 @@ def test_an_unknown_name_gets_the_nearest_matches(device):
             model(torch.randn(4, 8, device=device))
     assert "'Gait' on the black list matches no op and no module; nearest:" in (note := autohalf.report()["notes"][0])
     assert "Gate" in note
+
+
+class Doubled(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return 2 * x
+
+    @staticmethod
+    def backward(ctx, upstream):
+        return 2 * upstream
+
+
+class WrittenNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gain = nn.Parameter(torch.ones(8))
+
+    @autohalf.rms_norm(weight="gain", eps=1e-5)
+    def forward(self, x):
+        return self.gain * x * (x.square().mean(-1, keepdim=True) + 1e-5).rsqrt()
+
+
+class Everything(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.gate, self.norm = nn.Embedding(9, 8), Gate(), WrittenNorm()
+        self.block = nn.TransformerEncoderLayer(8, 2, 16, dropout=0.0, batch_first=True)
+        self.conv = nn.Sequential(nn.Conv1d(5, 4, 3), nn.BatchNorm1d(4), nn.ReLU(inplace=True))
+
+    def forward(self, tokens):
+        h = self.block(self.norm(self.embed(tokens)))
+        h = Doubled.apply(h + checkpoint(self.gate, h, use_reentrant=False))
+        scores = (h @ h.mT / 8).masked_fill(tokens[:, None] == 0, -1e9)
+        out = torch.zeros_like(h)
+        out[:, 1:] = (scores.softmax(-1) @ h)[:, 1:]
+        return {"loss": self.conv(out / (out.abs().amax() + 1e-8)).pow(2).mean()}
+
+
+@pytest.mark.parametrize("whole_step", [False, True])
+@pytest.mark.parametrize(("level", "dtype"), [("O1", "bf16"), ("O2", "fp16")])
+def test_compiled_in_one_graph_it_computes_what_eager_does(level, dtype, whole_step, device):
+    torch.compiler.reset()
+    autohalf.configure(level=level, dtype=dtype, black_list=["Gate"], kernels="torch")
+    model, tokens = Everything().to(device), torch.randint(9, (3, 5)).to(device)
+
+    def step(call):
+        with autohalf.autocast():
+            return call(tokens)["loss"]
+
+    options = {"backend": "aot_eager", "fullgraph": True}
+    compiled = torch.compile(step, **options)(model) if whole_step else step(torch.compile(model, **options))
+    found = [torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())]) for loss in (compiled, step(model))]
+    assert (found[0] - found[1]).norm() < 0.02 * found[1].norm()
