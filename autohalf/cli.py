@@ -47,11 +47,15 @@ def _parser() -> argparse.ArgumentParser:
     convert.set_defaults(run=_convert)
     _add_shared_options(convert)
     convert.add_argument("--level", metavar="O0|O1|O2", help="fp32; products in 16 bits (default); activations too")
-    convert.add_argument("--loss-scale", type=_positive, metavar="N", help="a fixed loss scale for fp16 (default: dynamic)")
+    convert.add_argument(
+        "--loss-scale", type=_positive, metavar="N", help="a fixed loss scale for fp16 (default: dynamic)"
+    )
     convert.add_argument("--tf32", action="store_true", default=None, help="let fp32 products use TF32")
     convert.add_argument("--graphs", action="store_true", default=None, help="replay models from CUDA graphs")
     convert.add_argument("--kernels", choices=KERNELS, help="whose fused norm and Adam kernels run (default: auto)")
-    convert.add_argument("--workers", type=int, metavar="N", help="loader workers (default: decided as the script runs)")
+    convert.add_argument(
+        "--workers", type=int, metavar="N", help="loader workers (default: decided as the script runs)"
+    )
 
     tune = commands.add_parser(
         "tune",

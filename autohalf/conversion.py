@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import gc
 import sys
 import threading
 from collections.abc import Callable
@@ -55,7 +56,7 @@ class Converter:
             return Recipe.from_dict({given.arg or "**": ast.literal_eval(given.value) for given in call.keywords})
         except ValueError as error:
             raise CommandError(
-                f"{self.project.entry}:{call.lineno}: the settings cannot be read ({error}); pass --level to replace them"
+                f"{self.project.entry}:{call.lineno}: unreadable settings ({error}); pass --level to replace them"
             ) from error
 
     def convert(self, recipe: Recipe) -> Conversion:
@@ -89,7 +90,7 @@ class Converter:
             raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
         files = [self.project.files[name] for name in sorted(result.texts)]
         changes = [Change(f.path, f.name, f.data, result.texts[f.name].encode(f.encoding), f.encoding) for f in files]
-        return Conversion(recipe, changes, self.project.notes + result.notes + self._unknown_rule_notes())
+        return Conversion(recipe, changes, self.project.notes + result.notes + self._general_notes())
 
     def _require_something_to_convert(self) -> None:
         analysis, driver = self.analysis, self.analysis.existing_precision
@@ -102,8 +103,10 @@ class Converter:
                 f"files that it imports. Files outside the current folder are not read.{skipped}"
             )
 
-    def _unknown_rule_notes(self) -> list[Note]:
-        return [
+    def _general_notes(self) -> list[Note]:
+        dynamic = self.analysis.project.calls_to("importlib.import_module", "builtins.__import__")
+        unseen = "left alone: a file that is imported by a computed name is not followed"
+        return [Note("imports", source.path, call.lineno, False, unseen) for source, call in dynamic] + [
             Note("comments", source.path, line, False, f"no rule is called {name!r}; see `autohalf rules`")
             for source in self.analysis.project.sources.values()
             for line, names in source.ignore_comments.items()
@@ -122,6 +125,8 @@ def _with_deep_stack(work: Callable[[], Result]) -> Result:
         except BaseException as error:
             outcome.set_exception(error)
 
+    collecting = gc.isenabled()
+    gc.disable()  # syntax trees are many small objects that all stay alive, and collecting would double the time
     limit, size = sys.getrecursionlimit(), threading.stack_size(128 << 20)
     sys.setrecursionlimit(max(limit, 20 * MAX_DEPTH))
     try:
@@ -131,3 +136,5 @@ def _with_deep_stack(work: Callable[[], Result]) -> Result:
     finally:
         threading.stack_size(size)
         sys.setrecursionlimit(limit)
+        if collecting:
+            gc.enable()

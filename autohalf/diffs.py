@@ -43,5 +43,7 @@ def _file_diff(change: Change) -> bytes:
 def _header_name(name: str) -> bytes:
     raw = os.fsencode(name)
     if any(byte < 32 or byte in _ESCAPES for byte in raw):
-        return b'"' + b"".join(b"\\%03o" % byte if byte < 32 else _ESCAPES.get(byte, bytes([byte])) for byte in raw) + b'"'
+        return (
+            b'"' + b"".join(b"\\%03o" % byte if byte < 32 else _ESCAPES.get(byte, bytes([byte])) for byte in raw) + b'"'
+        )
     return raw + b"\t" if b" " in raw else raw

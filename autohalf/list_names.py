@@ -11,6 +11,7 @@ from autohalf_rules.analysis.vocabulary import MODULE_CLASSES, OPS
 from .errors import UnusableInput
 from .op_names import canonical
 
+_CANONICAL_OPS = frozenset(map(canonical, OPS))
 _WITHOUT_MODELS = {"torch", "numpy", "scipy", "pandas", "matplotlib", "sklearn", "tqdm", "yaml", "PIL"}
 # The parts of torch's own layers, and of its wrappers.
 _BUILT_IN_PARTS = {
@@ -32,7 +33,7 @@ def check_list_names(entries: tuple[str, ...], analysis: Analysis, packages: set
         op = canonical(entry)
         if op.endswith("_") and op[:-1] in OPS:
             raise UnusableInput(f"{entry} works in place, so its dtype cannot be chosen; list its module instead")
-        if op in OPS or entry.startswith("module:"):
+        if op in _CANONICAL_OPS or entry.startswith("module:"):
             continue
         parts = entry.removeprefix("torch.").removeprefix("nn.").split(".")
         for part in parts:

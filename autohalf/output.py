@@ -32,7 +32,9 @@ def deliver(changes: Sequence[Change], notes: Sequence[Note], *, as_json: bool, 
     for note in notes:
         say(f"{note.path}:{note.line}: {'+' if note.applied else '-'} {note.rule}: {note.message}")
     if as_json:
-        print(json.dumps({"diff": diff_text(changes), "notes": list(map(dataclasses.asdict, notes)), **fields}, indent=2))
+        print(
+            json.dumps({"diff": diff_text(changes), "notes": list(map(dataclasses.asdict, notes)), **fields}, indent=2)
+        )
     elif sys.stdout.isatty():
         _show(diff_text(changes))
     else:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from autohalf_rules import Note
+from autohalf_rules.analysis import trees
 
 from .errors import UnusableInput
 from .source_files import SourceFile, read_source
@@ -60,7 +61,7 @@ def _name(path: Path) -> str:
 
 def _imported_modules(tree: ast.Module) -> Iterator[tuple[str, int]]:
     """Each module that an import may load, with the packages above it."""
-    for node in ast.walk(tree):
+    for node in trees.walk(tree):
         if isinstance(node, ast.Import):
             written = [("", alias.name) for alias in node.names]
         elif isinstance(node, ast.ImportFrom):

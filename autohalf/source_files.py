@@ -9,6 +9,8 @@ import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
+from autohalf_rules.analysis import trees
+
 from .errors import UnusableInput
 
 MAX_BYTES = 2_000_000
@@ -54,7 +56,9 @@ def _decode(data: bytes, name: str) -> tuple[str, str]:
         text = data.decode(encoding)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise UnusableInput(f"{name}:{line}: not valid {error.encoding}; save it as UTF-8 or declare its encoding") from error
+        raise UnusableInput(
+            f"{name}:{line}: not valid {error.encoding}; save it as UTF-8 or declare its encoding"
+        ) from error
     except (SyntaxError, LookupError) as error:
         raise UnusableInput(f"{name}: {error}; save it as UTF-8 or declare its encoding") from error
     if text.encode(encoding) != data:
@@ -77,7 +81,9 @@ def _parse(text: str, name: str) -> ast.Module:
         if "too many" in error.msg and ("nested" in error.msg or "levels" in error.msg):
             raise too_deep from error
         if "Missing parentheses" in error.msg or _PYTHON_2.search(error.text or ""):
-            raise UnusableInput(f"{name}:{error.lineno}: this looks like Python 2; port it to Python 3 first") from error
+            raise UnusableInput(
+                f"{name}:{error.lineno}: this looks like Python 2; port it to Python 3 first"
+            ) from error
         raise UnusableInput(f"{name}:{error.lineno}: syntax error: {error.msg}") from error
     return tree
 
@@ -85,5 +91,5 @@ def _parse(text: str, name: str) -> ast.Module:
 def _depth(tree: ast.AST) -> int:
     depth, level = 0, [tree]
     while level:
-        depth, level = depth + 1, [child for node in level for child in ast.iter_child_nodes(node)]
+        depth, level = depth + 1, [child for node in level for child in trees.children(node)]
     return depth

@@ -40,7 +40,9 @@ def write_changes(changes: Sequence[Change]) -> Path:
                     os.replace(old, path)
             except OSError as second:
                 temporary.clear()
-                raise CommandError(f"writing failed and {path} could not be restored; its old text is in {old}") from second
+                raise CommandError(
+                    f"writing failed and {path} could not be restored; its old text is in {old}"
+                ) from second
         if entry:
             shutil.rmtree(entry, ignore_errors=True)
         if isinstance(error, OSError):

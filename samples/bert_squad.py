@@ -83,7 +83,9 @@ def main():
                 optimizer.zero_grad()
                 global_step += 1
                 if global_step % 10 == 0:
-                    print(f"step {global_step} loss {running_loss / 10:.4f} {100 * (time.time() - started):.2f} ms/step")
+                    print(
+                        f"step {global_step} loss {running_loss / 10:.4f} {100 * (time.time() - started):.2f} ms/step"
+                    )
                     running_loss, started = 0.0, time.time()
 
     if args.save:

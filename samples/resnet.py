@@ -105,7 +105,9 @@ def main():
             optimizer.step()
             running_loss += loss.item()
             if step % 50 == 0:
-                print(f"epoch {epoch} step {step} loss {running_loss / 50:.4f} {20 * (time.time() - started):.2f} ms/step")
+                print(
+                    f"epoch {epoch} step {step} loss {running_loss / 50:.4f} {20 * (time.time() - started):.2f} ms/step"
+                )
                 running_loss, started = 0.0, time.time()
         scheduler.step()
 

@@ -50,7 +50,9 @@ def user_environment(**extra):
 
 def autohalf_command(*arguments, env=None, **options):
     command = [sys.executable, "-m", "autohalf", *arguments]
-    return subprocess.run(command, capture_output=True, env=user_environment(**env or {}), stdin=subprocess.DEVNULL, **options)
+    return subprocess.run(
+        command, capture_output=True, env=user_environment(**env or {}), stdin=subprocess.DEVNULL, **options
+    )
 
 
 class ProductCounter(TorchDispatchMode):
@@ -89,7 +91,9 @@ def _child(script, arguments, environment, pipe):
 def run(script="train.py", *arguments, **environment):
     """In a process of its own, forked from one that has imported torch."""
     ours, theirs = _processes.Pipe(duplex=False)
-    process = _processes.Process(target=_child, args=(Path(script).resolve(), arguments, user_environment(**environment), theirs))
+    process = _processes.Process(
+        target=_child, args=(Path(script).resolve(), arguments, user_environment(**environment), theirs)
+    )
     process.start()
     theirs.close()
     try:

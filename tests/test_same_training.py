@@ -4,6 +4,7 @@ import functools
 import shutil
 
 import pytest
+
 from helpers import DTYPES, ROOT, convert, figures, run
 
 CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))

@@ -33,7 +33,7 @@ def _apply(cls: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> A
     return call_in_fp32(thread.mode.low, apply, args, kwargs)
 
 
-def _guard_forwards_below(base: type) -> None:
+def _guard_forwards_below(base: Any) -> None:
     """For `name = Function.apply` statements that ran before `install`, and so hold torch's own `apply`."""
     for cls in base.__subclasses__():
         _guard_forwards_below(cls)

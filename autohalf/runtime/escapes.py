@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-from . import torch_private
+from . import scaled_hooks, torch_private
 from .tensors import map_nested
 
 _WIDENED = "autohalf widened"
@@ -20,6 +20,8 @@ def widen_result(result: Any, low: torch.dtype) -> Any:
         wide = tensor.float()
         if wide.grad_fn is not None:
             wide.grad_fn.metadata[_WIDENED] = True  # type: ignore[index]
+            if low == torch.float16:
+                wide.grad_fn.register_prehook(scaled_hooks.note_if_unscaled)
         return wide
 
     return map_nested(widen, result)

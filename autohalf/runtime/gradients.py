@@ -98,7 +98,7 @@ def _scaled_by(scale: float) -> Iterator[None]:
     try:
         yield
     finally:
-        scaled_hooks.current_scale = 1.0
+        scaled_hooks.current_scale = None
 
 
 def _dense_parts(gradients: Sequence[Tensor | None]) -> list[Tensor]:
@@ -190,7 +190,7 @@ def _rescale(holders: list[Tensor], factor: float, *, differentiable: bool) -> d
     holders = [holder for holder in holders if holder.grad is not None]
     if differentiable:
         for holder in holders:
-            holder.grad = holder.grad * factor  # type: ignore[operator]
+            holder.grad = holder.grad * factor  # type: ignore[operator,assignment]
     else:
         with torch.no_grad():
             torch_private.multiply_(_dense_parts([holder.grad for holder in holders]), factor)

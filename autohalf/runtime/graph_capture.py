@@ -83,7 +83,7 @@ class CapturedPass:
         # Stand-ins over the same memory: the real weights' gradient nodes belong to the default stream.
         stand_ins = {name: nn.Parameter(weight.detach()) for name, weight in self.weights.items()}
         with self.arena.capturing(self.forward_graph):
-            swapped = {f"module.{name}": weight for name, weight in stand_ins.items()}
+            swapped: dict[str, Tensor] = {f"module.{name}": weight for name, weight in stand_ins.items()}
             result = torch.func.functional_call(_Runner(module, run), swapped, args, kwargs)
         outputs, self.result_structure = torch_private.tree_flatten(result)
 

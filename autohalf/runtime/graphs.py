@@ -151,7 +151,9 @@ def _signature(item: Any) -> Any:
 
 
 def _addresses(state: Snapshot) -> list[tuple[int, bool]]:
-    return [(tensor.data_ptr() if tensor.layout == torch.strided else 0, tensor.requires_grad) for tensor in state.tensors]
+    return [
+        (tensor.data_ptr() if tensor.layout == torch.strided else 0, tensor.requires_grad) for tensor in state.tensors
+    ]
 
 
 def _host_random_state() -> list[Any]:

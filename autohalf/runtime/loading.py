@@ -1,7 +1,6 @@
 """Moves a DataLoader's work to worker processes, for as long as the script would see the same samples."""
 
 import collections
-
 import functools
 import itertools
 import os
@@ -37,7 +36,7 @@ def loader(given: AnyLoader) -> AnyLoader:
     if type(given) is not DataLoader:
         activity.note(f"{type(given).__name__} is left as it is: it may load in a way of its own")
     else:
-        given.__class__ = _WatchfulLoader
+        given.__class__ = _WatchfulLoader  # type: ignore[assignment]
     return given
 
 
@@ -58,15 +57,22 @@ class _WatchfulLoader(DataLoader):
             if recipe.workers and not self.num_workers:
                 self.decline("each worker would deliver the whole iterable dataset")
         elif self.num_workers:
-            # More workers deliver the same samples, unless each has state or set-up of its own.
-            if (recipe.workers or 0) > self.num_workers and not held_back and self.worker_init_fn is None:
-                if worker_safety.dataset_hazard(Snapshot(self.dataset, self.collate_fn)) is None:
-                    self.num_workers = recipe.workers
+            self._add_workers(recipe.workers or 0)
         elif self.batch_sampler is not None:
             return _Epoch(self, recipe.workers)
         if self.num_workers and self.collate_fn is default_collate and torch.cuda.is_initialized():
             self.pin_memory = True
         return super().__iter__()
+
+    def _add_workers(self, wanted: int) -> None:
+        """More workers deliver the same samples, unless each has state or set-up of its own."""
+        if wanted <= self.num_workers or held_back:
+            return
+        own_set_up = self.worker_init_fn and "each runs a worker_init_fn"
+        if hazard := own_set_up or worker_safety.dataset_hazard(Snapshot(self.dataset, self.collate_fn)):
+            activity.note(f"the loader of {type(self.dataset).__name__} keeps its {self.num_workers} workers: {hazard}")
+        else:
+            self.num_workers = wanted
 
     def decline(self, reason: str) -> None:
         self.declined = True

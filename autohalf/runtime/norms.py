@@ -28,9 +28,7 @@ def prefers_triton(x: Tensor) -> bool:
     return plain and not torch_private.in_function_transform() and triton_runs_on(x.device)
 
 
-def layer_norm(
-    *, eps: str | float, weight: str | None = None, bias: str | None = None
-) -> Callable[[Forward], Forward]:
+def layer_norm(*, eps: str | float, weight: str | None = None, bias: str | None = None) -> Callable[[Forward], Forward]:
     """Declare that a `forward` is LayerNorm over the last dimension. Strings name attributes of the module."""
     return functools.partial(_fused, eps=eps, weight=weight, bias=bias, centre=True)
 

@@ -1,4 +1,4 @@
-"""Ops by kind, under their canonical names. CPU and CUDA autocast disagree on most of these; the tables hold on both."""
+"""Ops by kind, under their canonical names. The tables hold on both CPU and CUDA, whose autocast lists differ."""
 
 
 def _names(text: str) -> frozenset[str]:
@@ -38,11 +38,11 @@ _LOSSES = """
 """
 _NO_16_BIT_KERNEL = """
     fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft hfft2 ihfft2 hfftn ihfftn stft istft
-    complex polar view_as_complex inv inv_ex inverse pinv pinverse solve solve_ex solve_triangular triangular_solve lstsq
+    complex polar view_as_complex inv inv_ex inverse pinv pinverse solve solve_ex solve_triangular lstsq
     svd svdvals svd_lowrank pca_lowrank qr geqrf orgqr ormqr householder_product eig eigh eigvals eigvalsh cholesky
     cholesky_ex cholesky_solve cholesky_inverse lu lu_factor lu_factor_ex lu_solve det logdet slogdet matrix_exp
     matrix_power matrix_rank cond tensorinv tensorsolve quantile nanquantile histc histogram _sparse_mm _sparse_addmm
-    sspaddmm smm hspmm spmm dsmm sparse_coo_tensor sparse_csr_tensor to_sparse numpy __array__
+    sspaddmm smm hspmm spmm dsmm sparse_coo_tensor sparse_csr_tensor to_sparse numpy __array__ triangular_solve
 """
 FP32 = _names(_REDUCTIONS + _SENSITIVE + _LOSSES + _NO_16_BIT_KERNEL)
 

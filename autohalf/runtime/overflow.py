@@ -87,7 +87,9 @@ def _after_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
 
 def watch_steps() -> None:
     if not _handles:
-        _handles.extend([register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)])
+        _handles.extend(
+            [register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)]
+        )
 
 
 _handles: list[Any] = []

@@ -56,8 +56,10 @@ def _suits_16_bits(mode: "PrecisionMode", tensors: list[Tensor]) -> bool:
     if mode.low == torch.float16 and tensors[0].dim() > 0 and tensors[0].shape[-1] > LONG_CONTRACTION:
         return False
     # With no weight and no activation this is a product of data and constants: positions times frequencies, say.
-    return mode.low in [tensor.dtype for tensor in tensors] or False not in [t.requires_grad for t in tensors] or (
-        len(tensors) > 1 and tensors[1].requires_grad and not tensors[1].is_leaf
+    return (
+        mode.low in [tensor.dtype for tensor in tensors]
+        or False not in [t.requires_grad for t in tensors]
+        or (len(tensors) > 1 and tensors[1].requires_grad and not tensors[1].is_leaf)
     )
 
 
@@ -90,7 +92,7 @@ def _rounds_harmlessly(values: Tensor, low: torch.dtype, *, is_input: bool) -> b
         return low != torch.float16 or not largest > LARGE_ACTIVATION
     if largest > LARGE_INPUT:
         return False
-    rows = values.reshape(-1, values.shape[-1] if 0 < values.dim() and values.shape[-1] <= FEW_FEATURES else 1)
+    rows = values.reshape(-1, values.shape[-1] if values.dim() > 0 and values.shape[-1] <= FEW_FEATURES else 1)
     error = (rows - rows.to(low)).square().mean(0).sqrt()
     spread = (rows - rows[0]).square().mean(0).sqrt()
     return len(rows) < 4 or not ((spread > 0) & (error > TOLERATED_ROUNDING * spread)).any()

@@ -8,17 +8,25 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from . import torch_private
+from . import activity, torch_private
 
-current_scale = 1.0  # of the backward pass that is running
+current_scale: float | None = None  # of the backward pass that is running, if the runtime started it
 retained = WeakIdKeyDictionary()  # intermediate tensors whose `.grad` the script asked for
+
+
+def note_if_unscaled(gradients: Any) -> None:
+    if current_scale is None:
+        activity.note(
+            "a backward call that was not converted runs through an fp16 model without loss scaling, so small "
+            "gradients are lost. Write it as autohalf.backward(loss), or use bf16"
+        )
 
 
 def _true_sized(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     @functools.wraps(hook)
     def call(gradient: Tensor) -> Any:
         scale = current_scale
-        if scale == 1.0 or gradient is None:
+        if scale is None or gradient is None:
             return hook(gradient)
         true = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
         replaced = hook(true)
@@ -41,7 +49,7 @@ def install() -> None:
         retained[self] = True
         retain_grad(self)
 
-    Tensor.register_hook, Tensor.retain_grad = register_true_sized, retain_true_sized  # type: ignore[method-assign]
+    Tensor.register_hook, Tensor.retain_grad = register_true_sized, retain_true_sized  # type: ignore[method-assign,assignment]
 
 
 def wrap_existing(leaves: list[Tensor]) -> None:

@@ -74,7 +74,8 @@ class Snapshot:
         ]
 
     def _walk(self, roots: tuple) -> None:
-        pending, seen = collections.deque(roots), set()
+        pending = collections.deque(roots)
+        seen: set[int] = set()
         while pending and len(seen) < MAX_OBJECTS:
             item = pending.popleft()
             if not isinstance(item, _SCALARS) and id(item) not in seen:

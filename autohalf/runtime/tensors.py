@@ -39,7 +39,7 @@ def recast(value: Any, source: torch.dtype, target: torch.dtype) -> Any:
 
 
 def map_nested(convert: Callable[[Tensor], Tensor], value: Any, depth: int = 0) -> Any:
-    """Convert the tensors in any result. Lists, dicts and objects are updated in place, so that they keep their type."""
+    """Convert the tensors in any result. Lists, dicts and objects are updated in place, to keep their type."""
     if isinstance(value, Tensor):
         return convert(value)
     if value is None or depth > _MAX_DEPTH or isinstance(value, (int, float, *_OPAQUE)):

@@ -47,7 +47,7 @@ def _attribute(flag: str) -> str:
 
 
 def _length_is_independent(flag: str, batches_come_from_loader: bool, analysis: Analysis) -> bool:
-    """A run whose length is counted in forward passes would make another number of updates, which no short trial sees."""
+    """A run counted in forward passes would make another number of updates, which no short trial sees."""
     for site in analysis.backward_sites:
         loop = next((node for node in site.source.enclosing(site.call) if isinstance(node, ast.For | ast.While)), None)
         if loop is None:
@@ -61,5 +61,7 @@ def _length_is_independent(flag: str, batches_come_from_loader: bool, analysis: 
 
 
 def _is_divided(size_flag: str, accumulation_flag: str, analysis: Analysis) -> bool:
-    pattern = re.compile(rf"{re.escape(_attribute(size_flag))}\s*//?=?\s*[\w.]*{re.escape(_attribute(accumulation_flag))}")
+    pattern = re.compile(
+        rf"{re.escape(_attribute(size_flag))}\s*//?=?\s*[\w.]*{re.escape(_attribute(accumulation_flag))}"
+    )
     return any(pattern.search(source.text) for source in analysis.project.sources.values())

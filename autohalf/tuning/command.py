@@ -34,7 +34,9 @@ def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) 
     folder = state_folder.new_entry("studies")
     console = new_console()
     progress = LiveProgress(console)
-    study = Study(TrialRunner(converter, request.script_arguments, protection, request.timeout, folder), request.base, progress)
+    study = Study(
+        TrialRunner(converter, request.script_arguments, protection, request.timeout, folder), request.base, progress
+    )
     with progress.bar:
         study.run(request.trials)
     console.print()

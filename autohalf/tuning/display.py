@@ -23,7 +23,9 @@ def new_console() -> Console:
 class LiveProgress:
     def __init__(self, console: Console) -> None:
         columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-        self.bar = Progress(*columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal)
+        self.bar = Progress(
+            *columns, console=console, transient=True, refresh_per_second=4, disable=not console.is_terminal
+        )
         self._task = self.bar.add_task("")
 
     def __call__(self, label: str, result: Trial | None) -> None:

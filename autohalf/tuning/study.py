@@ -47,12 +47,16 @@ class Study:
         converter, measured = self.runner.converter, self.original.measurement
         text = "\n".join(file.text for file in converter.project.files.values())
         rules = converter.rules - ({"cast-training"} if converter.analysis.existing_precision else set())
-        search = Search(Space.of(self.base, measured, batch_splits(measured, converter.analysis), text, rules), self.original)
+        search = Search(
+            Space.of(self.base, measured, batch_splits(measured, converter.analysis), text, rules), self.original
+        )
         for number in range(1, count + 1):
             if (candidate := search.ask()) is None:
                 break
             fastest = min(trial.step_ms for trial in self.trials if trial.status == "ok" and trial.step_ms)
-            self.trials.append(trial := self._run(f"trial {number} of {count}", str(number), candidate, PRUNE_RATIO * fastest))
+            self.trials.append(
+                trial := self._run(f"trial {number} of {count}", str(number), candidate, PRUNE_RATIO * fastest)
+            )
             search.tell(trial)
             self.save()
         self.best = self._pick_winner()
@@ -78,7 +82,11 @@ class Study:
     def _plan(self, candidate: Candidate) -> dict[str, Any]:
         measured, recipe = self.original.measurement, candidate.recipe
         plan = {"compared_steps": len(measured.losses), "timed_steps": measured.timed_steps}
-        if recipe and measured.loader_batch_sizes and (recipe.workers or (recipe.workers is None and measured.data_share > 0.02)):
+        if (
+            recipe
+            and measured.loader_batch_sizes
+            and (recipe.workers or (recipe.workers is None and measured.data_share > 0.02))
+        ):
             # Workers start with a lead of two batches each, which flatters the first steps.
             plan |= {"settling_steps": 2 + 2 * (recipe.workers or 8), "timed_steps": max(measured.timed_steps, 48)}
         return plan

@@ -110,6 +110,6 @@ class TrialRunner:
             raise CommandError(f"a trial could not be isolated, so it was not run: {outcome.output.strip()}")
         if outcome.status == 128 + signal.SIGKILL:
             return "out-of-memory", "it was killed, which is how the system answers a lack of memory"
-        if outcome.status > 128:
-            return "crashed", f"it died of a signal: {signal.strsignal(outcome.status - 128) if outcome.status < 160 else outcome.status - 128}"
+        if outcome.status - 128 in signal.valid_signals():
+            return "crashed", f"it died of a signal: {signal.strsignal(outcome.status - 128)}"
         return "crashed", f"it ended its own process, with status {outcome.status}"

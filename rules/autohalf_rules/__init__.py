@@ -7,4 +7,15 @@ from .engine import Rewrite, analyse, rewrite
 from .findings import Note, Options, Rule
 from .verify import RewriteError
 
-__all__ = ["RULES", "Analysis", "ImportLinks", "Note", "Options", "Rewrite", "RewriteError", "Rule", "analyse", "rewrite"]
+__all__ = [
+    "RULES",
+    "Analysis",
+    "ImportLinks",
+    "Note",
+    "Options",
+    "Rewrite",
+    "RewriteError",
+    "Rule",
+    "analyse",
+    "rewrite",
+]

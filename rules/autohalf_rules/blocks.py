@@ -3,7 +3,7 @@
 import ast
 
 from . import edits
-from .analysis import Analysis
+from .analysis import Analysis, trees
 from .analysis.source import Function, Source
 from .findings import Finding
 
@@ -29,9 +29,12 @@ def _is_block(analysis: Analysis, source: Source, node: ast.AST) -> bool:
 def _obstacle(source: Source, call: ast.Call, leader: ast.stmt) -> str | None:
     if isinstance(leader, Function | ast.ClassDef):
         return "the call shares its line with a definition; give it a line of its own"
+    body = getattr(leader, "body", None)
+    if body and not source.indent_of(body[0]).strip():
+        return "the call is in the first line of a block; assign its result to a variable first"
     if any(isinstance(ancestor, ast.Lambda) for ancestor in source.enclosing(call)):
         return "a block cannot go inside a lambda"
-    inside = (node for statement in source.statements_on_line(leader) for node in ast.walk(statement))
+    inside = (node for statement in source.statements_on_line(leader) for node in trees.walk(statement))
     if any(isinstance(node, ast.Yield | ast.YieldFrom | ast.Await) for node in inside):
         return "the block would stay open across a yield; assign the result to a variable first"
     if any("torch.jit.script" in ast.unparse(d) for d in getattr(source.scope_of(call), "decorator_list", [])):

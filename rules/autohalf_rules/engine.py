@@ -11,7 +11,7 @@ from .analysis.project import ImportLinks, Project
 from .analysis.source import Source
 from .catalog import RULES
 from .findings import Finding, Note, Options, Rule
-from .verify import RewriteError, verify
+from .verify import RewriteError, check_compiles, check_same_program
 
 # Taking an earlier conversion's block back frees its statements for the next pass, and the header follows last.
 MAX_PASSES = 4
@@ -33,16 +33,23 @@ def rewrite(analysis: Analysis, options: Options) -> Rewrite:
         if not changed:
             return Rewrite({path: text for path, text in texts.items() if text != original[path]}, notes)
         for path, text in changed.items():
-            verify(path, texts[path], text, project.sources[path].runtime_alias)
+            check_compiles(path, text)
         texts |= changed
-        changed, _ = _one_pass(analyse(texts, project.entry.path, project.links), options)
+        unchanged = {path: source for path, source in analysis.project.sources.items() if path not in changed}
+        analysis = analyse(changed, project.entry.path, project.links, unchanged)
+        for path in changed:
+            check_same_program(project.sources[path], analysis.project.sources[path])
+        changed, _ = _one_pass(analysis, options)
     raise RewriteError(f"converting {', '.join(changed)} does not settle")
 
 
-def analyse(texts: Mapping[str, str], entry: str, links: ImportLinks) -> Analysis:
+def analyse(
+    texts: Mapping[str, str], entry: str, links: ImportLinks, parsed: Mapping[str, Source] | None = None
+) -> Analysis:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # the script's own invalid escapes
-        return Analysis(Project(texts, entry, links))
+        sources = {**(parsed or {}), **{path: Source(path, text) for path, text in texts.items()}}
+    return Analysis(Project(dict(sorted(sources.items())), entry, links))
 
 
 def _one_pass(analysis: Analysis, options: Options) -> tuple[dict[str, str], list[Note]]:

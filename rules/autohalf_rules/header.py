@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from . import edits
-from .analysis import Analysis
+from .analysis import Analysis, trees
 from .analysis.source import Source
 
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -29,7 +29,9 @@ def runtime_uses(analysis: Analysis, source: Source) -> list[ast.Name]:
     return [name for name in source.all(ast.Name) if name.id == source.runtime_alias and name not in own]
 
 
-def header_edits(analysis: Analysis, source: Source, *, uses_runtime: bool, arguments: str | None) -> Iterator[edits.Edit]:
+def header_edits(
+    analysis: Analysis, source: Source, *, uses_runtime: bool, arguments: str | None
+) -> Iterator[edits.Edit]:
     """`arguments` are those of the `configure` line, for the one file that should have it."""
     alias, newline = source.runtime_alias, source.newline
     imported = next((s for s in source.all(ast.Import) if any(a.name == "autohalf" for a in s.names)), None)
@@ -45,7 +47,11 @@ def header_edits(analysis: Analysis, source: Source, *, uses_runtime: bool, argu
     lines = [] if imported or not (uses_runtime or arguments) else [_import_line(alias)]
     lines += ["", line] if arguments is not None else []
     if lines:
-        last = source.line_leader(imported) if imported and imported in source.tree.body else _last_of_header(analysis, source)
+        last = (
+            source.line_leader(imported)
+            if imported and imported in source.tree.body
+            else _last_of_header(analysis, source)
+        )
         offset = source.end_of_line(source.statements_on_line(last)[-1]) if last else _top(source)
         separator = newline if offset and source.text[offset - 1] not in "\r\n" else ""
         yield edits.insert(offset, separator + "".join(text + newline for text in lines))
@@ -66,8 +72,9 @@ def _removals(source: Source, imported: ast.Import | None, configure: ast.Call |
 
 
 def _last_of_header(analysis: Analysis, source: Source) -> ast.stmt | None:
-    """The statement that ends the file's imports: those up to torch's, since set-up such as os.environ may precede it."""
-    last, seen_torch, body = None, False, source.tree.body
+    """The statement that ends the file's imports: those up to torch's, which set-up may precede."""
+    last: ast.stmt | None = None
+    seen_torch, body = False, source.tree.body
     for index, statement in enumerate(body):
         if isinstance(statement, _IMPORTS):
             if _runs_models_on_import(analysis, source, statement):
@@ -82,9 +89,11 @@ def _last_of_header(analysis: Analysis, source: Source) -> ast.stmt | None:
 
 
 def _is_set_up(statement: ast.stmt) -> bool:
-    calls = [ast.unparse(node.func) for node in ast.walk(statement) if isinstance(node, ast.Call)]
+    calls = [ast.unparse(node.func) for node in trees.walk(statement) if isinstance(node, ast.Call)]
     harmless = ("sys.", "os.", "warnings.", "matplotlib.", "mpl.", "logging.", "str", "Path")
-    return not isinstance(statement, ast.FunctionDef | ast.ClassDef) and all(call.startswith(harmless) for call in calls)
+    return not isinstance(statement, ast.FunctionDef | ast.ClassDef) and all(
+        call.startswith(harmless) for call in calls
+    )
 
 
 def _runs_models_on_import(analysis: Analysis, source: Source, statement: ast.Import | ast.ImportFrom) -> bool:

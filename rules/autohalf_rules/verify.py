@@ -2,29 +2,47 @@
 
 import ast
 import warnings
+from typing import Any
+
+from .analysis.source import Source
+
+_ADDED_KEYWORDS = ("non_blocking", "set_to_none")
 
 
 class RewriteError(Exception):
     """The rewriter produced something wrong. That is its own fault, never the user's."""
 
 
-def verify(path: str, before: str, after: str, alias: str) -> None:
-    """The result compiles, and without autohalf's additions it is the same program as before."""
+def check_compiles(path: str, text: str) -> None:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            compile(after, path, "exec", dont_inherit=True)
+            compile(text, path, "exec", dont_inherit=True)
     except SyntaxError as error:
         raise RewriteError(f"{path} would not compile after conversion (line {error.lineno}: {error.msg})") from error
-    if ast.dump(_Plain(alias).visit(ast.parse(before))) != ast.dump(_Plain(alias).visit(ast.parse(after))):
-        raise RewriteError(f"converting {path} would change more than it should")
 
 
-class _Plain(ast.NodeTransformer):
-    """Reduces the converted and the unconverted form of each construct to one spelling."""
+def check_same_program(before: Source, after: Source) -> None:
+    """Apart from autohalf's own constructs."""
+    if not _Comparison(before.runtime_alias).same(before.tree, after.tree):
+        raise RewriteError(f"converting {before.path} would change more than it should")
 
+
+class _Comparison:
     def __init__(self, alias: str) -> None:
         self.alias = alias
+
+    def same(self, left: Any, right: Any) -> bool:
+        if type(left) is list and type(right) is list:
+            left, right = self._own_items(left), self._own_items(right)
+            return len(left) == len(right) and all(map(self.same, left, right))
+        if type(left) is ast.Call and type(right) is ast.Call:
+            left, right = self._plain_call(left), self._plain_call(right)
+            if {self._ours(left), self._ours(right)} & {"grad", "backward_all"}:  # torch's may go by any name
+                return self.same([*left.args, *left.keywords], [*right.args, *right.keywords])
+        if not isinstance(left, ast.AST) or type(left) is not type(right):
+            return bool(left == right)
+        return all(self.same(getattr(left, name, None), getattr(right, name, None)) for name in left._fields)
 
     def _ours(self, node: ast.AST) -> str | None:
         match node:
@@ -32,37 +50,29 @@ class _Plain(ast.NodeTransformer):
                 return name
         return None
 
-    def visit_Import(self, node: ast.Import) -> ast.AST | None:
-        return None if [alias.name for alias in node.names] == ["autohalf"] else node
+    def _own_items(self, items: list[Any]) -> list[Any]:
+        """The user's statements, decorators or arguments."""
+        kept = []
+        for item in items:
+            match item:
+                case ast.With([ast.withitem(context)]) if self._ours(context) == "autocast":
+                    kept += self._own_items(item.body)
+                case ast.Expr(value) if self._ours(value) == "configure":
+                    pass
+                case ast.Import([ast.alias("autohalf")]):
+                    pass
+                case ast.keyword(name) if name in _ADDED_KEYWORDS:
+                    pass
+                case ast.Call() if self._ours(item) in ("layer_norm", "rms_norm"):
+                    pass
+                case _:
+                    kept.append(item)
+        return kept
 
-    def visit_Expr(self, node: ast.Expr) -> ast.AST | None:
-        return None if self._ours(node.value) == "configure" else self.generic_visit(node)
-
-    def visit_With(self, node: ast.With) -> ast.AST | list[ast.stmt]:
-        self.generic_visit(node)
-        return node.body if [self._ours(item.context_expr) for item in node.items] == ["autocast"] else node
-
-    def visit_FunctionDef(self, node: ast.FunctionDef) -> ast.AST:
-        node.decorator_list = [decorator for decorator in node.decorator_list if not self._ours(decorator)]
-        return self.generic_visit(node)
-
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        name = self._ours(node)
-        node.keywords = [given for given in node.keywords if given.arg not in ("non_blocking", "set_to_none")]
-        if name in ("fuse", "loader") and node.args:
-            return node.args[0]
-        if name in ("backward", "zero_grad") and node.args:
-            node.func, node.args = ast.Attribute(node.args[0], name, ast.Load()), node.args[1:]
-        if getattr(node.func, "attr", None) == "zero_grad":
-            node.args = []
-        elif isinstance(node.func, ast.Name | ast.Attribute) and (name in ("grad", "backward_all") or _may_be_autograd(node)):
-            node.func = ast.Name("autograd", ast.Load())
-        return node
-
-
-def _may_be_autograd(call: ast.Call) -> bool:
-    """It can be imported under any name, so plain function names are left out of the comparison."""
-    return isinstance(call.func, ast.Name) or (
-        isinstance(call.func, ast.Attribute) and call.func.attr in ("grad", "backward") and bool(call.args or call.keywords)
-    )
+    def _plain_call(self, call: Any) -> Any:
+        name = self._ours(call)
+        if name in ("fuse", "loader") and call.args:
+            return call.args[0]
+        if name in ("backward", "zero_grad") and call.args:
+            call = ast.Call(ast.Attribute(call.args[0], name, ast.Load()), call.args[1:], call.keywords)
+        return ast.Call(call.func, [], call.keywords) if getattr(call.func, "attr", "") == "zero_grad" else call

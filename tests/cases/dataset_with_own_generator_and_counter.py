@@ -24,7 +24,7 @@ class Noisy(tud.Dataset):
 torch.manual_seed(44)
 dataset = Noisy()
 net = torch.nn.Sequential(torch.nn.Linear(5, 16), torch.nn.ELU(), torch.nn.Linear(16, 1)).to(device)
-optimizer = getattr(torch.optim, "NAdam")(net.parameters(), lr=0.01)
+optimizer = torch.optim.NAdam(net.parameters(), lr=0.01)
 losses = []
 for epoch in range(4):
     for batch in tud.DataLoader(dataset, 32, shuffle=True):

@@ -20,7 +20,9 @@ def check(update, groups, shift=0):
     for sizes, decay, decoupled, maximize in groups:
         params = [torch.randn(size + shift, device=DEVICE)[shift:] for size in sizes]
         zeros = [[torch.zeros_like(param) for param in params] for _ in range(2)]
-        batches.append(AdamBatch(AdamSettings(0, 0.01, 0.9, 0.999, 1e-8, decay, decoupled, maximize), params, [], *zeros))
+        batches.append(
+            AdamBatch(AdamSettings(0, 0.01, 0.9, 0.999, 1e-8, decay, decoupled, maximize), params, [], *zeros)
+        )
         kind = torch.optim.AdamW if decoupled else torch.optim.Adam
         twins.append(kind([param.double() for param in params], lr=0.01, weight_decay=decay, maximize=maximize))
     for step in (1, 2, 3):

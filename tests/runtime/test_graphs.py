@@ -50,7 +50,9 @@ def compare(one_step=plain_step, middle=lambda self, h: h, steps=16, rows=lambda
     return autohalf.report()["events"].get("CUDA graph replays", 0), " ".join(autohalf.report()["notes"])
 
 
-@pytest.mark.parametrize("recipe", [{}, {"dtype": "fp16"}, {"level": "O1", "black_list": ["head"]}, {"level": "O0"}], ids=str)
+@pytest.mark.parametrize(
+    "recipe", [{}, {"dtype": "fp16"}, {"level": "O1", "black_list": ["head"]}, {"level": "O0"}], ids=str
+)
 def test_replays_with_accumulation_kept_outputs_and_an_unused_head(recipe):
     assert compare(**recipe) == (11, "")
 

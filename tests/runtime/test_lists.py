@@ -1,10 +1,10 @@
 import pytest
 import torch
-from helpers import ProductCounter
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autohalf
+from helpers import ProductCounter
 
 
 class Gate(nn.Module):
@@ -35,7 +35,9 @@ class Net(nn.Module):
         )
 
     def forward(self, x):
-        loss, *sizes = self.body(x) if self.reentrant is None else checkpoint(self.body, x, use_reentrant=self.reentrant)
+        loss, *sizes = (
+            self.body(x) if self.reentrant is None else checkpoint(self.body, x, use_reentrant=self.reentrant)
+        )
         return loss, sizes
 
 
@@ -168,5 +170,8 @@ def test_compiled_in_one_graph_it_computes_what_eager_does(level, dtype, whole_s
 
     options = {"backend": "aot_eager", "fullgraph": True}
     compiled = torch.compile(step, **options)(model) if whole_step else step(torch.compile(model, **options))
-    found = [torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())]) for loss in (compiled, step(model))]
+    found = [
+        torch.cat([g.flatten() for g in torch.autograd.grad(loss, model.parameters())])
+        for loss in (compiled, step(model))
+    ]
     assert (found[0] - found[1]).norm() < 0.02 * found[1].norm()

@@ -6,12 +6,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from helpers import convert, user_environment, write
 from torch.utils.data import DataLoader, Dataset, IterableDataset, Sampler
 
 import autohalf
+from helpers import convert, user_environment, write
 
-pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create", "ignore:This process .* is multi-threaded")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:This DataLoader will create", "ignore:This process .* is multi-threaded"
+)
 SETTINGS = {"offset": 0}
 
 
@@ -83,7 +85,9 @@ def two_workers():
     SETTINGS["offset"] = 0
 
 
-@pytest.mark.parametrize("options", [{"shuffle": True}, {"drop_last": True}, {"sampler": list(range(39, 0, -1))}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"shuffle": True}, {"drop_last": True}, {"sampler": list(range(39, 0, -1))}], ids=str
+)
 def test_workers_deliver_the_same_samples_in_the_same_order(options):
     expected, _ = read(DataLoader(Numbers(), batch_size=3, **options))
     state = torch.get_rng_state()
@@ -177,7 +181,9 @@ def test_gpu_tensors_in_the_dataset(where):
 @pytest.mark.gpu
 def test_batches_are_pinned_and_keep_their_types():
     torch.cuda.init()
-    loader = autohalf.loader(DataLoader(range(20), batch_size=2, collate_fn=lambda items: (torch.tensor(items), "text")))
+    loader = autohalf.loader(
+        DataLoader(range(20), batch_size=2, collate_fn=lambda items: (torch.tensor(items), "text"))
+    )
     assert all(type(batch) is tuple and batch[0].is_pinned() for batch in loader)
 
 
@@ -199,10 +205,16 @@ def main():
 
 @pytest.mark.parametrize(
     ("ending", "first", "uses_workers"),
-    [("main()", 0, False), ("if __name__ == '__main__': main()", 0, True), ("if __name__ == '__main__': SHIFT = 5; main()", 5, False)],
+    [
+        ("main()", 0, False),
+        ("if __name__ == '__main__': main()", 0, True),
+        ("if __name__ == '__main__': SHIFT = 5; main()", 5, False),
+    ],
 )
 def test_under_spawn(ending, first, uses_workers, project):
     write({"train.py": f"{SPAWNED}{ending}\n"})
     convert(workers=1)
-    done = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, env=user_environment(), check=True)
+    done = subprocess.run(
+        [sys.executable, "train.py"], capture_output=True, text=True, env=user_environment(), check=True
+    )
     assert done.stdout == f"{list(range(first, first + 8))} {uses_workers}\n"

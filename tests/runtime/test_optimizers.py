@@ -92,7 +92,9 @@ def test_gradients_that_fused_kernels_refuse(kind, make, device):
     layer = (nn.Embedding(5, 3, sparse=True) if kind == "sparse" else nn.Embedding(5, 3, dtype=torch.cfloat)).to(device)
     twin = copy.deepcopy(layer)
     for model, wrap in ((layer, autohalf.fuse), (twin, lambda optimizer: optimizer)):
-        model.weight.grad = torch.ones_like(model.weight).to_sparse(1) if kind == "sparse" else torch.ones_like(model.weight)
+        model.weight.grad = (
+            torch.ones_like(model.weight).to_sparse(1) if kind == "sparse" else torch.ones_like(model.weight)
+        )
         wrap(make(model.parameters(), lr=0.1)).step()
     torch.testing.assert_close(layer.weight, twin.weight)
 

@@ -4,10 +4,10 @@ import threading
 
 import pytest
 import torch
-from helpers import ProductCounter
 from torch import nn
 
 import autohalf
+from helpers import ProductCounter
 
 
 class Recorder(nn.Module):

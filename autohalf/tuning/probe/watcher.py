@@ -24,7 +24,10 @@ FEWEST_COMPARED, MOST_COMPARED, COMPARING_S = 8, 20, 4.0
 FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S, SHORTEST_TIMING_S = 6, 40, 400, 3.0, 0.5
 WARM_UP_STEPS = 3
 SAMPLED_PER_GRADIENT = 32
-_FRAMEWORK_FOLDERS = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(loading.__file__)) + os.sep)
+_FRAMEWORK_FOLDERS = (
+    os.path.dirname(torch.__file__) + os.sep,
+    os.path.dirname(os.path.dirname(loading.__file__)) + os.sep,
+)
 
 
 def _outside_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -217,7 +220,9 @@ class Watcher:
             found.device, found.peak_memory = torch.cuda.get_device_name(), torch.cuda.max_memory_reserved()
             found.native_bf16 = torch.cuda.get_device_capability()[0] >= 8
         else:
-            found.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+            found.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+                1 if sys.platform == "darwin" else 1024
+            )
 
 
 def _other_mask(original: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:

@@ -55,7 +55,7 @@ def run_job(job: Job, environment: Mapping[str, str], timeout: float) -> Outcome
 
 
 def python_module(name: str) -> list[str]:
-    """Like `python -m`, except that the user's folder is not searched: it may hold a `random.py` or a `select.py`."""
+    """Like `python -m`, without searching the user's folder: it may hold a `random.py` or a `select.py`."""
     start = f"import sys; sys.path[0] = sys.prefix; import runpy; runpy.run_module({name!r}, run_name='__main__')"
     return [sys.executable, "-c", start]
 

@@ -1,7 +1,7 @@
 """A throwaway copy of the project and its surroundings, for machines that allow no overlay.
 
-Small files are copied. Large files and folders, which are mostly data, are linked: they can be read, and a write to them
-meets the guard.
+Small files are copied. Large files and folders, which are mostly data, are linked: they can be read, and a write
+to them meets the guard.
 """
 
 import contextlib

@@ -41,6 +41,7 @@ class Analysis:
             if (source, call) not in chosen
             and source.scope_of(call) not in covered
             and not models.in_module_class(source, call)
+            and (source is self.project.entry or not self.backward_sites)
             and models.grade(source, call, through_functions=False) is Grade.MODEL
         ]
         return [(source, call, True) for source, call in evaluation] + rest
@@ -67,6 +68,8 @@ class Analysis:
 
     def _mode_switch_before(self, source: Source, call: ast.Call) -> ast.Call | None:
         """The `.eval()` that is in force at this call, if no `.train()` has followed."""
-        earlier = [switch for switch in self._mode_switches.get(source.scope_of(call), []) if switch[0].lineno <= call.lineno]
+        earlier = [
+            switch for switch in self._mode_switches.get(source.scope_of(call), []) if switch[0].lineno <= call.lineno
+        ]
         latest = max(earlier, key=lambda switch: switch[0].lineno, default=None)
         return latest[0] if latest and latest[1] else None

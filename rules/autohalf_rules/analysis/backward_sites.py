@@ -44,7 +44,9 @@ def _site(project: Project, source: Source, call: ast.Call, drivers: set[str | N
         return None
     owner = call.func.value
     is_class = any(binding.kind == "class" for binding in project.definitions(source, owner))
-    if is_class or (isinstance(owner, ast.Name | ast.Call) and last_name(getattr(owner, "func", owner)) in ("self", "super")):
+    if is_class or (
+        isinstance(owner, ast.Name | ast.Call) and last_name(getattr(owner, "func", owner)) in ("self", "super")
+    ):
         return None
     if first is not None and last_name(owner) in drivers:  # `optimizer.backward(loss)`
         wrappers = [m for m in project.methods.get("backward", []) if not _is_function_backward(m.node)]

@@ -10,6 +10,7 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
+from . import trees
 from .project import Binding, Project
 from .source import Function, Source, last_name
 from .vocabulary import MODULE_CLASSES, PLAIN_METHODS
@@ -40,7 +41,7 @@ class ModelCalls:
             last_name(call.func.value)
             for method in _MODULE_METHODS
             for _, call in project.calls_by_name.get(method, [])
-            if isinstance(call.func, ast.Attribute)
+            if isinstance(call.func, ast.Attribute) and not (method == "eval" and (call.args or call.keywords))
         } - {"self", None}
 
     @functools.cached_property
@@ -59,13 +60,17 @@ class ModelCalls:
         definitions = self._project.definitions(source, callee)
         if definitions and all(binding.kind in ("function", "class") for binding in definitions):
             return max(map(self._summary, definitions)) if through_functions else Grade.NO
-        return self._grade_object(source, callee)
+        grade = self._grade_object(source, callee)
+        return Grade.UNKNOWN_METHOD if grade is Grade.CALLABLE and not call.args and not call.keywords else grade
 
     def functions_run_by(self, source: Source, call: ast.Call) -> list[Binding]:
         found = [binding for binding in self._project.definitions(source, call.func) if binding.kind == "function"]
-        if isinstance(call.func, ast.Attribute) and not self._project.meanings(source, call.func):
-            if call.func.attr not in PLAIN_METHODS or self._is_own_object(source, call.func.value):
-                found += self._project.methods_named(source, call.func.attr)
+        if not isinstance(call.func, ast.Attribute) or call.func.attr not in self._project.methods:
+            return found
+        if self._project.meanings(source, call.func):
+            return found
+        if call.func.attr not in PLAIN_METHODS or self._is_own_object(source, call.func.value):
+            found += self._methods(source, call.func)
         return found
 
     def reached_from(self, calls: list[tuple[Source, ast.Call]]) -> set[ast.AST]:
@@ -89,19 +94,25 @@ class ModelCalls:
         name, owner = callee.attr, callee.value
         if isinstance(owner, ast.Call) and last_name(owner.func) == "super":
             return Grade.NO
-        if name in PLAIN_METHODS and not self._is_own_object(source, owner):
+        redefined = name in self._project.methods or name in self._project.attributes
+        if name in PLAIN_METHODS and not (redefined and self._is_own_object(source, owner)):
             return Grade.NO
-        if methods := self._project.methods_named(source, name):
+        if methods := self._methods(source, callee):
             counted = [m for m in methods if through_functions or self.in_module_class(m.source, m.node)]
             return max(map(self._summary, counted), default=Grade.NO)
         if name in self._project.attributes:
             return self._grade_object(source, callee)
-        if name in PLAIN_METHODS:
-            return Grade.NO
         return Grade.MODEL if self._grade_object(source, owner) is Grade.MODEL else Grade.UNKNOWN_METHOD
 
+    def _methods(self, source: Source, callee: ast.Attribute) -> list[Binding]:
+        """Those of the object's own class where that is plain to see, and otherwise all that have the name."""
+        named = self._project.methods_named(source, callee.attr)
+        origins = self._project.origins(source, callee.value) if len(named) > 1 else []
+        classes = {cls.node for origin in origins for cls in self._classes_made_by(*origin)}
+        return [method for method in named if method.source.scope_of(method.node) in classes] or named
+
     def _is_own_object(self, source: Source, owner: ast.expr) -> bool:
-        if last_name(owner) == "self" or last_name(owner) in self._treated_as_modules:
+        if isinstance(owner, ast.Name) and owner.id == "self" or last_name(owner) in self._treated_as_modules:
             return True
         return any(True for origin in self._project.origins(source, owner) for _ in self._classes_made_by(*origin))
 
@@ -110,7 +121,9 @@ class ModelCalls:
             yield from (binding for binding in self._project.definitions(source, node.func) if binding.kind == "class")
 
     def _grade_object(self, source: Source, node: ast.expr) -> Grade:
-        if last_name(node) in self._treated_as_modules or (last_name(node) == "self" and self.in_module_class(source, node)):
+        if last_name(node) in self._treated_as_modules or (
+            last_name(node) == "self" and self.in_module_class(source, node)
+        ):
             return Grade.MODEL
         key = source, source.scope_of(node), ast.unparse(node)
         if key not in self._objects:
@@ -123,7 +136,7 @@ class ModelCalls:
         if isinstance(node, ast.Constant):
             return Grade.NO
         if isinstance(node, ast.Lambda):
-            inner = [self.grade(source, call) for call in ast.walk(node.body) if isinstance(call, ast.Call)]
+            inner = [self.grade(source, call) for call in trees.walk(node.body) if isinstance(call, ast.Call)]
             return max(inner, default=Grade.NO)
         if not isinstance(node, ast.Call):
             functions = [binding for binding in self._project.definitions(source, node) if binding.kind != "parameter"]
@@ -131,16 +144,24 @@ class ModelCalls:
                 return max(map(self._summary, functions), default=Grade.NO)
             return Grade.CALLABLE
         if classes := list(self._classes_made_by(source, node)):
-            return Grade.MODEL if any(self._is_module_class(c.source, c.node) for c in classes) else Grade.CALLABLE
+            return max(map(self._grade_instance, classes))
+        if self._project.is_call_to(source, node, "functools.partial") and node.args:
+            return self.grade(source, ast.Call(node.args[0], [], []))
         for name in self._project.full_names(source, node.func):
             if (name.startswith("torch.") and name.endswith("Loss")) or any(word in name for word in _NOT_MODELS):
                 return Grade.NO
-            if name.startswith("torchvision.transforms."):
+            if name.startswith(("torchvision.transforms.", "collections.")) or name.endswith("_grad"):
                 return Grade.NO
             is_layer = name.startswith("torch.nn.") and name.rpartition(".")[2] in MODULE_CLASSES
             if is_layer or name.startswith(_MODEL_MAKERS) or name.endswith(".from_pretrained"):
                 return Grade.MODEL
         return Grade.CALLABLE
+
+    def _grade_instance(self, cls: Binding) -> Grade:
+        if self._is_module_class(cls.source, cls.node):
+            return Grade.MODEL
+        own = [m for m in self._project.methods.get("__call__", []) if m.source.scope_of(m.node) is cls.node]
+        return max(map(self._summary, own), default=Grade.CALLABLE)
 
     def _summary(self, function: Binding) -> Grade:
         """Of the calls in a function that do not get a block of their own."""

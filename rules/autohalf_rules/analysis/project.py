@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+from . import trees
+from .reachability import dormant_calls
 from .source import Function, Source, last_name
 
 # (importing file, module as written, with its leading dots) -> imported file
@@ -31,8 +33,8 @@ Meaning = Binding | Source | str  # a string is the full name of something outsi
 
 
 class Project:
-    def __init__(self, texts: Mapping[str, str], entry: str, links: ImportLinks) -> None:
-        self.sources = {path: Source(path, text) for path, text in texts.items()}
+    def __init__(self, sources: dict[str, Source], entry: str, links: ImportLinks) -> None:
+        self.sources = sources
         self.entry, self.links = self.sources[entry], links
         self.attributes: dict[str, list[Binding]] = defaultdict(list)
         self.methods: dict[str, list[Binding]] = defaultdict(list)
@@ -40,12 +42,14 @@ class Project:
         self._variables: dict[ast.AST, dict[str, list[Binding]]] = defaultdict(lambda: defaultdict(list))
         self._declared_outside: set[tuple[ast.AST, str]] = set()
         self._meanings: dict[ast.AST, list[Meaning]] = {}
+        self._variable_meanings: dict[int, list[Meaning]] = {}
         self._stars: dict[Source, list[str]] = defaultdict(list)
-        self.calls: list[tuple[Source, ast.Call]] = []  # without those that only run when a helper file is run itself
+        self.calls: list[tuple[Source, ast.Call]] = []  # without those that this script never reaches
+        dormant = dormant_calls(list(self.sources.values()), self.entry)
         for source in self.sources.values():
-            self._index(source)
+            self._index(source, dormant)
 
-    def _index(self, source: Source) -> None:
+    def _index(self, source: Source, dormant: set[ast.AST]) -> None:
         for declaration in (*source.all(ast.Global), *source.all(ast.Nonlocal)):
             self._declared_outside |= {(source.scope_of(declaration), n) for n in declaration.names}  # type: ignore[attr-defined]
         for alias in source.all(ast.alias):
@@ -62,7 +66,6 @@ class Project:
         for target in (*source.all(ast.Name), *source.all(ast.Attribute), *source.all(ast.Subscript)):
             if isinstance(target.ctx, ast.Store):  # type: ignore[attr-defined]
                 self._bind_target(source, target, *_assigned(source, target))  # type: ignore[arg-type]
-        dormant = set() if source is self.entry else _under_main_guard(source)
         for call in source.all(ast.Call):
             if call not in dormant:
                 self.calls.append((source, call))
@@ -82,7 +85,9 @@ class Project:
             dotted = alias.name if alias.asname else name
         self._bind(name, Binding(source, "import", alias, dotted=dotted))
 
-    def _bind_target(self, source: Source, target: ast.expr, kind: Literal["value", "element"], value: ast.expr | None) -> None:
+    def _bind_target(
+        self, source: Source, target: ast.expr, kind: Literal["value", "element"], value: ast.expr | None
+    ) -> None:
         while isinstance(target, ast.Subscript):
             target, kind = target.value, "element"
         if isinstance(target, ast.Name):
@@ -132,7 +137,10 @@ class Project:
     def _resolve(self, source: Source, expression: ast.expr) -> Iterator[Meaning]:
         if isinstance(expression, ast.Name):
             if bindings := self.bindings(source, expression):
-                yield from self._follow(bindings, 0)
+                if id(bindings) not in self._variable_meanings:
+                    self._variable_meanings[id(bindings)] = []
+                    self._variable_meanings[id(bindings)] = list(self._follow(bindings, 0))
+                yield from self._variable_meanings[id(bindings)]
             else:
                 yield from self._member(source, expression.id, 0)
                 if hasattr(builtins, expression.id):
@@ -145,7 +153,7 @@ class Project:
                     yield from self._member(owner, expression.attr, 0)
 
     def _follow(self, bindings: list[Binding], hops: int) -> Iterator[Meaning]:
-        for binding in bindings[:MAX_FAN_OUT]:
+        for binding in bindings:
             if binding.kind == "import":
                 yield from self._imported(binding.source, binding.dotted, hops)
             elif binding.kind == "value" and isinstance(binding.value, ast.Name | ast.Attribute):
@@ -175,12 +183,13 @@ class Project:
             return
         if submodule := self.sources.get(module.path.removesuffix("__init__.py") + name + ".py"):
             yield submodule
-        for star in self._stars[module]:
-            linked = self._linked(module, star)
-            yield from self._member(linked, name, hops + 1) if linked else [f"{star}.{name}"]
+        stars = {star: self._linked(module, star) for star in self._stars[module]}
+        local = [found for linked in stars.values() if linked for found in self._member(linked, name, hops + 1)]
+        outside = [f"{star}.{name}" for star, linked in stars.items() if not linked]
+        yield from [found for found in local if not isinstance(found, str)] or [*local, *outside]
 
     def definitions(self, source: Source, expression: ast.expr) -> list[Binding]:
-        """Where a variable or an attribute gets its values. Attributes are matched by name alone, nearest file first."""
+        """Where a variable or an attribute gets its values. Attributes are matched by name alone."""
         found = [meaning for meaning in self.meanings(source, expression) if isinstance(meaning, Binding)]
         if found or not isinstance(expression, ast.Attribute) or self.meanings(source, expression):
             return found
@@ -241,7 +250,7 @@ class Project:
             yield source, call.func.value
         else:
             for function in self.definitions(source, call.func):
-                for node in ast.walk(function.node) if function.kind == "function" else ():
+                for node in trees.walk(function.node) if function.kind == "function" else ():
                     if isinstance(node, ast.Return) and node.value is not None:
                         yield function.source, node.value
 
@@ -262,14 +271,9 @@ def _assigned(source: Source, target: ast.expr) -> tuple[Literal["value", "eleme
         return "value", holder.value
     if isinstance(holder, ast.Tuple | ast.List | ast.Starred):
         kind, value = _assigned(source, holder)
-        if kind == "value" and isinstance(holder, ast.Tuple) and isinstance(value, ast.Tuple):
-            if len(value.elts) == len(holder.elts):
-                return "value", value.elts[holder.elts.index(target)]
+        targets = getattr(holder, "elts", [])
+        if kind == "value" and isinstance(value, ast.Tuple) and len(value.elts) == len(targets) > 0:
+            return "value", value.elts[targets.index(target)]
         return "element", value
     fields = (getattr(holder, field, None) for field in ("iter", "context_expr", "value"))
     return "element", next((value for value in fields if isinstance(value, ast.expr)), None)
-
-
-def _under_main_guard(source: Source) -> set[ast.AST]:
-    guards = [s for s in source.tree.body if isinstance(s, ast.If) and "__name__ == '__main__'" in ast.unparse(s.test)]
-    return {node for guard in guards for statement in guard.body for node in ast.walk(statement)}

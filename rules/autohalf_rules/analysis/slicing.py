@@ -3,6 +3,7 @@
 import ast
 from collections.abc import Iterator
 
+from . import trees
 from .backward_sites import BackwardSite
 from .model_calls import Grade, ModelCalls
 from .project import Binding, Project
@@ -10,7 +11,8 @@ from .source import Function, Source, calls_run_by
 
 Call = tuple[Source, ast.Call]
 _LOOPS = (ast.For, ast.While, ast.AsyncFor)
-MAX_STEPS = 2000
+_BLOCKS = (*_LOOPS, ast.FunctionDef, ast.AsyncFunctionDef, ast.Module, ast.ClassDef)
+MAX_STEPS = 5000
 
 
 def forward_calls(project: Project, models: ModelCalls, site: BackwardSite) -> list[Call]:
@@ -29,18 +31,30 @@ class _Slice:
         self._outer_loop = loops[-1] if loops else None
 
     def calls(self) -> Iterator[Call]:
-        yield from self._side_effects()
+        self._follow_side_effects()
         while self._pending and len(self._seen) < MAX_STEPS:
             source, expression = self._pending.pop()
             if expression in self._seen or not self._may_feed_the_loss(source, expression):
                 continue
             self._seen.add(expression)
             for call in calls_run_by(expression):
-                yield source, call
+                if not isinstance(source.statement_of(call), _LOOPS):  # what a loop iterates over is data
+                    yield source, call
                 self._follow_attributes_read_by(source, call)
             for value in _values_read(expression):
-                for binding in self._project.definitions(source, value):
+                for binding in self._in_force(self._project.definitions(source, value)):
                     self._follow(binding)
+
+    def _in_force(self, bindings: list[Binding]) -> list[Binding]:
+        """A value assigned after the backward call reaches the next one only if the loop does not replace it."""
+        source, line = self._site.source, self._site.call.lineno
+        if (loop := self._outer_loop) and len(bindings) > 8:  # a long flat script reuses its names in many loops
+            inside = range(loop.lineno, (loop.end_lineno or 0) + 1)
+            bindings = [b for b in bindings if b.node.lineno in inside or b.source.scope_of(b.node) is not self._scope]  # type: ignore[attr-defined]
+        local = [b for b in bindings if b.source is source and source.scope_of(b.node) is self._scope]
+        later = [b for b in local if source.statement_of(b.node).lineno > line]
+        replaced = any(b.kind == "value" and b not in later and self._may_feed_the_loss(source, b.node) for b in local)
+        return [binding for binding in bindings if not (replaced and binding in later)]
 
     def _may_feed_the_loss(self, source: Source, node: ast.AST) -> bool:
         if self._models.is_inside_model(source, node) or self._models.gradient_free_region(source, node):
@@ -50,7 +64,11 @@ class _Slice:
             return False
         if scope is self._scope and self._outer_loop:
             return self._outer_loop in source.enclosing(node)  # set-up comes before the loop, evaluation after it
-        return scope is not source.tree or scope is self._scope or any(isinstance(a, _LOOPS) for a in source.enclosing(node))
+        return (
+            scope is not source.tree
+            or scope is self._scope
+            or any(isinstance(a, _LOOPS) for a in source.enclosing(node))
+        )
 
     @property
     def _scope(self) -> ast.AST:
@@ -73,20 +91,26 @@ class _Slice:
                             if binding.source.scope_of(binding.node) is not function.node:
                                 self._follow(binding)
 
-    def _side_effects(self) -> Iterator[Call]:
+    def _follow_side_effects(self) -> None:
         """A model that is called for what it leaves behind, in attributes or through hooks."""
-        source, statement = self._site.source, self._site.source.statement_of(self._site.call)
-        for earlier in getattr(source.parent[statement], "body", []):
-            if earlier.lineno < statement.lineno and isinstance(earlier, ast.Expr):
-                if isinstance(call := earlier.value, ast.Call) and self._may_feed_the_loss(source, call):
-                    if self._models.grade(source, call, through_functions=False) is Grade.MODEL:
-                        self._pending.append((source, call))
-                        yield source, call
+        source, line = self._site.source, self._site.call.lineno
+        block = next(node for node in source.enclosing(self._site.call) if isinstance(node, _BLOCKS))
+        for earlier in _flattened(block.body):
+            call = earlier.value if isinstance(earlier, ast.Expr) and earlier.lineno < line else None
+            if not isinstance(call, ast.Call) or not self._may_feed_the_loss(source, call):
+                continue
+            if self._models.grade(source, call, through_functions=False) is Grade.MODEL:
+                self._pending.append((source, call))
+
+
+def _flattened(statements: list[ast.stmt]) -> Iterator[ast.stmt]:
+    for statement in statements:
+        yield from _flattened(statement.body) if isinstance(statement, ast.With) else [statement]
 
 
 def _values_read(root: ast.AST) -> Iterator[ast.expr]:
     """Names and attributes whose values are used, as opposed to called."""
-    nodes = list(ast.walk(root))
+    nodes = trees.walk(root)
     callees = {node.func for node in nodes if isinstance(node, ast.Call)}
     for node in nodes:
         if isinstance(node, ast.Name | ast.Attribute) and isinstance(node.ctx, ast.Load) and node not in callees:

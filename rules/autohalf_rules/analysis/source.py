@@ -10,6 +10,8 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import TypeVar
 
+from . import trees
+
 Node = TypeVar("Node", bound=ast.AST)
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Located = ast.stmt | ast.expr
@@ -35,7 +37,7 @@ class Source:
             node = pending.pop()
             self._by_type[type(node)].append(node)
             owner = node if isinstance(node, Function | ast.ClassDef) else self._owner[node]
-            children = list(ast.iter_child_nodes(node))
+            children = trees.children(node)
             for child in children:
                 self.parent[child], self._owner[child] = node, owner
             pending += reversed(children)
@@ -164,7 +166,7 @@ def calls_run_by(node: ast.AST) -> Iterator[ast.Call]:
         item = pending.pop()
         if isinstance(item, ast.Call):
             yield item
-        pending += [child for child in ast.iter_child_nodes(item) if not isinstance(child, ast.stmt | ast.Lambda)]
+        pending += [child for child in trees.children(item) if not isinstance(child, ast.stmt | ast.Lambda)]
 
 
 def last_name(expression: ast.AST) -> str | None:

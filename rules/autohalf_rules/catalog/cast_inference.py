@@ -11,8 +11,8 @@ trains nothing. Reported metrics then move by 16-bit rounding; ignore this rule 
 from collections.abc import Iterator
 
 from ..analysis import Analysis
-from ..findings import Finding, Options, Rule
 from ..blocks import block_finding
+from ..findings import Finding, Options, Rule
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:

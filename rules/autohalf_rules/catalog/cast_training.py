@@ -11,8 +11,8 @@ apex keep their own precision.
 from collections.abc import Iterator
 
 from ..analysis import Analysis
-from ..findings import Finding, Options, Rule
 from ..blocks import block_finding
+from ..findings import Finding, Options, Rule
 from .loss_scaling import is_unscaled
 
 
@@ -29,7 +29,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         for source, call in calls:
             yield block_finding(analysis, source, call, message, refusals.get(call))
         if not calls:
-            yield Finding(site.source, site.call, "stays in fp32: no call of a module leads to this loss", declined=True)
+            yield Finding(
+                site.source, site.call, "stays in fp32: no call of a module leads to this loss", declined=True
+            )
 
 
 RULE = Rule("cast-training", __doc__, find, is_needed=lambda options: bool(options.precision) or options.graphs)

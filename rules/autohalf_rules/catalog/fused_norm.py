@@ -8,13 +8,12 @@ code, parameters and checkpoints stay as they are. nn.LayerNorm and nn.RMSNorm n
 """
 
 import ast
-
-from .. import edits
-from ..analysis.norm_algebra import Norm, recognise
-from ..analysis.source import Source, last_name
 from collections.abc import Iterator
 
-from ..analysis import Analysis
+from .. import edits
+from ..analysis import Analysis, trees
+from ..analysis.norm_algebra import Norm, recognise
+from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
 
 BUILT_IN = ("torch.nn.LayerNorm", "torch.nn.RMSNorm", "torch.nn.functional.layer_norm", "torch.nn.functional.rms_norm")
@@ -61,7 +60,7 @@ def _decorator(norm: Norm) -> str:
 
 
 def _resembles_a_norm(cls: ast.ClassDef) -> bool:
-    called = {last_name(node.func) for node in ast.walk(cls) if isinstance(node, ast.Call)}
+    called = {last_name(node.func) for node in trees.walk(cls) if isinstance(node, ast.Call)}
     has_layers = bool(called & {"Linear", "Conv1d", "Conv2d", "Embedding"})
     return not has_layers and bool(called & {"mean", "var"}) and bool(called & {"std", "sqrt", "rsqrt"})
 

@@ -8,13 +8,12 @@ Optimizers with arithmetic of their own are left alone.
 """
 
 import ast
-
-from .. import edits
-from ..analysis.project import Binding
-from ..analysis.source import Source, last_name
 from collections.abc import Iterator
 
+from .. import edits
 from ..analysis import Analysis
+from ..analysis.project import Binding
+from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
 
 FUSED = ("Adam", "AdamW", "SGD")
@@ -39,7 +38,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         if driver and driver.is_framework:
             yield Finding(source, call, f"{name} is not fused: {driver.reason}", undo=undo, declined=True)
         elif own_choice:
-            yield Finding(source, call, f"{name} is left alone: the script sets {own_choice[0]}", undo=undo, declined=True)
+            yield Finding(
+                source, call, f"{name} is left alone: the script sets {own_choice[0]}", undo=undo, declined=True
+            )
         elif set(kinds) <= set(NO_FASTER_FORM):
             yield Finding(source, call, f"{name} has no faster form", undo=undo, declined=True)
         else:
@@ -64,9 +65,9 @@ def _makes_other_optimizer(analysis: Analysis, source: Source, call: ast.Call) -
     for meaning in analysis.project.meanings(source, call.func):
         if isinstance(meaning, str) and meaning.rpartition(".")[2].endswith(("Adam", "AdamW", "SGD", "LAMB", "Lion")):
             return True
-        if isinstance(meaning, Binding) and isinstance(meaning.node, ast.ClassDef):
-            if any(last_name(base) in ("Optimizer", *FUSED) for base in meaning.node.bases):
-                return True
+        bases = getattr(meaning.node, "bases", []) if isinstance(meaning, Binding) else []
+        if any(last_name(base) in ("Optimizer", *FUSED) for base in bases):
+            return True
     return False
 
 

@@ -7,14 +7,13 @@ and weight decay act as before. Scripts that touch .grad themselves are left alo
 """
 
 import ast
+from collections.abc import Iterator
 
 import libcst as cst
 
 from .. import edits
-from ..analysis.source import Source
-from collections.abc import Iterator
-
 from ..analysis import Analysis
+from ..analysis.source import Source
 from ..findings import Finding, Options, Rule
 
 
@@ -30,13 +29,17 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     for source, call in project.calls_by_name.get("zero_grad", []):
         converted = project.is_call_to(source, call, "autohalf.zero_grad")
         given = [ast.unparse(value) for value in (*call.args, *(keyword.value for keyword in call.keywords))]
-        if not converted and (given != ["False"] or not isinstance(call.func, ast.Attribute) or "super()" in ast.unparse(call)):
+        if not converted and (
+            given != ["False"] or not isinstance(call.func, ast.Attribute) or "super()" in ast.unparse(call)
+        ):
             continue
         undo = edits.rewrite_call(source, call, _restore) if converted else None
         if reader:
             yield Finding(source, call, f"gradients stay zeroed: {reader} uses .grad", undo=undo, declined=True)
         else:
-            yield Finding(source, call, "gradients are freed, not zeroed", None if converted else _edit(source, call), undo)
+            yield Finding(
+                source, call, "gradients are freed, not zeroed", None if converted else _edit(source, call), undo
+            )
 
 
 def _edit(source: Source, node: ast.Call) -> edits.Edit:

@@ -8,12 +8,11 @@ loaders that are slow enough to gain get any.
 """
 
 import ast
-
-from .. import edits
-from ..analysis.source import last_name
 from collections.abc import Iterator
 
+from .. import edits
 from ..analysis import Analysis
+from ..analysis.source import last_name
 from ..findings import Finding, Options, Rule
 
 DATA_LOADER = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
@@ -25,7 +24,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         if not project.is_call_to(source, call, *DATA_LOADER):
             classes = [b.node for b in project.definitions(source, call.func) if isinstance(b.node, ast.ClassDef)]
             if any(last_name(base) == "DataLoader" for cls in classes for base in cls.bases):
-                yield Finding(source, call, f"{classes[0].name} is left alone: it may load in its own way", declined=True)
+                yield Finding(
+                    source, call, f"{classes[0].name} is left alone: it may load in its own way", declined=True
+                )
             continue
         outer = source.parent[call]
         wrapped = isinstance(outer, ast.Call) and project.is_call_to(source, outer, "autohalf.loader")

@@ -8,14 +8,13 @@ need no change. The scale is dynamic unless --loss-scale fixes it. In bf16 these
 """
 
 import ast
+from collections.abc import Iterator
 
 import libcst as cst
 
 from .. import edits
-from ..analysis.backward_sites import TORCH_NAMES, BackwardSite
-from collections.abc import Iterator
-
 from ..analysis import Analysis
+from ..analysis.backward_sites import TORCH_NAMES, BackwardSite
 from ..findings import Finding, Options, Rule
 
 

@@ -7,15 +7,14 @@ write to afterwards. A later conversion leaves the keyword in place, since it ca
 """
 
 import ast
-
-from .. import edits
-from ..analysis.project import Project
-from ..analysis.source import Source, last_name
-from .loader_workers import DATA_LOADER
 from collections.abc import Iterator
 
-from ..analysis import Analysis
+from .. import edits
+from ..analysis import Analysis, trees
+from ..analysis.project import Project
+from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
+from .loader_workers import DATA_LOADER
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
@@ -31,7 +30,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             continue
         keywords = [given for loader in loaders for given in loader.keywords]
         if any(g.arg == "collate_fn" or (g.arg == "batch_size" and ast.unparse(g.value) == "None") for g in keywords):
-            yield Finding(source, call, "the copy still waits: the batch may hold other things than tensors", declined=True)
+            yield Finding(
+                source, call, "the copy still waits: the batch may hold other things than tensors", declined=True
+            )
         elif _is_written_later(source, call, batch.id):
             yield Finding(source, call, f"the copy still waits: {batch.id} is written to afterwards", declined=True)
         else:
@@ -62,9 +63,11 @@ def _loaders_behind(project: Project, source: Source, name: ast.Name, hops: int)
     statement = source.statement_of(name)
     bindings = [b for b in project.bindings(source, name) if source.scope_of(b.node) is source.scope_of(name)]
     in_comprehension = [
-        b for b in bindings
-        if source.statement_of(b.node) is statement and any(isinstance(a, ast.comprehension) for a in source.enclosing(b.node))
-    ]  # fmt: skip
+        b
+        for b in bindings
+        if source.statement_of(b.node) is statement
+        and any(isinstance(a, ast.comprehension) for a in source.enclosing(b.node))
+    ]
     earlier = [b for b in bindings if source.statement_of(b.node).lineno < statement.lineno]
     latest = max(in_comprehension or earlier, key=lambda b: source.statement_of(b.node).lineno, default=None)
     if latest is None or latest.value is None or not hops:
@@ -89,13 +92,17 @@ def _loaders(project: Project, source: Source, iterable: ast.expr) -> list[ast.C
 def _is_written_later(source: Source, call: ast.Call, name: str) -> bool:
     statement = source.statement_of(call)
     targets = statement.targets if isinstance(statement, ast.Assign) else []
-    if any(isinstance(node, ast.Name) and node.id == name for target in targets for node in ast.walk(target)):
+    if any(isinstance(node, ast.Name) and node.id == name for target in targets for node in trees.walk(target)):
         return False  # the name now means the copy
-    for node in ast.walk(source.parent[statement]):
+    for node in trees.walk(source.parent[statement]):
         if isinstance(node, ast.Name) and node.id == name and node.lineno > call.lineno:
             user = source.parent[node]
             assigned = isinstance(user, ast.Subscript) and isinstance(user.ctx, ast.Store)
-            if assigned or getattr(user, "attr", "").endswith("_") or (isinstance(user, ast.AugAssign) and user.target is node):
+            if (
+                assigned
+                or getattr(user, "attr", "").endswith("_")
+                or (isinstance(user, ast.AugAssign) and user.target is node)
+            ):
                 return True
     return False
 

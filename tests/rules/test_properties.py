@@ -1,0 +1,114 @@
+"""Generated loops in many spellings and file forms."""
+
+import contextlib
+import io
+import os
+import tempfile
+from pathlib import Path
+
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from autohalf_rules import RULES
+from helpers import convert
+
+FORWARDS = [
+    ["out = net(x)", "loss = out.square().mean()"],
+    ["loss = (", "    net(x)  # remark é", "    .square().mean()", ")"],
+    ["out = net(x); loss = out.square().mean()"],
+    ["if step % 2: loss = net(x).square().mean()", "else: loss = net(2 * x).square().mean()"],
+    ["loss = \\", "    net(x).square().mean()"],
+    ["first = net(x)", "", "# between", "second = net(x + len('''a", "\0  b'''))", "loss = (first * second).mean()"],
+    ["loss = helper(net, x)"],
+    ["parts = []", "for row in x.chunk(2):", "    parts.append(net(row).square().mean())", "loss = sum(parts)"],
+    [
+        "out = net(x)",
+        "slope, = T.autograd.grad(out.sum(), net.bias, create_graph=True)",
+        "loss = (out * slope).square().mean()",
+    ],
+]
+BACKWARDS = [
+    ["loss.backward()"],
+    ["(loss / 2).backward()  # half"],
+    ["T.autograd.backward(loss)"],
+    ["loss.backward(", "    retain_graph=True,", ")"],
+]
+OPTIMIZERS = ["T.optim.Adam(net.parameters(), 0.1)", "T.optim.SGD(net.parameters(),\n\0    lr=0.1)"]
+RECIPES = st.fixed_dictionaries(
+    {"level": st.sampled_from(["O0", "O1", "O2"]), "dtype": st.sampled_from(["bf16", "fp16"]), "graphs": st.booleans()}
+)
+
+
+@st.composite
+def scripts(draw):
+    """A line that starts with NUL belongs to a string or a bracket, and is not indented with its block."""
+    body = [*draw(st.sampled_from(FORWARDS)), *draw(st.sampled_from(BACKWARDS)), "opt.step(); print(loss.item())"]
+    body.insert(0, draw(st.sampled_from(["opt.zero_grad()", "net.zero_grad(set_to_none=False)"])))
+    lines = [
+        "net = T.nn.Linear(3, 2)",
+        *f"opt = {draw(st.sampled_from(OPTIMIZERS))}".split("\n"),
+        "for step, x in enumerate(T.utils.data.DataLoader(T.randn(12, 3), 4, shuffle=True)):",
+        *(line if line.startswith("\0") or not line else f"    {line}" for line in body),
+    ]
+    if draw(st.booleans()):
+        lines = [
+            "def main():",
+            *(line if line.startswith("\0") or not line else f"    {line}" for line in lines),
+            "main()",
+        ]
+    top = draw(st.sampled_from([[], ['"""Doc."""'], ["#!/usr/bin/env python", "from __future__ import annotations"]]))
+    lines = [*top, "import torch as T", "def helper(f, x):", "    return f(x).square().mean()", *lines]
+    indent, newline = draw(st.sampled_from(["    ", "  ", "\t"])), draw(st.sampled_from(["\n", "\r\n", "\r"]))
+    text = newline.join(line[1:] if line.startswith("\0") else line.replace("    ", indent) for line in lines)
+    return (text + draw(st.sampled_from(["", newline]))).encode(draw(st.sampled_from(["utf-8", "utf-8-sig"])))
+
+
+@contextlib.contextmanager
+def as_script(data):
+    before = os.getcwd()
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        try:
+            Path("train.py").write_bytes(data)
+            yield Path("train.py")
+        finally:
+            os.chdir(before)
+
+
+def losses(data):
+    torch.manual_seed(0)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        exec(compile(data, "train.py", "exec"), {"__name__": "__main__"})
+    return printed.getvalue()
+
+
+@settings(max_examples=80)
+@given(scripts(), RECIPES)
+def test_conversion_is_final_and_switched_off_it_gives_the_originals_losses(monkeypatch, data, recipe):
+    monkeypatch.setenv("AUTOHALF", "off")
+    with as_script(data) as path:
+        convert(**recipe)
+        assert not convert(**recipe).changes
+        assert losses(path.read_bytes()) == losses(data)
+
+
+@settings(max_examples=60)
+@given(scripts(), RECIPES, RECIPES, st.sets(st.sampled_from(sorted(RULES))))
+def test_other_settings_replace_the_earlier_ones(data, first, second, ignored):
+    with as_script(data) as path:
+        convert(rules=RULES.keys() - ignored, **second)
+        direct = path.read_bytes()
+        path.write_bytes(data)
+        convert(**first)
+        convert(rules=RULES.keys() - ignored, **second)
+        assert path.read_bytes() == direct
+
+
+@settings(max_examples=60)
+@given(scripts(), RECIPES)
+def test_taking_every_rule_back_restores_every_byte(data, recipe):
+    with as_script(data) as path:
+        convert(**recipe)
+        convert(rules=())
+        assert path.read_bytes() == data
