@@ -1,11 +1,12 @@
 """Unified diffs over the files' own bytes, as `git apply` takes them."""
 
-import difflib
 import io
 import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+
+from .line_matching import LineMatcher
 
 _ESCAPES = {ord("\\"): b"\\\\", ord('"'): b'\\"'}
 
@@ -35,9 +36,17 @@ def diff_text(changes: Iterable[Change]) -> str:
 
 def _file_diff(change: Change) -> bytes:
     before, after = io.BytesIO(change.before).readlines(), io.BytesIO(change.after).readlines()
-    old, new = _header_name(f"a/{change.name}"), _header_name(f"b/{change.name}")
-    lines = difflib.diff_bytes(difflib.unified_diff, before, after, old, new)
+    lines = [b"--- %b\n" % _header_name(f"a/{change.name}"), b"+++ %b\n" % _header_name(f"b/{change.name}")]
+    for hunk in LineMatcher(before, after).get_grouped_opcodes():
+        lines.append(b"@@ -%b +%b @@\n" % (_range(hunk[0][1], hunk[-1][2]), _range(hunk[0][3], hunk[-1][4])))
+        for kind, old_start, old_end, new_start, new_end in hunk:
+            lines += [(b" " if kind == "equal" else b"-") + line for line in before[old_start:old_end]]
+            lines += [b"+" + line for line in after[new_start:new_end] if kind != "equal"]
     return b"".join(line if line.endswith(b"\n") else line + b"\n\\ No newline at end of file\n" for line in lines)
+
+
+def _range(start: int, end: int) -> bytes:
+    return b"%d,%d" % (start + (end > start), end - start)
 
 
 def _header_name(name: str) -> bytes:

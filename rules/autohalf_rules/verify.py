@@ -33,6 +33,8 @@ class _Comparison:
         self.alias = alias
 
     def same(self, left: Any, right: Any) -> bool:
+        if type(left) is ast.Name:  # by far the commonest node
+            return type(right) is ast.Name and left.id == right.id
         if type(left) is list and type(right) is list:
             left, right = self._own_items(left), self._own_items(right)
             return len(left) == len(right) and all(map(self.same, left, right))

@@ -55,7 +55,7 @@ def run_job(job: Job, environment: Mapping[str, str], timeout: float) -> Outcome
 
 
 def python_module(name: str) -> list[str]:
-    """Like `python -m`, without searching the user's folder: it may hold a `random.py` or a `select.py`."""
+    """Like `python -m`, without searching the user's folder: it may hold a `random.py`."""
     start = f"import sys; sys.path[0] = sys.prefix; import runpy; runpy.run_module({name!r}, run_name='__main__')"
     return [sys.executable, "-c", start]
 
@@ -83,7 +83,7 @@ def choose_protection(wanted: str, project: Path, allow_unprotected: bool) -> st
     if not allow_unprotected:
         raise CommandError(
             f"the kernel cannot keep trials from your files here ({'; '.join(failures)}). Trials would run in a copy "
-            "of the project, with Python's own writes outside it refused, but a subprocess or C code could still change "
+    """Like `python -m`, but a `random.py` in the current folder shadows nothing."""
             "large files and files outside the project. To accept that, pass --allow-unprotected"
         )
     return "unenforced"

@@ -186,7 +186,8 @@ class Project:
         stars = {star: self._linked(module, star) for star in self._stars[module]}
         local = [found for linked in stars.values() if linked for found in self._member(linked, name, hops + 1)]
         outside = [f"{star}.{name}" for star, linked in stars.items() if not linked]
-        yield from [found for found in local if not isinstance(found, str)] or [*local, *outside]
+        own: list[Meaning] = [found for found in local if not isinstance(found, str)]
+        yield from own or [*local, *outside]
 
     def definitions(self, source: Source, expression: ast.expr) -> list[Binding]:
         """Where a variable or an attribute gets its values. Attributes are matched by name alone."""
