@@ -1,7 +1,7 @@
 """What lies behind a tensor in the autograd graph."""
 
-from collections.abc import Iterable
-from typing import NamedTuple
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -11,11 +11,12 @@ from . import torch_private
 class Ancestry(NamedTuple):
     leaves: list[Tensor]
     functions: set[type]  # the autograd Functions written in Python
+    nodes: set[Any]
 
 
-def ancestry(tensors: Iterable[Tensor]) -> Ancestry:
-    found = Ancestry([], set())
-    pending, seen = [], set()
+def ancestry(tensors: Iterable[Tensor], stop_at: Callable[[Any], bool] | None = None) -> Ancestry:
+    found = Ancestry([], set(), set())
+    pending, seen = [], found.nodes
     for tensor in tensors:
         if tensor.grad_fn is None and tensor.requires_grad:
             found.leaves.append(tensor)
@@ -28,7 +29,7 @@ def ancestry(tensors: Iterable[Tensor]) -> Ancestry:
             found.leaves.append(node.variable)
         elif function := torch_private.function_of(node):
             found.functions.add(function)
-        for parent, _ in node.next_functions:
+        for parent, _ in () if stop_at and stop_at(node) else node.next_functions:
             if parent is not None and parent not in seen:
                 seen.add(parent)
                 pending.append(parent)

@@ -1,5 +1,6 @@
 """Whatever leaves a model is fp32 again: its result, what it stores on itself, and what hooks receive."""
 
+import weakref
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from . import scaled_hooks, torch_private
 from .tensors import map_nested
 
 _WIDENED = "autohalf widened"
+
+_own_16_bit: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
 
 
 def widen_result(result: Any, low: torch.dtype) -> Any:
@@ -27,18 +30,33 @@ def widen_result(result: Any, low: torch.dtype) -> Any:
     return map_nested(widen, result)
 
 
+def is_widening(node: Any) -> bool:
+    """Whether this autograd node is where a model's 16-bit result became fp32."""
+    return _WIDENED in node.metadata
+
+
 def original_edge(tensor: Any) -> Any:
     """The model computed on with the 16-bit tensor, so a gradient with respect to its copy is taken there."""
     node = tensor.grad_fn if isinstance(tensor, Tensor) else None
-    if node is None or _WIDENED not in node.metadata:  # type: ignore[operator]
+    if node is None or not is_widening(node):
         return tensor
     source, index = node.next_functions[0]
     return GradientEdge(source, index)  # type: ignore[arg-type]
 
 
+def note_own_16_bit_attributes(module: nn.Module) -> None:
+    """What is 16-bit before the module first runs, such as a memory bank, is so by the script's choice."""
+    if module not in _own_16_bit:
+        stores = torch_private.attribute_stores(module)
+        _own_16_bit[module] = {
+            n for store, n in stores if isinstance(store[n], Tensor) and store[n].element_size() == 2
+        }
+
+
 def widen_attributes(module: nn.Module, low: torch.dtype) -> None:
+    exempt = _own_16_bit[module]
     for store, name in torch_private.attribute_stores(module):
-        if isinstance(value := store[name], Tensor | list | tuple | dict):
+        if isinstance(value := store[name], (Tensor, list, tuple, dict)) and name not in exempt:
             store[name] = widen_result(value, low)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from . import activity, overflow, scaled_hooks, settings, torch_private
 from .autograd_graph import Ancestry, ancestry
-from .escapes import original_edge
+from .escapes import is_widening, original_edge
 from .loss_scale import HEADROOM, SMALLEST, LossScale
 from .policy import suspended
 
@@ -127,6 +127,17 @@ def _can_run_twice(graph: Ancestry) -> bool:
     return bool(graph.leaves) and all(getattr(function, "repeatable", False) for function in graph.functions)
 
 
+def _gradient_size(outputs: list[Tensor], given: Any) -> float:
+    """Of what enters the models from the loss. That last stretch of the graph can usually be run twice."""
+    stretch = ancestry(outputs, stop_at=is_widening)
+    edges = [torch.autograd.graph.GradientEdge(node, 0) for node in stretch.nodes if is_widening(node)]
+    if not edges or stretch.functions:
+        return max(1.0, outputs[0].detach().abs().sum().item())
+    with _scaled_by(1.0):
+        found = torch.autograd.grad(outputs, edges, _seeds(outputs, given, 1.0), retain_graph=True, allow_unused=True)
+    return sum(gradient.abs().sum().item() for gradient in found if gradient is not None)
+
+
 def _scaled_backward(
     scale: LossScale,
     outputs: list[Tensor],
@@ -153,7 +164,7 @@ def _scaled_backward(
     if (scale.calibrations_left or (overflow.inside_closure() and not scale.fixed)) and _can_run_twice(graph):
         scale.calibrate(overflows_at)
     if not scale.value:
-        scale.guess(1.0 if overflow.process_group else outputs[0].detach().abs().sum().item())
+        scale.guess(1.0 if overflow.process_group else _gradient_size(outputs, gradient))
     value = scale.value
     if any(torch_private.has_accumulation_hooks(leaf) for leaf in leaves):
         activity.note("the loss is not scaled: hooks use the gradients during backward. bf16 needs no scaling")

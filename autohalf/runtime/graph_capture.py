@@ -28,11 +28,19 @@ class Arena:
         self.pool: Any = None
         self.stream: torch.cuda.Stream | None = None
         self.weight_grads: dict[str, Tensor] = {}
+        self._exchange: dict[tuple, Tensor] = {}
         self.surprise: str | None = None
         self.ticket: Callable[[], _Ticket | None] = lambda: None
 
     def is_busy(self) -> bool:
         return self.ticket() is not None
+
+    def exchange_buffer(self, index: int, like: Tensor) -> Tensor:
+        """Carries one output out of the graphs, and later its gradient in. Shapes share it: logits can be huge."""
+        key, size = (index, like.dtype), like.numel()
+        if key not in self._exchange or len(self._exchange[key]) < size:
+            self._exchange[key] = like.new_empty(size * 3 // 2 if key in self._exchange else size)
+        return self._exchange[key].as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
     @contextlib.contextmanager
     def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
@@ -85,7 +93,11 @@ class CapturedPass:
         with self.arena.capturing(self.forward_graph):
             swapped: dict[str, Tensor] = {f"module.{name}": weight for name, weight in stand_ins.items()}
             result = torch.func.functional_call(_Runner(module, run), swapped, args, kwargs)
-        outputs, self.result_structure = torch_private.tree_flatten(result)
+            outputs, self.result_structure = torch_private.tree_flatten(result)
+            self.outputs = [
+                self.arena.exchange_buffer(index, item).copy_(item.detach()) if isinstance(item, Tensor) else item
+                for index, item in enumerate(outputs)
+            ]
 
         if input_versions != list(map(torch_private.version_of, self.input_tensors)):
             raise Uncapturable("it writes to its arguments")
@@ -97,7 +109,7 @@ class CapturedPass:
         if any(not function.__module__.startswith("autohalf") for function in graph.functions):
             raise Uncapturable("it uses reentrant checkpointing or an autograd Function of its own")
 
-        self.seeds = [torch.empty_like(root) for root in roots]
+        self.seeds = [self.outputs[index] for index in self.used]
         with self.arena.capturing(self.backward_graph):
             wanted = [source for source in sources if source.requires_grad]
             found = iter(torch.autograd.grad(roots, wanted, self.seeds, allow_unused=True))
@@ -106,7 +118,6 @@ class CapturedPass:
         if any(grad is not None and grad.layout != torch.strided for grad in self.grads):
             raise Uncapturable("it has sparse gradients")
         self.differentiable = [isinstance(item, Tensor) and item.requires_grad for item in outputs]
-        self.outputs = [item.detach() if isinstance(item, Tensor) else item for item in outputs]
 
     def _share_weight_grads(self) -> None:
         """Without this, each input shape would keep a model's worth of gradients."""

@@ -19,6 +19,7 @@ WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale
 CALLS_PER_SHAPE = 2
 MOST_SHAPES = 24
 MOST_RESTARTS = 3
+SPARE_MEMORY = 0.3  # of the card, left for the shapes and the evaluation that run eagerly
 _CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device)
 
 _models: weakref.WeakKeyDictionary[nn.Module, "_GraphedModel"] = weakref.WeakKeyDictionary()
@@ -45,7 +46,7 @@ class _GraphedModel:
     def reset(self) -> None:
         self.state: Snapshot | None = None
         self.addresses: list[tuple[int, bool]] = []
-        self.calls, self.was_training = 0, False
+        self.calls, self.was_training, self.is_full = 0, False, False
         self.calls_by_shape: collections.Counter[Any] = collections.Counter()
         self.used_outputs: dict[Any, set[int]] = {}
         self.passes: dict[Any, CapturedPass] = {}
@@ -83,11 +84,15 @@ class _GraphedModel:
 
     def is_ready(self, shape: Any) -> bool:
         warm = self.calls >= WARM_UP_CALLS and self.calls_by_shape[shape] >= CALLS_PER_SHAPE
-        return warm and bool(self.used_outputs.get(shape)) and len(self.passes) < MOST_SHAPES
+        if not warm or not self.used_outputs.get(shape) or self.is_full:
+            return False
+        free, total = torch.cuda.mem_get_info()
+        self.is_full = len(self.passes) >= MOST_SHAPES or (bool(self.passes) and free < SPARE_MEMORY * total)
+        return not self.is_full
 
     def observe(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict, shape: Any) -> Any:
         """An ordinary call, watched for effects that a replay would not repeat."""
-        if len(self.passes) >= MOST_SHAPES or len(self.calls_by_shape) > 100 * MOST_SHAPES:
+        if self.is_full or len(self.calls_by_shape) > 100 * MOST_SHAPES:
             return run(*args, **kwargs)
         if self.state is None and self.calls:  # the first call may initialise things
             self.state, self.was_training = Snapshot(type(module), vars(module)), module.training

@@ -32,7 +32,18 @@ def both_low(mode: "PrecisionMode", args: tuple) -> bool:
     return args[0].dtype == mode.low and args[1].dtype == mode.low
 
 
+def into_out(mode: "PrecisionMode", handler: Handler, op: Op, args: tuple, kwargs: dict) -> Any:
+    """Casting `out=` like an operand would send the result to a copy."""
+    out = kwargs["out"]
+    result = handler(mode, op, args, {name: value for name, value in kwargs.items() if name != "out"})
+    for target, value in [(out, result)] if isinstance(out, Tensor) else zip(out, result, strict=True):
+        (target if target.shape == value.shape else target.resize_(value.shape)).copy_(value)
+    return out
+
+
 def in_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if kwargs.get("inplace") and args[0].dtype == mode.low:
+        return in_place_via_fp32(mode, op, args, kwargs)
     args, kwargs = map_operands(mode.widen, args, kwargs)
     if kwargs.get("dtype") == mode.low:
         kwargs["dtype"] = torch.float32
@@ -43,12 +54,19 @@ def in_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
 def in_16_bits(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     if not mode.casting():
         return in_fp32(mode, op, args, kwargs)
+    if kwargs.get("inplace"):
+        return op(*args, **kwargs)
     narrowed = map_operands(mode.narrow, args, kwargs)
     try:
         with mode.autocast_off():
             return op(*narrowed[0], **narrowed[1])
     except RuntimeError as error:
         return retry_in_fp32(mode, op, *narrowed, error)
+
+
+def input_in_16_bits(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    """For ops that update their other operands: running statistics must not be replaced by copies."""
+    return unlisted(mode, op, (mode.narrow(args[0]), *args[1:]) if args and mode.casting() else args, kwargs)
 
 
 def as_given(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
@@ -66,7 +84,7 @@ def unlisted(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
 
 def retry_in_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict, error: Exception) -> Any:
     """The net under the tables: the original ran this op in fp32, so an op that refuses 16 bits gets that."""
-    if isinstance(error, torch.OutOfMemoryError) or not has_low(mode, args, kwargs) or "out" in kwargs:
+    if isinstance(error, torch.OutOfMemoryError) or not has_low(mode, args, kwargs):
         raise error
     name = getattr(op, "__name__", "")
     mutates = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
@@ -87,8 +105,9 @@ def in_place_via_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) 
 
 def saturate(tensor: Tensor, low: torch.dtype) -> Tensor:
     """A mask of -1e9 must stay finite: a row of -inf gives NaN where the original gave equal weights."""
-    limit = torch.finfo(low).max
-    return torch.where(tensor.isinf(), tensor, tensor.clamp(-limit, limit)).to(low)
+    limit = torch.finfo(low).max / 2  # leaves room to add a score or a second mask
+    overflows = tensor.isfinite() & (tensor.abs() > 2 * limit)
+    return torch.where(overflows, tensor.sign() * limit, tensor).to(low)
 
 
 def equal_dtypes(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
@@ -168,7 +187,7 @@ def _pointwise(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
 def _fitted(value: Any, low: torch.dtype) -> Any:
     if not isinstance(value, (int, float)) or value == 0 or abs(value) == math.inf:
         return value
-    size = min(max(abs(value), SMALLEST[low]), torch.finfo(low).max)
+    size = max(abs(value), SMALLEST[low]) if abs(value) <= torch.finfo(low).max else torch.finfo(low).max / 2
     return value if size == abs(value) else math.copysign(size, value)
 
 

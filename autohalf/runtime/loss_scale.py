@@ -29,11 +29,11 @@ class LossScale:
                 return  # no scale helps this batch, so it says nothing about the scale
         self.value = trial / HEADROOM
 
-    def guess(self, loss: float) -> None:
-        """For a graph that can be run only once."""
+    def guess(self, gradient_size: float) -> None:
+        """For a graph that can be run only once. A weight's gradient sums over all that enters the model."""
         if not self.value:
-            size = max(abs(loss), 1.0) if math.isfinite(loss) else 1.0
-            self.value = 2.0 ** math.floor(math.log2(4096 / size))
+            size = gradient_size if 0 < gradient_size < math.inf else 1.0
+            self.value = min(2.0 ** math.floor(math.log2(1024 / size)), LARGEST)
 
     def record(self, *, overflowed: bool, loss_was_finite: bool = True) -> None:
         self.overflows_in_a_row = self.overflows_in_a_row + 1 if overflowed else 0

@@ -13,6 +13,7 @@ ATTENTION_PARTS = _names("linear matmul bmm baddbmm softmax scaled_dot_product_a
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
 LOOKUPS = _names("embedding embedding_bag")
 ROW_NORMS = _names("layer_norm rms_norm")
+RUNNING_STATISTICS = _names("batch_norm instance_norm")
 OTHER_NORMS = _names("group_norm")
 
 # Their results leave fp16's range. bf16 has fp32's range, so O2 lets them stay in it.
@@ -36,15 +37,15 @@ _LOSSES = """
     margin_ranking_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss soft_margin_loss
     triplet_margin_loss triplet_margin_with_distance_loss
 """
-_NO_16_BIT_KERNEL = """
+NO_16_BIT_KERNEL = _names("""
     fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft hfft2 ihfft2 hfftn ihfftn stft istft
     complex polar view_as_complex inv inv_ex inverse pinv pinverse solve solve_ex solve_triangular lstsq
     svd svdvals svd_lowrank pca_lowrank qr geqrf orgqr ormqr householder_product eig eigh eigvals eigvalsh cholesky
     cholesky_ex cholesky_solve cholesky_inverse lu lu_factor lu_factor_ex lu_solve det logdet slogdet matrix_exp
     matrix_power matrix_rank cond tensorinv tensorsolve quantile nanquantile histc histogram _sparse_mm _sparse_addmm
     sspaddmm smm hspmm spmm dsmm sparse_coo_tensor sparse_csr_tensor to_sparse numpy __array__ triangular_solve
-"""
-FP32 = _names(_REDUCTIONS + _SENSITIVE + _LOSSES + _NO_16_BIT_KERNEL)
+""")
+FP32 = _names(_REDUCTIONS + _SENSITIVE + _LOSSES) | NO_16_BIT_KERNEL
 
 # Given 16-bit and fp32 operands, these raise instead of promoting.
 EQUAL_DTYPES = _names("""

@@ -57,7 +57,11 @@ def _handlers(low: torch.dtype, *, narrow_activations: bool) -> dict[str, Handle
         (["__get__", "__set__"], _attribute_access),
     ]
     if narrow_activations:
-        kinds += [(ops.LOOKUPS | ops.OTHER_NORMS, products.then_narrowed), (["softmax"], products.softmax)]
+        kinds += [
+            (ops.LOOKUPS, products.lookup),
+            (ops.OTHER_NORMS, products.then_narrowed),
+            (["softmax"], products.softmax),
+        ]
         if low == torch.bfloat16:
             kinds.append((ops.WIDE_RANGE, guards.as_given))
     return {name: handler for names, handler in kinds for name in names}
@@ -85,12 +89,14 @@ class Policy:
             name: guards.in_16_bits if handler in (guards.in_fp32, products.softmax) else handler
             for name, handler in _handlers(low, narrow_activations=True).items()
         }
-        self.white_handlers = self._with_lists(everything_low)
+        self.white_handlers = self._with_lists(everything_low | dict.fromkeys(ops.NO_16_BIT_KERNEL, guards.in_fp32))
 
     def _with_lists(self, handlers: dict[str, Handler]) -> dict[str, Handler | None]:
         chosen: dict[str, Handler | None] = {**dict.fromkeys(_PLAIN), **handlers}
         for name in self.lists.white_ops:
             chosen[name] = products.then_narrowed if name in ops.LOOKUPS else guards.in_16_bits
+        for name in self.lists.white_ops & ops.RUNNING_STATISTICS:
+            chosen[name] = guards.input_in_16_bits
         for name in self.lists.black_ops:
             chosen[name] = guards.in_fp32
         if self.lists.black_ops & ops.ATTENTION_PARTS:
@@ -118,6 +124,8 @@ class PrecisionMode(TorchFunctionMode):
         handler = self.handlers.get(name, guards.unlisted)
         if handler is None or thread.mode is not self:
             return func(*args, **kwargs)
+        if kwargs and kwargs.get("out") is not None:
+            return guards.into_out(self, handler, func, args, kwargs)
         result = handler(self, func, args, kwargs)
         if activity.counting_ops and not torch.compiler.is_compiling() and handler is not _attribute_access:
             self._count(canonical(name), result, guards.has_low(self, args, kwargs))

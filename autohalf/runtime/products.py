@@ -14,8 +14,7 @@ if TYPE_CHECKING:
 
 # A sum of this many products of activations, as in a Gram matrix, is likely to pass 65504.
 LONG_CONTRACTION = 4096
-LARGE_INPUT = 256.0
-LARGE_ACTIVATION = 1024.0
+LARGE_INPUT = 256.0  # bf16 holds no larger whole number exactly
 TOLERATED_ROUNDING = 0.03  # of a feature's own spread
 FEW_FEATURES = 64
 
@@ -87,11 +86,10 @@ def _input_survives(mode: "PrecisionMode", given: Tensor, weight: Tensor) -> boo
 
 
 def _rounds_harmlessly(values: Tensor, low: torch.dtype, *, is_input: bool) -> bool:
-    largest = values.abs().max()
-    if not is_input:
-        return low != torch.float16 or not largest > LARGE_ACTIVATION
-    if largest > LARGE_INPUT:
+    if values.abs().max() > LARGE_INPUT:  # also an activation: raw values may have been concatenated to it
         return False
+    if not is_input:
+        return True
     rows = values.reshape(-1, values.shape[-1] if values.dim() > 0 and values.shape[-1] <= FEW_FEATURES else 1)
     error = (rows - rows.to(low)).square().mean(0).sqrt()
     spread = (rows - rows[0]).square().mean(0).sqrt()
@@ -123,6 +121,11 @@ def recurrent(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
 def then_narrowed(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     result = in_fp32(mode, op, args, kwargs)
     return mode.narrow(result) if mode.casting() else result
+
+
+def lookup(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    learned = any([isinstance(t, nn.Parameter) or t.requires_grad for t in operands(args, kwargs)])  # noqa: C419
+    return (then_narrowed if learned else in_fp32)(mode, op, args, kwargs)
 
 
 def softmax(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:

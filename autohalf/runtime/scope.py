@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from . import activity, autograd_functions, graphs, overflow, scaled_hooks, settings, torch_private
-from .escapes import widen_attributes, widen_for_hooks, widen_result
+from .escapes import note_own_16_bit_attributes, widen_attributes, widen_for_hooks, widen_result
 from .policy import Policy, PrecisionMode, active, call_in_fp32, policy_for, suspended
 from .tensors import recast
 from .thread_state import thread
@@ -145,6 +145,7 @@ def _run_model(policy: Policy | None, module: nn.Module, args: tuple, kwargs: di
 def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
     if not type(module).__module__.startswith("torch.nn."):
         mode.called[id(module)] = module
+        note_own_16_bit_attributes(module)
         if isinstance(module, torch.jit.ScriptModule):
             activity.note("TorchScript modules stay in fp32: the guards cannot see their ops")
             return call_in_fp32(mode.low, functools.partial(_plain_call, module), args, kwargs)

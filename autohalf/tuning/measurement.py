@@ -25,6 +25,7 @@ class Plan:
 @dataclass
 class Measurement:
     losses: list[list[float]] = field(default_factory=list)  # by step, then by backward call in the script
+    stays_finite: bool = True  # after the compared steps
     learning_rates: list[float] = field(default_factory=list)
     gradient_sample: list[float] = field(default_factory=list)  # of the first step
     steps: int = 0

@@ -164,6 +164,8 @@ def _unusable(original: Trial) -> str | None:
         return original.reason
     if step := first_non_finite_step(measured):
         return f"its own loss is not finite (NaN or inf) from step {step} on"
+    if not measured.stays_finite:
+        return f"its own loss stops being finite (NaN or inf) within {measured.steps} steps"
     if not measured.steps:
         return "it ended without a training step in its own process"
     if measured.steps < FEWEST_STEPS or original.step_ms is None:

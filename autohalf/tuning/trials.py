@@ -99,9 +99,19 @@ class TrialRunner:
         writable = None if self.protection == "overlay" else [scratch, *kept, *DEVICES]
         written = Plan(os.path.join(kept[0], "measurement.json"), writable=writable, **plan)
         Path(plan_path := os.path.join(kept[0], "plan.json")).write_text(json.dumps(dataclasses.asdict(written)))
-        command = [*python_module("autohalf.tuning.probe"), plan_path, project.entry, *arguments]
+        command = [*python_module("autohalf.tuning.probe"), plan_path, project.entry]
         sources = [str(file.path) for file in project.files.values()]
-        return Job(self.protection, str(project.root), os.getcwd(), scratch, command, kept, sources, replacements)
+        return Job(
+            self.protection,
+            str(project.root),
+            os.getcwd(),
+            scratch,
+            command,
+            kept,
+            sources,
+            list(arguments),
+            replacements,
+        )
 
     def _explain_silence(self, outcome: Outcome) -> tuple[Status, str]:
         if outcome.status is None:

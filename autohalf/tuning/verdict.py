@@ -22,6 +22,8 @@ def divergence(trial: Measurement, original: Measurement, disturbed: Measurement
     """The reason to reject the trial, if there is one."""
     if step := first_non_finite_step(trial):
         return f"its loss is not finite at step {step}"
+    if original.stays_finite and not trial.stays_finite:
+        return f"its loss is not finite some time after step {len(trial.losses)}"
     if len(trial.losses) < len(original.losses):
         return f"it ended after {trial.steps} steps, and the original did not"
     if skipped := trial.runtime.get("skipped_steps"):

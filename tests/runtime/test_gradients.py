@@ -121,3 +121,23 @@ def test_an_object_with_its_own_backward_is_passed_through():
             return loss, extra
 
     assert autohalf.backward(Engine(), 1, extra=2) == (1, 2)
+
+
+@pytest.mark.parametrize("factor", [1e-9, 1e7])
+def test_a_graph_that_runs_only_once_starts_with_a_fitting_scale(model, x, factor):
+    class Checkpointed(nn.Sequential):
+        def forward(self, x):
+            return self[2](torch.utils.checkpoint.checkpoint(self[1], self[0](x), use_reentrant=True))
+
+    expected = torch.cat([g.flatten() for g in torch.autograd.grad(model(x).square().mean(), model.parameters())])
+    autohalf.configure(dtype="fp16")
+    backward(loss_of(Checkpointed(*model), x, factor))
+    assert (grads(model) / factor - expected).norm() < 3e-3 * expected.norm()
+
+
+def test_an_unconverted_backward_through_fp16_is_pointed_out(model, x):
+    autohalf.configure(dtype="fp16")
+    backward(loss_of(model, x))
+    assert not autohalf.report()["notes"]
+    loss_of(model, x).backward()
+    assert "without loss scaling" in autohalf.report()["notes"][0]

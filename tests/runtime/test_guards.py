@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 import autohalf
@@ -31,6 +32,9 @@ EXPRESSIONS = [
     "torch.tensordot(h, w, 1)",
     "F.embedding_bag(index, w, per_sample_weights=h, mode='sum')",
     "F.conv1d(h[None], w[:, :, None])",
+    "written(w.clone(), lambda out: torch.mm(h.detach(), w, out=out))",
+    "written(h.detach().clone(), lambda out: torch.exp(w / 4, out=out))",
+    "written(h.clone(), lambda out: F.threshold(out, 0, 1e-9, inplace=True))",
     # constants
     "h.masked_fill(mask, -1e9).softmax(-1)",
     "h.masked_fill(mask, torch.tensor(-1e9, device=h.device)).softmax(-1)",
@@ -55,6 +59,7 @@ EXPRESSIONS = [
     "(h + 3000) - 3000",
     "(1 - (h * 0 + 1).clamp(max=1 - 1e-6)).log()",
     "torch.arange(3000, 3008, dtype=h.dtype, device=h.device).sin()",
+    "F.embedding(rows, 3000 + w).sin()",
     "(3000 + rows).type_as(h).sin()",
     "F.scaled_dot_product_attention(h[None, None], h[None, None], w[None, None], attn_mask=mask * -1e9)[..., 1:, :]",
     # range
@@ -86,9 +91,14 @@ def assigned(target, index, value):
     return target
 
 
+def written(target, write):
+    write(target)
+    return target
+
+
 class Probe(nn.Linear):
     def forward(self, x, expression, names):
-        return eval(expression, globals(), {"h": super().forward(x), **names})
+        return eval(expression, {**globals(), "F": F, "h": super().forward(x), **names})
 
 
 @pytest.mark.parametrize("dtype", ["bf16", "fp16"])

@@ -175,3 +175,22 @@ def test_compiled_in_one_graph_it_computes_what_eager_does(level, dtype, whole_s
         for loss in (compiled, step(model))
     ]
     assert (found[0] - found[1]).norm() < 0.02 * found[1].norm()
+
+
+def test_white_listed_batch_norm_keeps_its_running_statistics(device):
+    autohalf.configure(dtype="bf16", white_list=["batch_norm"])
+    norm = nn.BatchNorm1d(2, momentum=1.0).to(device)
+    with autohalf.autocast():
+        norm(torch.tensor([[1.0, 2.0], [3.0, 6.0]], device=device))
+    assert norm.running_mean.tolist() == [2, 4]
+
+
+@pytest.mark.gpu
+def test_lists_hold_under_inductor_and_its_cache():
+    for lists, expected in LISTS[:3]:
+        torch.compiler.reset()
+        autohalf.configure(dtype="bf16", **lists)
+        with autohalf.autocast():
+            loss, sizes = torch.compile(Net().cuda())(torch.randn(4, 8, device="cuda"))
+        autohalf.backward(loss)
+        assert wide_parts(sizes) == expected

@@ -127,3 +127,12 @@ def test_data_parallel_casts_the_model_inside(device):
     with autohalf.autocast():
         assert model(torch.arange(9, device=device)).dtype == torch.float32
     assert model.module[5].seen == torch.bfloat16
+
+
+def test_a_buffer_that_the_script_keeps_in_16_bits_stays_so(device):
+    autohalf.configure(dtype="fp16")
+    model = stack()
+    model[1].register_buffer("bank", torch.zeros(4).half())
+    with autohalf.autocast():
+        model.to(device)(torch.arange(9, device=device))
+    assert model[1].bank.dtype == torch.float16

@@ -103,6 +103,7 @@ def test_a_gain_within_noise_or_by_luck_is_no_gain(first, again, study):
     [
         ({"losses": [[math.nan]] * 20}, "not finite"),
         ({"losses": [[1.05 * loss] for (loss,) in ORIGINAL.losses]}, "losses are 5.0%"),
+        ({"stays_finite": False}, "after step 20"),
         ({"losses": ORIGINAL.losses[:5]}, "ended after"),
         ({"gradient_sample": [0.5, -1.0]}, "first gradient"),
         ({"learning_rates": [0.1] * 10 + [0.2] * 10}, "schedule"),

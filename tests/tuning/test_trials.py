@@ -67,3 +67,14 @@ def test_silent_damage_in_16_bits_is_rejected(runner):
 def test_failures_are_told_apart(failure, status, runner):
     trial = runner(failure).run("1", BF16)
     assert (trial.status, trial.step_ms) == (status, None) and trial.reason
+
+
+def test_a_script_outside_the_current_folder_with_an_absolute_output_path(protection, project, tmp_path):
+    script = LOOP.format(inside="print(h.dtype)").replace("parse_args()", "parse_known_args()[0]")
+    write({"../code/train.py": f"import sys\nopen(sys.argv[1][6:], 'w')\n{script}"})
+    arguments = (f"--out={tmp_path}/code/result.txt",)
+    trial = TrialRunner(
+        Converter("../code/train.py"), arguments, protection, 120, state_folder.new_entry("studies")
+    ).run("1", BF16)
+    assert trial.status == "ok" and "bfloat16" in trial.log.read_text()
+    assert [path.name for path in (tmp_path / "code").iterdir()] == ["train.py"]

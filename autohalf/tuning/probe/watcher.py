@@ -47,6 +47,7 @@ class Watcher:
         self.compared, self.timed = plan.compared_steps, plan.timed_steps
         self.marks: list[Mark] = []
         self.losses: list[dict[int, list[Tensor]]] = [{}]
+        self.later_losses: list[Tensor] = []
         self.sites: dict[tuple, int] = {}
         self.has_optimizers = False
         self.leader: tuple | None = None
@@ -133,6 +134,8 @@ class Watcher:
         site = self.sites.setdefault((frame.f_code, frame.f_lineno), len(self.sites))
         if self.comparing:
             self.losses[-1].setdefault(site, []).append(outputs[0].detach().real.float().mean())
+        elif outputs[0].numel() == 1:
+            self.later_losses.append(outputs[0].detach())
         leaves = [] if self.marks or self.has_optimizers else ancestry(outputs).leaves
         self.in_backward = True
         try:
@@ -204,6 +207,7 @@ class Watcher:
                 [float(sum(step.get(site, [0.0]))) for site in range(max(step, default=0) + 1)]
                 for step in self.losses[: len(self.marks)]
             ]
+            found.stays_finite = all(loss.isfinite() for loss in self.later_losses)
             # A script that ends early is timed on what there is after its warm-up.
             window = self.marks[max(WARM_UP_STEPS - 1, min(self.first_timed, len(self.marks) - FEWEST_TIMED - 1)) :]
             if len(window) > WARM_UP_STEPS:

@@ -15,4 +15,5 @@ class Job:
     command: list[str]  # relative to `folder`
     kept: list[str] = field(default_factory=list)  # folders whose changes are real: caches, and the trial's result
     sources: list[str] = field(default_factory=list)
+    arguments: list[str] = field(default_factory=list)  # the user's own, which follow the command
     replacements: dict[str, str] = field(default_factory=dict)  # source file -> file that holds its converted text

@@ -83,7 +83,7 @@ def choose_protection(wanted: str, project: Path, allow_unprotected: bool) -> st
     if not allow_unprotected:
         raise CommandError(
             f"the kernel cannot keep trials from your files here ({'; '.join(failures)}). Trials would run in a copy "
-    """Like `python -m`, but a `random.py` in the current folder shadows nothing."""
-            "large files and files outside the project. To accept that, pass --allow-unprotected"
+            "of the project, and Python's own writes outside it would be refused, but a subprocess or C code could "
+            "change large files and files outside the project. To accept that, pass --allow-unprotected"
         )
     return "unenforced"

@@ -19,15 +19,18 @@ def inside(shadow: Path, path: Path) -> Path:
     return shadow / path.relative_to(path.anchor)
 
 
-def build(shadow: Path, project: Path, needed: list[Path]) -> None:
+def build(shadow: Path, project: Path, current: Path, needed: list[Path]) -> None:
     """`needed` are the sources, which are always copied: a link would send imports and `__file__` back."""
     copier = _Copier(shadow)
     for path in needed:
         inside(shadow, path).parent.mkdir(parents=True, exist_ok=True)
         shutil.copy2(path, inside(shadow, path))
+    inside(shadow, current).mkdir(parents=True, exist_ok=True)
     copier.fill(project, *PROJECT_BUDGET)
+    if current != project:
+        copier.fill(current, *NEIGHBOUR_BUDGET, skip=project)
     copier.fill(project.parent, *NEIGHBOUR_BUDGET, skip=project)  # scripts write to ../outputs and read ../data
-    for ancestor in project.parent.parents:
+    for ancestor in {*project.parent.parents, *current.parents}:
         copier.fill(ancestor, 0, 0)
 
 

@@ -6,6 +6,7 @@ The job also ends when standard input closes, which covers every way in which th
 import contextlib
 import json
 import os
+import re
 import select
 import shutil
 import signal
@@ -42,7 +43,7 @@ def _become_job(job: Job) -> NoReturn:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         _protect(job)
-        os.execv(job.command[0], job.command)
+        os.execv(job.command[0], job.command + job.arguments)
     except BaseException as error:
         print(error, file=sys.stderr, flush=True)
     os._exit(SETUP_FAILED)
@@ -55,10 +56,11 @@ def _protect(job: Job) -> None:
     if job.protection == "overlay":
         overlay.enter(project, scratch, map(Path, job.kept))
     else:
-        shadow.build(root, project, [Path(path) for path in job.sources])
+        shadow.build(root, project, Path(job.folder), [Path(path) for path in job.sources])
         (scratch / "tmp").mkdir()
         os.environ["TMPDIR"] = str(scratch / "tmp")
         _import_from_copy(root, project)
+        job.arguments[:] = [_moved_into_copy(argument, root, project) for argument in job.arguments]
     if job.protection == "copy":
         linux.deny_writes_outside([job.scratch, *job.kept, *DEVICES])
     for path, data in converted.items():
@@ -66,6 +68,11 @@ def _protect(job: Job) -> None:
     # Also under an overlay: an inherited working directory still points at the real files.
     os.chdir(folder := shadow.inside(root, Path(job.folder)))
     os.environ["PWD"] = str(folder)
+
+
+def _moved_into_copy(argument: str, root: Path, project: Path) -> str:
+    """`--out=/the/project/runs` has to name the copy's folder."""
+    return re.sub(f"(^|=){re.escape(str(project))}(?=/|$)", lambda m: f"{m[1]}{shadow.inside(root, project)}", argument)
 
 
 def _import_from_copy(root: Path, project: Path) -> None:
