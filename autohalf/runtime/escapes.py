@@ -44,6 +44,7 @@ def original_edge(tensor: Any) -> Any:
     return GradientEdge(source, index)  # type: ignore[arg-type]
 
 
+@torch.compiler.disable
 def note_own_16_bit_attributes(module: nn.Module) -> None:
     """What is 16-bit before the module first runs, such as a memory bank, is so by the script's choice."""
     if module not in _own_16_bit:
@@ -53,6 +54,7 @@ def note_own_16_bit_attributes(module: nn.Module) -> None:
         }
 
 
+@torch.compiler.disable
 def widen_attributes(module: nn.Module, low: torch.dtype) -> None:
     exempt = _own_16_bit[module]
     for store, name in torch_private.attribute_stores(module):

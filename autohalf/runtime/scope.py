@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..recipe import Recipe
 from . import activity, autograd_functions, graphs, overflow, scaled_hooks, settings, torch_private
 from .escapes import note_own_16_bit_attributes, widen_attributes, widen_for_hooks, widen_result
 from .policy import Policy, PrecisionMode, active, call_in_fp32, policy_for, suspended
@@ -57,6 +58,20 @@ def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     weight = _first_weight(module)
     if recipe is None or weight is None or torch.jit.is_tracing():
         return _plain_call(module, *args, **kwargs)
+    policy = _prepare(recipe, module, weight)
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return _run_model(policy, module, args, kwargs)
+
+    if recipe.graphs and weight.is_cuda and not overflow.searching:
+        result = graphs.call(module, run, args, kwargs)
+    else:
+        result = run(*args, **kwargs)
+    return widen_result(result, policy.low) if policy else result
+
+
+@torch.compiler.disable
+def _prepare(recipe: Recipe, module: nn.Module, weight: torch.Tensor) -> Policy | None:
     policy = policy_for(recipe, weight.device)
     if policy and (weight.dtype != torch.float32 or torch.is_autocast_enabled(weight.device.type)):
         activity.note(f"{type(module).__name__} keeps its own precision: it is not an fp32 model")
@@ -67,15 +82,7 @@ def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
         overflow.models.add(module)
         scaled_hooks.install()
         overflow.watch_steps()
-
-    def run(*args: Any, **kwargs: Any) -> Any:
-        return _run_model(policy, module, args, kwargs)
-
-    if recipe.graphs and weight.is_cuda and not overflow.searching:
-        result = graphs.call(module, run, args, kwargs)
-    else:
-        result = run(*args, **kwargs)
-    return widen_result(result, policy.low) if policy else result
+    return policy
 
 
 def _first_weight(module: nn.Module) -> torch.Tensor | None:

@@ -194,3 +194,29 @@ def test_lists_hold_under_inductor_and_its_cache():
             loss, sizes = torch.compile(Net().cuda())(torch.randn(4, 8, device="cuda"))
         autohalf.backward(loss)
         assert wide_parts(sizes) == expected
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+def test_lists_hold_across_graph_breaks_with_the_whole_step_compiled(dtype, device):
+    class Broken(Net):
+        def forward(self, x):
+            torch._dynamo.graph_break()
+            return super().forward(x)
+
+    torch.compiler.reset()
+    autohalf.configure(dtype=dtype, black_list=["tanh", "blocks.1"], kernels="torch")
+    model = Broken().to(device)
+    optimizer = autohalf.fuse(torch.optim.SGD(model.parameters(), lr=0.01))
+
+    @torch.compile(backend="aot_eager")
+    def step(x):
+        with autohalf.autocast():
+            loss, sizes = model(x)
+        autohalf.backward(loss)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss, sizes
+
+    x = torch.randn(4, 8, device=device)
+    (first, _), _, (last, sizes) = step(x), step(x), step(x)
+    assert wide_parts(sizes) == {"sigmoid", "norm", "tanh", "second"} and last < first
