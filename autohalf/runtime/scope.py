@@ -151,11 +151,11 @@ def _run_model(policy: Policy | None, module: nn.Module, args: tuple, kwargs: di
 
 def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
     if not type(module).__module__.startswith("torch.nn."):
-        mode.called[id(module)] = module
-        note_own_16_bit_attributes(module)
         if isinstance(module, torch.jit.ScriptModule):
             activity.note("TorchScript modules stay in fp32: the guards cannot see their ops")
             return call_in_fp32(mode.low, functools.partial(_plain_call, module), args, kwargs)
+        mode.called[id(module)] = module
+        note_own_16_bit_attributes(module)
     if torch_private.has_output_hooks(module):
         with widen_for_hooks(module, mode.low):
             result = _call_listed(mode, module, args, kwargs)

@@ -136,3 +136,15 @@ def test_a_buffer_that_the_script_keeps_in_16_bits_stays_so(device):
     with autohalf.autocast():
         model.to(device)(torch.arange(9, device=device))
     assert model[1].bank.dtype == torch.float16
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_torchscript_part_runs_in_fp32(graphs, device):
+    autohalf.configure(dtype="fp16", graphs=graphs, black_list=["Recorder"])
+    model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4)), Recorder()).to(device)
+    for _ in range(7):
+        with autohalf.autocast():
+            loss = model(torch.randn(2, 4, device=device)).sum()
+        autohalf.backward(loss)
+    assert model[1].weight.grad.isfinite().all() and "TorchScript" in autohalf.report()["notes"][0]
