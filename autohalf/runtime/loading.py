@@ -1,21 +1,18 @@
 """Moves a DataLoader's work to worker processes, for as long as the script would see the same samples."""
 
 import collections
-import functools
 import itertools
 import os
-import pickle
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from multiprocessing.reduction import ForkingPickler
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from . import activity, settings, worker_safety
+from .batches import Delivery, InWorker, as_delivered, fetch, pinned
 from .snapshot import Snapshot
 
 AnyLoader = TypeVar("AnyLoader")
@@ -25,7 +22,6 @@ held_back = False
 
 MOST_WORKERS = 12
 WORTHWHILE_BATCH_S, WORTHWHILE_EPOCH_S = 0.002, 1.0  # starting workers costs a few tenths of a second an epoch
-LARGEST_PINNED_BYTES = 1 << 28
 
 
 def loader(given: AnyLoader) -> AnyLoader:
@@ -88,7 +84,7 @@ class _Epoch:
         # DataLoader draws this seed at every epoch. Drawing it too keeps shuffling and dropout as they were.
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=owner.generator))
         self._sent: collections.deque[Any] = collections.deque()
-        self._from_workers: Iterator[_Delivery] | None = None
+        self._from_workers: Iterator[Delivery] | None = None
         self._state: Snapshot | None = None
         self._seconds: list[float] = []
         self._considering = workers != 0 and not owner.declined
@@ -106,10 +102,10 @@ class _Epoch:
             return delivery.batch
         indices = next(self._indices)
         started = time.perf_counter()
-        batch = _fetch(self._owner.dataset, self._owner.collate_fn, indices)
+        batch = fetch(self._owner.dataset, self._owner.collate_fn, indices)
         if self._considering:
             self._seconds.append(time.perf_counter() - started)
-        return _pinned(batch) if torch.cuda.is_initialized() else batch
+        return pinned(batch) if torch.cuda.is_initialized() else batch
 
     def _consider_workers(self) -> None:
         owner = self._owner
@@ -151,10 +147,10 @@ class _Epoch:
         try:
             self._from_workers = iter(
                 DataLoader(
-                    _InWorker(owner.dataset, owner.collate_fn, None if method == "fork" else state.digest()),
+                    InWorker(owner.dataset, owner.collate_fn, None if method == "fork" else state.digest()),
                     sampler=_recorded(self._indices, self._sent),
                     batch_size=None,
-                    collate_fn=_unchanged,
+                    collate_fn=as_delivered,
                     num_workers=count,
                     pin_memory=torch.cuda.is_initialized(),
                     multiprocessing_context=method,
@@ -167,7 +163,7 @@ class _Epoch:
             owner.has_used_workers = True
             activity.events["epochs loaded by workers"] += 1
 
-    def _receive(self) -> "_Delivery | None":
+    def _receive(self) -> Delivery | None:
         assert self._from_workers is not None and self._state is not None
         if not self._state.unchanged():
             return self._take_back("the script changes the dataset in the middle of an epoch")
@@ -193,68 +189,3 @@ def _recorded(indices: Iterator[Any], sent: collections.deque[Any]) -> Iterator[
     for batch in indices:
         sent.append(batch)
         yield batch
-
-
-def _fetch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
-    if getattr(dataset, "__getitems__", None):
-        return collate(dataset.__getitems__(indices))
-    return collate([dataset[index] for index in indices])
-
-
-def _unchanged(delivery: Any) -> Any:
-    return delivery
-
-
-@dataclass
-class _Delivery:
-    batch: Any = None
-    problem: str | None = None
-
-    def pin_memory(self) -> "_Delivery":
-        return _Delivery(_pinned(self.batch), self.problem)
-
-
-class _InWorker(torch.utils.data.Dataset):
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], expected_digest: int | None) -> None:
-        self.dataset, self.collate, self.expected_digest = dataset, collate, expected_digest
-
-    @functools.cached_property
-    def state(self) -> Snapshot:
-        return Snapshot(self.dataset, self.collate)
-
-    def __getitem__(self, indices: Any) -> _Delivery:
-        state = self.state
-        if self.expected_digest is not None and state.digest() != self.expected_digest:
-            return _Delivery(problem="a spawned worker sees other globals than the main process")
-        batch = _fetch(self.dataset, self.collate, indices)
-        if torch.cuda.is_initialized():
-            return _Delivery(problem="the dataset uses the GPU")
-        if not state.unchanged():
-            return _Delivery(problem="the dataset's state changes while it is read")
-        try:
-            # Pickled here, because the queue's own thread would only print the error and leave the script waiting.
-            return _Delivery(_Packed(bytes(ForkingPickler.dumps(batch))))
-        except Exception as error:
-            return _Delivery(problem=f"a batch cannot be sent between processes ({error})")
-
-
-@dataclass
-class _Packed:
-    """Turns back into the batch when it is unpickled."""
-
-    payload: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.payload,)
-
-
-def _pinned(batch: Any) -> Any:
-    """Unlike torch's own pinning, this keeps a tuple a tuple and passes over what cannot be pinned."""
-    if type(batch) is torch.Tensor:
-        plain = batch.is_cpu and batch.layout == torch.strided and not batch.requires_grad
-        return batch.pin_memory() if plain and batch.is_contiguous() and batch.nbytes < LARGEST_PINNED_BYTES else batch
-    if type(batch) in (list, tuple):
-        return type(batch)(map(_pinned, batch))
-    if type(batch) is dict:
-        return {key: _pinned(value) for key, value in batch.items()}
-    return batch

@@ -11,6 +11,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from . import trees
+from .origins import origins
 from .project import Binding, Project
 from .source import Function, Source, last_name
 from .vocabulary import MODULE_CLASSES, PLAIN_METHODS
@@ -107,14 +108,14 @@ class ModelCalls:
     def _methods(self, source: Source, callee: ast.Attribute) -> list[Binding]:
         """Those of the object's own class where that is plain to see, and otherwise all that have the name."""
         named = self._project.methods_named(source, callee.attr)
-        origins = self._project.origins(source, callee.value) if len(named) > 1 else []
-        classes = {cls.node for origin in origins for cls in self._classes_made_by(*origin)}
+        made = origins(self._project, source, callee.value) if len(named) > 1 else []
+        classes = {cls.node for origin in made for cls in self._classes_made_by(*origin)}
         return [method for method in named if method.source.scope_of(method.node) in classes] or named
 
     def _is_own_object(self, source: Source, owner: ast.expr) -> bool:
         if isinstance(owner, ast.Name) and owner.id == "self" or last_name(owner) in self._treated_as_modules:
             return True
-        return any(True for origin in self._project.origins(source, owner) for _ in self._classes_made_by(*origin))
+        return any(True for origin in origins(self._project, source, owner) for _ in self._classes_made_by(*origin))
 
     def _classes_made_by(self, source: Source, node: ast.expr) -> Iterator[Binding]:
         if isinstance(node, ast.Call):
@@ -128,7 +129,7 @@ class ModelCalls:
         key = source, source.scope_of(node), ast.unparse(node)
         if key not in self._objects:
             self._objects[key] = Grade.CALLABLE
-            grades = [self._grade_origin(*origin) for origin in self._project.origins(source, node)]
+            grades = [self._grade_origin(*origin) for origin in origins(self._project, source, node)]
             self._objects[key] = max(grades, default=Grade.CALLABLE)
         return self._objects[key]
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
+from ..analysis.origins import origins
 from ..analysis.project import Binding
 from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
@@ -56,7 +57,7 @@ def _torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> l
     is_chosen = isinstance(callee, ast.Subscript | ast.IfExp) or (
         isinstance(callee, ast.Name) and any(b.kind == "value" for b in project.definitions(source, callee))
     )
-    choices = project.origins(source, callee) if is_chosen else [(source, callee)]
+    choices = origins(project, source, callee) if is_chosen else [(source, callee)]
     names = (name for choice in choices for name in project.full_names(*choice) if name.startswith("torch.optim."))
     return sorted({name.rpartition(".")[2] for name in names} & {*FUSED, *MULTI_TENSOR, *NO_FASTER_FORM})
 

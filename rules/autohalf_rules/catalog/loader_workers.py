@@ -12,6 +12,7 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
+from ..analysis.origins import origins
 from ..analysis.source import last_name
 from ..findings import Finding, Options, Rule
 
@@ -31,7 +32,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         outer = source.parent[call]
         wrapped = isinstance(outer, ast.Call) and project.is_call_to(source, outer, "autohalf.loader")
         undo = edits.unwrap_call(source, outer) if wrapped else None  # type: ignore[arg-type]
-        made = [origin for dataset in call.args[:1] for origin in project.origins(source, dataset)]
+        made = [origin for dataset in call.args[:1] for origin in origins(project, source, dataset)]
         classes = [b.node for s, o in made if isinstance(o, ast.Call) for b in project.definitions(s, o.func)]  # type: ignore[misc]
         if driver and driver.is_framework:
             yield Finding(source, call, f"the loader is left alone: {driver.reason}", undo=undo, declined=True)

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis, trees
+from ..analysis.origins import origins
 from ..analysis.project import Project
 from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
@@ -84,9 +85,9 @@ def _loaders_behind(project: Project, source: Source, name: ast.Name, hops: int)
 
 
 def _loaders(project: Project, source: Source, iterable: ast.expr) -> list[ast.Call]:
-    origins = [(s, node) for s, node in project.origins(source, iterable) if not isinstance(node, ast.Constant)]
-    calls = [node for s, node in origins if isinstance(node, ast.Call) and project.is_call_to(s, node, *DATA_LOADER)]
-    return calls if len(calls) == len(origins) else []
+    made = [(s, node) for s, node in origins(project, source, iterable) if not isinstance(node, ast.Constant)]
+    calls = [node for s, node in made if isinstance(node, ast.Call) and project.is_call_to(s, node, *DATA_LOADER)]
+    return calls if len(calls) == len(made) else []
 
 
 def _is_written_later(source: Source, call: ast.Call, name: str) -> bool:
