@@ -36,6 +36,13 @@ for x in data:
     terms["main"] = model(x).sum()  # cast
     update(sum(terms.values()))
 """,
+    "losses from a generator": """
+def terms(x):
+    hidden = model(x)  # cast
+    yield hidden.sum()
+for term in terms(x):
+    term.backward()
+""",
     "side effect": """
 class Wrapper:
     def __init__(self):

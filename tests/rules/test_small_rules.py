@@ -21,6 +21,7 @@ EDITED = [
     ("o = AdamW(p)", "o = autohalf.fuse(AdamW(p))"),
     ("o = getattr(optim, name)(p)", "o = autohalf.fuse(getattr(optim, name)(p))"),
     ("k = {'a': optim.SGD}[name]\no = k(p)", "o = autohalf.fuse(k(p))"),
+    ("def make(kind=optim.Adam):\n    return kind(p)", "return autohalf.fuse(kind(p))"),
     ("self.opt.zero_grad(set_to_none=False)", "autohalf.zero_grad(self.opt)"),
     ("for i, (a, b) in enumerate(loader):\n    a = a.cuda()", "a = a.cuda(non_blocking=True)"),
     ("for b in loader:\n    b = {k: v.to(d) for k, v in b.items()}", "v.to(d, non_blocking=True)"),

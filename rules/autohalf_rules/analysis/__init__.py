@@ -41,6 +41,7 @@ class Analysis:
             if (source, call) not in chosen
             and source.scope_of(call) not in covered
             and not models.in_module_class(source, call)
+            and not any(isinstance(node, ast.Lambda) for node in source.enclosing(call))
             and (source is self.project.entry or not self.backward_sites)
             and models.grade(source, call, through_functions=False) is Grade.MODEL
         ]

@@ -208,6 +208,16 @@ class Project:
             is_static = any(last_name(decorator) == "staticmethod" for decorator in function.decorator_list)
             positional, name = positional[not is_static :], owner.name if name == "__init__" else name
         index = positional.index(parameter.node) if parameter.node in positional else None
+        signature = function.args
+        defaults = [
+            *zip(reversed(positional), reversed(signature.defaults), strict=False),
+            *zip(signature.kwonlyargs, signature.kw_defaults, strict=True),
+        ]
+        yield from (
+            (source, value)
+            for owner, value in defaults
+            if owner is parameter.node and isinstance(value, ast.Name | ast.Attribute)
+        )
         for caller, call in self.calls_by_name.get(name, [])[:MAX_FAN_OUT]:
             if index is not None and index < len(call.args):
                 yield caller, call.args[index]

@@ -38,7 +38,9 @@ class _Slice:
                 continue
             self._seen.add(expression)
             for call in calls_run_by(expression):
-                if not isinstance(source.statement_of(call), _LOOPS):  # what a loop iterates over is data
+                if isinstance(source.statement_of(call), _LOOPS):  # a block would enclose the whole loop
+                    self._follow_results_of(source, call)
+                else:
                     yield source, call
                 self._follow_attributes_read_by(source, call)
             for value in _values_read(expression):
@@ -79,6 +81,11 @@ class _Slice:
             self._pending.append((binding.source, binding.value))
         elif binding.kind == "parameter":
             self._pending += self._project.arguments_for(binding)
+
+    def _follow_results_of(self, source: Source, call: ast.Call) -> None:
+        for function in self._models.functions_run_by(source, call):
+            results = (node.value for node in trees.walk(function.node) if isinstance(node, ast.Yield | ast.Return))
+            self._pending += [(function.source, value) for value in results if value is not None]
 
     def _follow_attributes_read_by(self, source: Source, call: ast.Call) -> None:
         """`loss = self.compute_loss()` may use what `self.forward()` stored."""

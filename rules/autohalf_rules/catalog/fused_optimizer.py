@@ -54,9 +54,8 @@ def _torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> l
     project = analysis.project
     if isinstance(callee, ast.Call) and last_name(callee.func) == "getattr" and callee.args:
         return ["the chosen optimizer"] if "torch.optim" in project.full_names(source, callee.args[0]) else []
-    is_chosen = isinstance(callee, ast.Subscript | ast.IfExp) or (
-        isinstance(callee, ast.Name) and any(b.kind == "value" for b in project.definitions(source, callee))
-    )
+    kinds = {binding.kind for binding in project.definitions(source, callee)}
+    is_chosen = isinstance(callee, ast.Subscript | ast.IfExp) or bool(kinds & {"value", "parameter"})
     choices = origins(project, source, callee) if is_chosen else [(source, callee)]
     names = (name for choice in choices for name in project.full_names(*choice) if name.startswith("torch.optim."))
     return sorted({name.rpartition(".")[2] for name in names} & {*FUSED, *MULTI_TENSOR, *NO_FASTER_FORM})
