@@ -84,6 +84,7 @@ class Policy:
     def __init__(self, recipe: Recipe, lists: Lists, device_type: str, low: torch.dtype) -> None:
         self.recipe, self.lists, self.device_type, self.low = recipe, lists, device_type, low
         self.input_verdicts: dict[tuple, bool] = {}
+        self.attention_shapes: set[tuple] = set()
         self.handlers = self._with_lists(_handlers(low, narrow_activations=recipe.level == "O2"))
         everything_low = {
             name: guards.in_16_bits if handler in (guards.in_fp32, products.softmax) else handler

@@ -17,6 +17,7 @@ LONG_CONTRACTION = 4096
 LARGE_INPUT = 256.0  # bf16 holds no larger whole number exactly
 TOLERATED_ROUNDING = 0.03  # of a feature's own spread
 FEW_FEATURES = 64
+PLANNED_ATTENTION_SHAPES = 4
 
 
 def layer(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
@@ -106,7 +107,26 @@ def attention(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     if op is torch.nn.functional.scaled_dot_product_attention and len(args) > 3:
         args = (*args[:3], finite(args[3]), *args[4:])
     kwargs = {name: finite(value) if name.endswith("_mask") else value for name, value in kwargs.items()}
-    return unlisted(mode, op, args, kwargs)
+    if torch.compiler.is_compiling() or not torch.backends.cuda.cudnn_sdp_enabled() or _is_early_shape(mode, args):
+        return unlisted(mode, op, args, kwargs)
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        return unlisted(mode, op, args, kwargs)
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def _is_early_shape(mode: "PrecisionMode", args: tuple) -> bool:
+    """In 16 bits torch may pick cuDNN's attention, which builds a plan for each new shape.
+
+    Batches of varying length would pay for that at most steps. The answer for a shape never changes, so
+    checkpointing recomputes with the kernel that it first used.
+    """
+    early = mode.policy.attention_shapes
+    shape = tuple(tensor.shape for tensor in args[:2] if isinstance(tensor, Tensor) and not tensor.is_nested)
+    if len(early) < PLANNED_ATTENTION_SHAPES:
+        early.add(shape)
+    return shape in early
 
 
 def recurrent(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:

@@ -2,6 +2,7 @@ import subprocess
 import sys
 
 import pytest
+
 from helpers import convert, user_environment, write
 
 SCRIPT = """

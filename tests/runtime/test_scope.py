@@ -148,3 +148,23 @@ def test_a_torchscript_part_runs_in_fp32(graphs, device):
             loss = model(torch.randn(2, 4, device=device)).sum()
         autohalf.backward(loss)
     assert model[1].weight.grad.isfinite().all() and "TorchScript" in autohalf.report()["notes"][0]
+
+
+def test_attention_over_many_shapes_stays_away_from_cudnn(device):
+    class Attend(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x)
+            return nn.functional.scaled_dot_product_attention(h, h, h)
+
+    class Observer(ProductCounter):
+        def __torch_dispatch__(self, func, *rest, **options):
+            if "attention" in func.__name__:
+                allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
+            return super().__torch_dispatch__(func, *rest, **options)
+
+    autohalf.configure(dtype="bf16")
+    model, allowed = Attend(16, 16).to(device), []
+    for length in (8, 9, 10, 11, 12, 8, 12):
+        with Observer(), autohalf.autocast():
+            model(torch.randn(1, 1, length, 16, device=device))
+    assert allowed == [True, True, True, True, False, True, False] and torch.backends.cuda.cudnn_sdp_enabled()
