@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
+from ..cores import available_cores
 from . import activity, settings, worker_safety
 from .batches import Delivery, InWorker, as_delivered, fetch, pinned
 from .snapshot import Snapshot
@@ -37,8 +38,7 @@ def loader(given: AnyLoader) -> AnyLoader:
 
 
 def usable_cores() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+    return max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
 class _WatchfulLoader(DataLoader):

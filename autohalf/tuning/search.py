@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import os
 import random
 import warnings
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from typing import Any
 
 import optuna
 
+from ..cores import available_cores
 from ..recipe import Recipe
 from .measurement import Measurement
 from .trials import Candidate, Trial
@@ -58,9 +58,11 @@ class Space:
         }
         return cls(base, choices, splits)
 
+    def defaults(self) -> dict[str, Any]:
+        return {name: options[0] for name, options in self.choices.items()}
+
     def candidate(self, values: dict[str, Any]) -> Candidate:
         """Settings that a level makes meaningless are dropped, so that equal programs compare equal."""
-        values = {name: options[0] for name, options in self.choices.items()} | values
         recipe = dataclasses.replace(self.base, **{n: values[n] for n in ("level", "graphs", "kernels", "workers")})
         if recipe.level == "O0":
             recipe = dataclasses.replace(recipe, dtype="auto", tf32=values["tf32"], black_list=(), white_list=())
@@ -73,7 +75,7 @@ class Space:
 
     def known_good(self, on_gpu: bool) -> Iterator[dict[str, Any]]:
         """What is usually fastest, then one change to it at a time, the weightiest first."""
-        best = {name: options[0] for name, options in self.choices.items()}
+        best = self.defaults()
         best["accumulation"] = min(self.choices["accumulation"])
         if not on_gpu:  # most CPUs have no 16-bit arithmetic
             yield best | {"level": "O0"}
@@ -87,7 +89,7 @@ class Space:
 def _worker_choices(original: Measurement) -> list[int | None]:
     if not original.loader_batch_sizes or original.data_share < NOTABLE_DATA_SHARE:
         return [None]
-    spare = (len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1) - 1
+    spare = available_cores() - 1
     counts = sorted({min(spare, count) for count in (12, 8, 4)} - {0}, reverse=True)
     # Where loading is cheap in itself, workers cost more than they save.
     return [*counts, 0] if original.data_share * (original.step_ms or 0) > 5 else [None, *counts]
@@ -126,7 +128,7 @@ class Search:
         """When the sampler keeps repeating itself: the best so far, with as few changes as it takes to be new."""
         choices = self._space.choices
         for attempt in range(5000):
-            values = {name: options[0] for name, options in choices.items()} | self._best[1]
+            values = self._space.defaults() | self._best[1]
             for name in self._random.choices(list(choices), k=1 + attempt // 100):
                 values[name] = self._random.choice(choices[name])
             if self._space.candidate(values) not in self._scores:

@@ -117,11 +117,12 @@ class Study:
         finalists = [*sorted(equals, key=_complexity), *contenders[len(equals) :]]
         confirmed: list[Trial] = []
         for finalist in finalists[: 2 * FINALISTS]:
-            number = next(index for index, trial in enumerate(self.trials) if trial is finalist)
+            number = self.trials.index(finalist)
             again = self._run(f"trial {number} again", f"{number}-again", finalist.candidate)
             finalist.status, finalist.reason = again.status, again.reason
             finalist.timings_ms += again.timings_ms
-            confirmed += [finalist] if any(trial is finalist for trial in self._contenders()) else []
+            if finalist in self._contenders():
+                confirmed.append(finalist)
             if len(confirmed) == FINALISTS:
                 break
         if not confirmed:
@@ -140,7 +141,7 @@ class Study:
             "torch": measured.torch_version,
             "protection": self.runner.protection,
             "trials": [trial.as_dict() for trial in self.trials],
-            "best": next((number for number, trial in enumerate(self.trials) if trial is self.best), None),
+            "best": self.trials.index(self.best) if self.best else None,
         }
         path: Path = self.runner.study / "study.json"
         path.with_suffix(".tmp").write_text(json.dumps(record, indent=1))

@@ -29,7 +29,7 @@ class Candidate:
         return " ".join([self.recipe.summary() if self.recipe else "original", *self.extra_arguments])
 
 
-@dataclass
+@dataclass(eq=False)  # two runs with equal figures are still two trials
 class Trial:
     candidate: Candidate
     arguments: tuple[str, ...]
