@@ -7,11 +7,17 @@ from .runtime.settings import configure
 
 if TYPE_CHECKING:
     from .runtime.activity import report
+    from .runtime.attention import queries
+    from .runtime.checkpoints import inference_state_dict
+    from .runtime.clipping import clip_grad_norm_
     from .runtime.gradients import backward, backward_all, grad
     from .runtime.loading import loader
     from .runtime.norms import layer_norm, rms_norm
     from .runtime.optimizers import fuse
     from .runtime.scope import autocast
+    from .runtime.uploads import overlapped
+    from .runtime.waits import later, settled
+    from .runtime.whole_step import whole_step
     from .runtime.zeroing import zero_grad
 
 __version__ = "0.1.0"
@@ -19,13 +25,20 @@ __all__ = [
     "autocast",
     "backward",
     "backward_all",
+    "clip_grad_norm_",
     "configure",
     "fuse",
     "grad",
+    "inference_state_dict",
+    "later",
     "layer_norm",
     "loader",
+    "overlapped",
+    "queries",
     "report",
     "rms_norm",
+    "settled",
+    "whole_step",
     "zero_grad",
 ]
 
@@ -33,12 +46,19 @@ _HOMES = {
     "autocast": "scope",
     "backward": "gradients",
     "backward_all": "gradients",
+    "clip_grad_norm_": "clipping",
     "fuse": "optimizers",
     "grad": "gradients",
+    "inference_state_dict": "checkpoints",
+    "later": "waits",
     "layer_norm": "norms",
     "loader": "loading",
+    "overlapped": "uploads",
+    "queries": "attention",
     "report": "activity",
     "rms_norm": "norms",
+    "settled": "waits",
+    "whole_step": "whole_step",
     "zero_grad": "zeroing",
 }
 

@@ -13,7 +13,7 @@ from . import __version__
 from .conversion import Converter
 from .errors import CommandError, UnusableInput
 from .output import deliver, say
-from .recipe import DTYPES, KERNELS, Recipe
+from .recipe import COMPILE, DTYPES, KERNELS, Recipe
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -46,13 +46,25 @@ def _parser() -> argparse.ArgumentParser:
     convert = commands.add_parser("convert", help="print a diff with every rewrite that is safe without a measurement")
     convert.set_defaults(run=_convert)
     _add_shared_options(convert)
-    convert.add_argument("--level", metavar="O0|O1|O2", help="fp32; products in 16 bits (default); activations too")
+    convert.add_argument(
+        "--level", metavar="O0|O1|O2|O3", help="fp32; products in 16 bits (default); activations too; weights too"
+    )
     convert.add_argument(
         "--loss-scale", type=_positive, metavar="N", help="a fixed loss scale for fp16 (default: dynamic)"
     )
-    convert.add_argument("--tf32", action="store_true", default=None, help="let fp32 products use TF32")
-    convert.add_argument("--graphs", action="store_true", default=None, help="replay models from CUDA graphs")
-    convert.add_argument("--kernels", choices=KERNELS, help="whose fused norm and Adam kernels run (default: auto)")
+    for flag, meaning in (
+        ("--tf32", "let fp32 products use TF32"),
+        ("--graphs", "replay forward and backward passes from CUDA graphs"),
+        ("--whole-step", "take the loss into the graphs and the compiled code"),
+        ("--overlap", "copy batches to the GPU while it computes"),
+        ("--channels-last", "run convolutions in the channels_last layout"),
+        ("--cudnn-benchmark", "let cuDNN time its algorithms"),
+    ):
+        convert.add_argument(flag, action="store_true", default=None, help=meaning)
+    convert.add_argument("--compile", choices=COMPILE, help="torch.compile repeated blocks or all (default: off)")
+    convert.add_argument(
+        "--kernels", choices=KERNELS, help="whose fused norm, loss and Adam kernels run (default: auto)"
+    )
     convert.add_argument(
         "--workers", type=int, metavar="N", help="loader workers (default: decided as the script runs)"
     )
@@ -66,6 +78,9 @@ def _parser() -> argparse.ArgumentParser:
     _add_shared_options(tune)
     tune.add_argument("--trials", type=_count, default=20, metavar="N", help="recipes to try (default: 20)")
     tune.add_argument("--trial-timeout", type=_positive, default=300.0, metavar="SECONDS", help="default: 300")
+    tune.add_argument(
+        "--run-steps", type=_count, metavar="N", help="updates in the real run, so that start-up time counts too"
+    )
     tune.add_argument(
         "--protection",
         choices=("auto", "overlay", "copy"),
@@ -155,6 +170,7 @@ def _tune(arguments: argparse.Namespace) -> None:
         timeout=arguments.trial_timeout,
         protection=arguments.protection,
         allow_unprotected=arguments.allow_unprotected,
+        run_steps=arguments.run_steps,
     )
     tune(_converter(arguments), request, as_json=arguments.json, write=arguments.write)
 
@@ -164,5 +180,5 @@ def _rules(arguments: argparse.Namespace) -> None:
         print("\n".join(f"{name}: {RULES[name].explanation}" for name in names), end="")
         return
     for rule in RULES.values():
-        print(f"{rule.name:<17}{rule.summary}")
+        print(f"{rule.name:<19}{rule.summary}")
     print("\n`autohalf rules NAME` explains one. `# autohalf: ignore[NAME]` switches it off for a line or a block.")

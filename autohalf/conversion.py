@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from autohalf_rules import RULES, Analysis, Note, Options, RewriteError, analyse, rewrite
+from autohalf_rules.analysis.hazards import Hazard, compile_hazard, raw_weight_access
 from autohalf_rules.catalog.fused_norm import BUILT_IN
 from autohalf_rules.header import configure_call
 
@@ -29,6 +30,11 @@ _WITHOUT_RULE: dict[str, dict] = {
     "cuda-graphs": {"graphs": False},
     "precision-lists": {"black_list": (), "white_list": ()},
     "fused-norm": {"fuse_norms": False},
+    "fused-loss": {"fuse_loss": False},
+    "compile": {"compile": "off"},
+    "whole-step": {"whole_step": False},
+    "overlapped-copies": {"overlap": False},
+    "convolutions": {"channels_last": False, "cudnn_benchmark": False},
 }
 
 
@@ -60,7 +66,7 @@ class Converter:
             ) from error
 
     def convert(self, recipe: Recipe) -> Conversion:
-        return _with_deep_stack(lambda: self._convert(self._effective(recipe)))
+        return _with_deep_stack(lambda: self._convert(*self._without_hazards(self._effective(recipe))))
 
     def _effective(self, recipe: Recipe) -> Recipe:
         for rule, settings in _WITHOUT_RULE.items():
@@ -71,7 +77,19 @@ class Converter:
             recipe = dataclasses.replace(recipe, fuse_norms=False)
         return recipe
 
-    def _convert(self, recipe: Recipe) -> Conversion:
+    def _without_hazards(self, recipe: Recipe) -> tuple[Recipe, list[Note]]:
+        notes = []
+        if recipe.level == "O3" and "stored-weights" not in self.rules:
+            recipe = dataclasses.replace(recipe, level="O2")
+        if recipe.level == "O3" and (hazard := raw_weight_access(self.analysis.project)):
+            notes.append(_declined("stored-weights", hazard, "O2 instead of O3"))
+            recipe = dataclasses.replace(recipe, level="O2")
+        if recipe.compile != "off" and (hazard := compile_hazard(self.analysis.project)):
+            notes.append(_declined("compile", hazard, "nothing is compiled"))
+            recipe = dataclasses.replace(recipe, compile="off")
+        return recipe, notes
+
+    def _convert(self, recipe: Recipe, notes: list[Note]) -> Conversion:
         self._require_something_to_convert()
         check_list_names(recipe.black_list + recipe.white_list, self.analysis, self.project.packages)
         options = Options(
@@ -81,6 +99,12 @@ class Converter:
             may_be_fp16=recipe.level != "O0" and recipe.dtype != "bf16",
             tf32=recipe.tf32,
             graphs=recipe.graphs,
+            whole_step=recipe.whole_step,
+            compile=recipe.compile,
+            overlap=recipe.overlap,
+            stores_weights=recipe.level == "O3",
+            channels_last=recipe.channels_last,
+            cudnn_benchmark=recipe.cudnn_benchmark,
             black_list=recipe.black_list,
             white_list=recipe.white_list,
         )
@@ -90,7 +114,7 @@ class Converter:
             raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
         files = [self.project.files[name] for name in sorted(result.texts)]
         changes = [Change(f.path, f.name, f.data, result.texts[f.name].encode(f.encoding), f.encoding) for f in files]
-        return Conversion(recipe, changes, self.project.notes + result.notes + self._general_notes())
+        return Conversion(recipe, changes, self.project.notes + notes + result.notes + self._general_notes())
 
     def _require_something_to_convert(self) -> None:
         analysis, driver = self.analysis, self.analysis.existing_precision
@@ -113,6 +137,10 @@ class Converter:
             for name in names
             if name not in RULES
         ]
+
+
+def _declined(rule: str, hazard: Hazard, outcome: str) -> Note:
+    return Note(rule, hazard.source.path, hazard.node.lineno, False, f"{outcome}: {hazard.what}")
 
 
 def _with_deep_stack(work: Callable[[], Result]) -> Result:

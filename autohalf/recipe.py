@@ -6,9 +6,10 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-LEVELS = ("O0", "O1", "O2")
+LEVELS = ("O0", "O1", "O2", "O3")
 DTYPES = ("auto", "bf16", "fp16")
 KERNELS = ("auto", "autohalf", "torch")
+COMPILE = ("off", "blocks", "whole")
 
 
 @dataclass(frozen=True)
@@ -23,14 +24,18 @@ class Recipe:
     fuse_norms: bool = True
     workers: int | None = None  # None: decided from the first batches
     graphs: bool = False
+    whole_step: bool = False
+    compile: str = "off"
+    overlap: bool = False
+    channels_last: bool = False
+    cudnn_benchmark: bool = False
+    fuse_loss: bool = True
 
     def __post_init__(self) -> None:
-        if self.level == "O3":
-            raise ValueError("level O3 (weights stored in 16 bits) is not available in this version; use O2")
-        for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS)):
+        for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):
             if getattr(self, name) not in choices:
                 raise ValueError(f"{name} must be one of {', '.join(choices)}, not {getattr(self, name)!r}")
-        for name in ("tf32", "fuse_norms", "graphs"):
+        for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         for name in ("black_list", "white_list"):

@@ -15,8 +15,9 @@ def original_figures(case):
     return figures(run(case))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("level", ["O1", "O2"])
+@pytest.mark.parametrize(
+    ("level", "dtype"), [("O1", "bf16"), ("O1", "fp16"), ("O2", "bf16"), ("O2", "fp16"), ("O3", "bf16")]
+)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_converted_script_trains_the_same(case, level, dtype, project):
     shutil.copy(case, "train.py")

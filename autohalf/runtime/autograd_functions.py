@@ -57,12 +57,12 @@ def _as_first_computed(function: Callable[..., Any]) -> Callable[..., Any]:
     blocks, mode = thread.blocks, thread.mode
     if not blocks and mode is None:
         return function
-    policy, white = (mode.policy, mode.white) if mode else (None, False)
+    policy, white, survey = (mode.policy, mode.white, mode.survey) if mode else (None, False, None)
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
         before, thread.blocks = thread.blocks, blocks
         try:
-            with active(PrecisionMode(policy, white=white)) if policy else contextlib.nullcontext():
+            with active(PrecisionMode(policy, white=white, survey=survey)) if policy else contextlib.nullcontext():
                 return function(*args, **kwargs)
         finally:
             thread.blocks = before

@@ -1,6 +1,7 @@
 """Whatever leaves a model is fp32 again: its result, what it stores on itself, and what hooks receive."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -8,22 +9,28 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge
 from torch.utils.hooks import RemovableHandle
 
-from . import scaled_hooks, torch_private
+from . import scaled_hooks, settings, torch_private
+from .layouts import row_major
 from .tensors import map_nested
+from .thread_state import thread
 
 _WIDENED = "autohalf widened"
 
-_own_16_bit: weakref.WeakKeyDictionary[nn.Module, set[str]] = weakref.WeakKeyDictionary()
+own_16_bit: dict[int, set[str]] = {}  # by the id of each module that is watched
 
 
 def widen_result(result: Any, low: torch.dtype) -> Any:
     def widen(tensor: Tensor) -> Tensor:
-        if tensor.dtype != low or isinstance(tensor, nn.Parameter):
+        if isinstance(tensor, nn.Parameter):
+            return tensor
+        if settings.recipe and settings.recipe.channels_last and tensor.layout == torch.strided:
+            tensor = row_major(tensor)
+        if tensor.dtype != low:
             return tensor
         wide = tensor.float()
         if wide.grad_fn is not None:
             wide.grad_fn.metadata[_WIDENED] = True  # type: ignore[index]
-            if low == torch.float16:
+            if low == torch.float16 and not thread.substituted:  # a capture's backward pass is not the script's
                 wide.grad_fn.register_prehook(scaled_hooks.note_if_unscaled)
         return wide
 
@@ -47,19 +54,18 @@ def original_edge(tensor: Any) -> Any:
 @torch.compiler.disable
 def note_own_16_bit_attributes(module: nn.Module) -> None:
     """What is 16-bit before the module first runs, such as a memory bank, is so by the script's choice."""
-    if module not in _own_16_bit:
-        stores = torch_private.attribute_stores(module)
-        _own_16_bit[module] = {
-            n for store, n in stores if isinstance(store[n], Tensor) and store[n].element_size() == 2
-        }
+    stores = torch_private.attribute_stores(module)
+    own_16_bit[id(module)] = {n for store, n in stores if isinstance(store[n], Tensor) and store[n].element_size() == 2}
+    weakref.finalize(module, own_16_bit.pop, id(module), None)
 
 
 @torch.compiler.disable
-def widen_attributes(module: nn.Module, low: torch.dtype) -> None:
-    exempt = _own_16_bit[module]
-    for store, name in torch_private.attribute_stores(module):
-        if isinstance(value := store[name], (Tensor, list, tuple, dict)) and name not in exempt:
-            store[name] = widen_result(value, low)
+def widen_attributes(modules: Iterable[nn.Module], low: torch.dtype) -> None:
+    for module in modules:
+        exempt = own_16_bit.get(id(module))
+        for store, name in () if exempt is None else torch_private.attribute_stores(module):
+            if isinstance(value := store[name], (Tensor, list, tuple, dict)) and name not in (exempt or ()):
+                store[name] = widen_result(value, low)
 
 
 def widen_for_hooks(module: nn.Module, low: torch.dtype) -> RemovableHandle:

@@ -66,7 +66,7 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwar
 
 def _needs_scaling() -> bool:
     # Inside a backward pass, as in hand-written checkpointing, the gradients are scaled already.
-    return settings.recipe is not None and overflow.fp16_has_run() and not torch_private.in_backward()
+    return settings.recipe is not None and overflow.fp16_has_run and not torch_private.in_backward()
 
 
 def _scale_of_caller() -> LossScale:

@@ -9,8 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import activity, torch_private
+from . import activity, storage, torch_private, weight_use
 from .autograd_graph import ancestry
+from .storage import StoredParameter
+from .thread_state import thread
+from .weight_copies import as_fresh_fp32
 
 
 class Uncapturable(Exception):
@@ -25,9 +28,9 @@ class Arena:
     """The memory that all of one model's graphs share. Only the latest replay's activations are intact."""
 
     def __init__(self) -> None:
-        self.pool: Any = None
+        self.pools: dict[str, Any] = {}
         self.stream: torch.cuda.Stream | None = None
-        self.weight_grads: dict[str, Tensor] = {}
+        self.weight_grads: dict[int, Tensor] = {}
         self._exchange: dict[tuple, Tensor] = {}
         self.surprise: str | None = None
         self.ticket: Callable[[], _Ticket | None] = lambda: None
@@ -43,14 +46,15 @@ class Arena:
         return self._exchange[key].as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
     @contextlib.contextmanager
-    def capturing(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
-        if self.stream is None:
-            self.pool, self.stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+    def capturing(self, graph: torch.cuda.CUDAGraph, pool: str = "shared") -> Iterator[None]:
+        self.stream = self.stream or torch.cuda.Stream()
+        if pool not in self.pools:
+            self.pools[pool] = torch.cuda.graph_pool_handle()
         before = torch.cuda.get_sync_debug_mode()
         with warnings.catch_warnings(), torch.cuda.stream(self.stream):
             warnings.simplefilter("ignore")  # that the debug mode is a prototype, or that a graph is empty
             # thread_local: the loader's pinning thread may allocate meanwhile.
-            graph.capture_begin(self.pool, capture_error_mode="thread_local")
+            graph.capture_begin(self.pools[pool], capture_error_mode="thread_local")
             try:
                 # A wait for the GPU then raises before it is made, which leaves the capture able to end cleanly.
                 torch.cuda.set_sync_debug_mode("error")
@@ -62,19 +66,26 @@ class Arena:
 
 class CapturedPass:
     def __init__(
-        self, module: nn.Module, run: Callable[..., Any], inputs: list, structure: Any, used: set[int], arena: Arena
+        self,
+        parts: list[nn.Module],
+        run: Callable[..., Any],
+        inputs: list,
+        structure: Any,
+        used: set[int],
+        arena: Arena,
     ) -> None:
         self.arena, self.structure, self.used = arena, structure, sorted(used)
-        self.weights = {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
-        self.buffers = [buffer for buffer in module.buffers() if buffer.is_cuda]
-        self.device = next(module.parameters()).device
+        self.all_weights = list({id(w): w for part in parts for w in part.parameters(recurse=False)}.values())
+        self.weights = [weight for weight in self.all_weights if weight.requires_grad]
+        self.buffers = [buffer for part in parts for buffer in part.buffers(recurse=False) if buffer.is_cuda]
+        self.device = self.all_weights[0].device
         self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         try:
             with torch.cuda.device(self.device):
                 torch.cuda.synchronize()
                 if arena.stream is None:
                     torch.cuda.empty_cache()  # the warm-up's activations make room for the graphs' own
-                self._capture(module, run, inputs)
+                self._capture(parts, run, inputs)
         except Uncapturable:
             raise
         except Exception as error:
@@ -83,16 +94,19 @@ class CapturedPass:
                 raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from error
             raise Uncapturable(f"capture failed ({str(error).strip().splitlines()[0]})") from error
 
-    def _capture(self, module: nn.Module, run: Callable[..., Any], inputs: list) -> None:
+    def _capture(self, parts: list[nn.Module], run: Callable[..., Any], inputs: list) -> None:
         self.inputs = [_leaf_like(item) if isinstance(item, Tensor) else item for item in inputs]
         self.input_tensors = [item for item in self.inputs if isinstance(item, Tensor)]
         input_versions = list(map(torch_private.version_of, self.input_tensors))
         args, kwargs = torch_private.tree_unflatten(self.inputs, self.structure)
         # Stand-ins over the same memory: the real weights' gradient nodes belong to the default stream.
-        stand_ins = {name: nn.Parameter(weight.detach()) for name, weight in self.weights.items()}
-        with self.arena.capturing(self.forward_graph):
-            swapped: dict[str, Tensor] = {f"module.{name}": weight for name, weight in stand_ins.items()}
-            result = torch.func.functional_call(_Runner(module, run), swapped, args, kwargs)
+        stand_ins = {id(w): _stand_in(w) for w in self.all_weights if w.requires_grad or type(w) is StoredParameter}
+        with self.arena.capturing(self.forward_graph), weight_use.standing_in(parts, stand_ins):
+            thread.substituted = True
+            try:
+                result = run(*args, **kwargs)
+            finally:
+                thread.substituted = False
             outputs, self.result_structure = torch_private.tree_flatten(result)
             self.outputs = [
                 self.arena.exchange_buffer(index, item).copy_(item.detach()) if isinstance(item, Tensor) else item
@@ -101,16 +115,20 @@ class CapturedPass:
 
         if input_versions != list(map(torch_private.version_of, self.input_tensors)):
             raise Uncapturable("it writes to its arguments")
-        sources = [*stand_ins.values(), *self.input_tensors]
+        sources = [*(stand_ins[id(weight)] for weight in self.weights), *self.input_tensors]
         roots = [outputs[index] for index in self.used]
         graph = ancestry(roots)
         if not set(map(id, graph.leaves)) <= set(map(id, sources)):
             raise Uncapturable("it uses a trainable tensor other than through its parameters and arguments")
-        if any(not function.__module__.startswith("autohalf") for function in graph.functions):
+        if not all(
+            f.__module__.startswith("autohalf") or torch_private.is_compiled_function(f) for f in graph.functions
+        ):
             raise Uncapturable("it uses reentrant checkpointing or an autograd Function of its own")
 
         self.seeds = [self.outputs[index] for index in self.used]
-        with self.arena.capturing(self.backward_graph):
+        # Stored weights keep their gradients where this graph leaves them, so the next forward must not reuse that.
+        keeps_grads = any(type(weight) is StoredParameter for weight in self.weights)
+        with self.arena.capturing(self.backward_graph, "backward" if keeps_grads else "shared"):
             wanted = [source for source in sources if source.requires_grad]
             found = iter(torch.autograd.grad(roots, wanted, self.seeds, allow_unused=True))
             self.grads = [next(found) if source.requires_grad else None for source in sources]
@@ -122,7 +140,7 @@ class CapturedPass:
     def _share_weight_grads(self) -> None:
         """Without this, each input shape would keep a model's worth of gradients."""
         targets, sources = [], []
-        for index, name in enumerate(self.weights):
+        for index, name in enumerate(map(id, self.weights)):
             grad = self.grads[index]
             if grad is None or grad.layout != torch.strided:
                 continue
@@ -142,21 +160,16 @@ class CapturedPass:
 
     def replay(self, run: Callable[..., Any], inputs: list) -> Any:
         tensors = [item for item in inputs if isinstance(item, Tensor)]
-        fresh = iter(_Replay.apply(self, run, *self.weights.values(), *tensors))
+        fresh = iter(_Replay.apply(self, run, *self.weights, *tensors))
         outputs = [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
         activity.events["CUDA graph replays"] += 1
         return torch_private.tree_unflatten(outputs, self.result_structure)
 
 
-class _Runner(nn.Module):
-    """Lets `functional_call` swap the weights without being the call that the runtime intercepts."""
-
-    def __init__(self, module: nn.Module, run: Callable[..., Any]) -> None:
-        super().__init__()
-        self.module, self.run = module, run
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.run(*args, **kwargs)
+def _stand_in(weight: Tensor) -> Tensor:
+    if type(weight) is StoredParameter:  # no Parameter, because compiled code was given a plain tensor too
+        return storage.halves[id(weight)].high.detach().requires_grad_(weight.requires_grad)
+    return nn.Parameter(weight.detach())
 
 
 class _Replay(torch.autograd.Function):
@@ -188,10 +201,19 @@ class _Replay(torch.autograd.Function):
             return None, None, *_recompute(ctx, given)
         for target, index in zip(captured.seeds, captured.used, strict=True):
             target.copy_(given[index])
+        storage.widen_grads(captured.weights)  # what an earlier pass left is about to be overwritten
         captured.backward_graph.replay()
+        count = len(captured.weights)
+        grads = [*storage.take_grads(captured.weights, captured.grads[:count]), *captured.grads[count:]]
         # Autograd would adopt the graph's own memory as `.grad`, and the next replay would overwrite it.
-        fresh = iter(torch_private.copies([grad for grad in captured.grads if grad is not None]))
-        return None, None, *(None if grad is None else next(fresh) for grad in captured.grads)
+        if any(grad is not None and grad.dtype == torch.bfloat16 for grad in grads[:count]):
+            return None, None, *as_fresh_fp32(grads[:count]), *_copies(grads[count:])
+        return None, None, *_copies(grads)
+
+
+def _copies(grads: list[Tensor | None]) -> list[Tensor | None]:
+    fresh = iter(torch_private.copies([grad for grad in grads if grad is not None]))
+    return [None if grad is None else next(fresh) for grad in grads]
 
 
 def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
@@ -206,7 +228,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
         inputs = [next(remaining) if isinstance(item, Tensor) else item for item in captured.inputs]
         args, kwargs = torch_private.tree_unflatten(inputs, captured.structure)
         outputs = torch_private.tree_flatten(ctx.run(*args, **kwargs))[0]
-        sources = [*captured.weights.values(), *tensors]
+        sources = [*captured.weights, *tensors]
         wanted = [source for source in sources if source.requires_grad]
         roots = [outputs[index] for index in given]
         found = iter(

@@ -11,41 +11,41 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import activity, torch_private
+from . import activity, storage, torch_private
 from .graph_capture import Arena, CapturedPass, Uncapturable
 from .snapshot import Snapshot
+from .weight_use import SURVEYED_PASSES
 
-WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale
-CALLS_PER_SHAPE = 2
-MOST_SHAPES = 24
-MOST_RESTARTS = 3
+WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale, and compiling
+MOST_SHAPES = 64
+MOST_RESTARTS, FORGIVING_REPLAYS = 3, 100
+MOST_CALLS_WHILE_RESTORED = 64
 SPARE_MEMORY = 0.3  # of the card, left for the shapes and the evaluation that run eagerly
-_CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device)
+CONSTANTS = (int, float, str, type(None), torch.dtype, torch.device)
 
-_models: weakref.WeakKeyDictionary[nn.Module, "_GraphedModel"] = weakref.WeakKeyDictionary()
+_models: weakref.WeakKeyDictionary[nn.Module, "Graphed"] = weakref.WeakKeyDictionary()
 
 
 def call(module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
     """The result of `run(*args, **kwargs)`, which calls `module`."""
-    if not torch.is_grad_enabled() or torch_private.in_backward() or torch_private.in_function_transform():
-        return run(*args, **kwargs)
-    if torch.cuda.is_current_stream_capturing() or torch_private.is_replica(module):
+    if torch_private.is_replica(module):
         return run(*args, **kwargs)
     if module not in _models:
-        _models[module] = _GraphedModel(type(module).__name__)
-    return _models[module].call(module, run, args, kwargs)
+        _models[module] = Graphed(type(module).__name__)
+    return _models[module].call([module], [], run, args, kwargs)
 
 
-class _GraphedModel:
-    """Holds no reference to the module, so that a discarded model frees its graphs."""
+class Graphed:
+    """Holds no reference to the modules, so that a discarded model frees its graphs."""
 
     def __init__(self, name: str) -> None:
-        self.name, self.enabled, self.restarts = name, True, 0
+        self.name, self.enabled, self.has_captured = name, True, False
+        self.restarts = self.replays = self.calls_while_restored = 0
         self.reset()
 
     def reset(self) -> None:
         self.state: Snapshot | None = None
-        self.addresses: list[tuple[int, bool]] = []
+        self.addresses: list[tuple] = []
         self.calls, self.was_training, self.is_full = 0, False, False
         self.calls_by_shape: collections.Counter[Any] = collections.Counter()
         self.used_outputs: dict[Any, set[int]] = {}
@@ -57,64 +57,85 @@ class _GraphedModel:
         self.enabled = False
         self.reset()
 
-    def call(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    def call(self, modules: list[nn.Module], others: list, run: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        """`run` may depend on the state of `modules` and of `others`."""
+        if not torch.is_grad_enabled() or torch_private.in_backward() or torch_private.in_function_transform():
+            return run(*args, **kwargs)
         if self.arena.surprise:
             self.give_up(self.arena.surprise)
-        if not self.enabled or self.arena.is_busy():
+        if not self.enabled or self.arena.is_busy() or torch.cuda.is_current_stream_capturing():
             return run(*args, **kwargs)
-        if self.state is not None and not (self.state.unchanged() and self.addresses == _addresses(self.state)):
-            if not module.training and self.was_training:
-                return run(*args, **kwargs)  # an evaluation that forgot no_grad
-            self.restarts += 1
-            if self.restarts > MOST_RESTARTS:
-                self.give_up("its Python state keeps changing, and a replay would not follow")
-                return run(*args, **kwargs)
-            self.reset()
+        if not self.still_holds(modules[0]):
+            return run(*args, **kwargs)
 
         inputs, structure = torch_private.tree_flatten((args, kwargs))
-        if not all(_is_plain_gpu_tensor(item) or isinstance(item, _CONSTANTS) for item in inputs):
+        if not all(_is_plain_gpu_tensor(item) or isinstance(item, CONSTANTS) for item in inputs):
             self.give_up("it takes something other than GPU tensors and constants")
             return run(*args, **kwargs)
         shape = structure, tuple(map(_signature, inputs))
         if shape not in self.passes and self.is_ready(shape):
-            self.capture(module, run, inputs, structure, shape)
-        if shape in self.passes:
-            return self.passes[shape].replay(run, inputs)
-        return self.observe(module, run, args, kwargs, shape) if self.enabled else run(*args, **kwargs)
+            self.capture(modules, run, inputs, structure, shape)
+        if (captured := self.passes.get(shape)) is not None:
+            self.replays, self.calls_while_restored = self.replays + 1, 0
+            return captured.replay(run, inputs)
+        if not self.enabled or self.is_full or len(self.calls_by_shape) > 100 * MOST_SHAPES:
+            return run(*args, **kwargs)
+        if self.state is None and self.calls:  # the first call may initialise things
+            self.state = Snapshot(*others, *map(type, modules), *map(vars, modules))
+            self.addresses, self.was_training = _addresses(self.state), modules[0].training
+        return self.observe(run, args, kwargs, shape)
+
+    def still_holds(self, model: nn.Module) -> bool:
+        """False if this call has to run eagerly. A lasting change starts the warm-up again."""
+        if self.state is None:
+            return True
+        same_state = self.state.unchanged()
+        if same_state and self.addresses == _addresses(self.state):
+            return True
+        if not model.training and self.was_training:
+            return False  # an evaluation that forgot no_grad
+        self.calls_while_restored += 1
+        is_brief = same_state and self.calls_while_restored <= MOST_CALLS_WHILE_RESTORED
+        if is_brief and any(map(storage.is_restored, self.state.tensors)):
+            return False  # after a checkpoint, say: the next update stores the weights where they were
+        self.restarts, self.replays = 1 if self.replays >= FORGIVING_REPLAYS else self.restarts + 1, 0
+        if self.restarts > MOST_RESTARTS:
+            self.give_up("its Python state keeps changing, and a replay would not follow")
+        self.reset()
+        return self.enabled
 
     def is_ready(self, shape: Any) -> bool:
-        warm = self.calls >= WARM_UP_CALLS and self.calls_by_shape[shape] >= CALLS_PER_SHAPE
+        warm = self.calls >= WARM_UP_CALLS and self.calls_by_shape[shape]
         if not warm or not self.used_outputs.get(shape) or self.is_full:
             return False
         free, total = torch.cuda.mem_get_info()
         self.is_full = len(self.passes) >= MOST_SHAPES or (bool(self.passes) and free < SPARE_MEMORY * total)
         return not self.is_full
 
-    def observe(self, module: nn.Module, run: Callable[..., Any], args: tuple, kwargs: dict, shape: Any) -> Any:
+    def observe(self, run: Callable[..., Any], args: tuple, kwargs: dict, shape: Any) -> Any:
         """An ordinary call, watched for effects that a replay would not repeat."""
-        if self.is_full or len(self.calls_by_shape) > 100 * MOST_SHAPES:
-            return run(*args, **kwargs)
-        if self.state is None and self.calls:  # the first call may initialise things
-            self.state, self.was_training = Snapshot(type(module), vars(module)), module.training
-            self.addresses = _addresses(self.state)
         draws = _host_random_state()
         result = run(*args, **kwargs)
         self.calls += 1
-        self.calls_by_shape[shape] += 1
+        self.calls_by_shape[shape] += self.calls > SURVEYED_PASSES  # the surveyed ones run other code
         outputs = torch_private.tree_flatten(result)[0]
         if draws != _host_random_state():
             self.give_up("its forward draws random numbers on the CPU")
-        elif not all(_is_plain_gpu_tensor(item) or isinstance(item, _CONSTANTS) for item in outputs):
+        elif not all(_is_plain_gpu_tensor(item) or isinstance(item, CONSTANTS) for item in outputs):
             self.give_up("it returns something other than GPU tensors and constants")
         else:
             return _noting_use(result, self.used_outputs.setdefault(shape, set()))
         return result
 
-    def capture(self, module: nn.Module, run: Callable[..., Any], inputs: list, structure: Any, shape: Any) -> None:
+    def capture(
+        self, modules: list[nn.Module], run: Callable[..., Any], inputs: list, structure: Any, shape: Any
+    ) -> None:
         try:
-            if any(torch_private.has_hooks(part) or torch_private.is_compiled(part) for part in module.modules()):
+            parts = [part for module in modules for part in module.modules()]
+            if any(torch_private.has_hooks(part) or torch_private.is_compiled(part) for part in parts):
                 raise Uncapturable("it has hooks or is compiled")
-            self.passes[shape] = CapturedPass(module, run, inputs, structure, self.used_outputs[shape], self.arena)
+            self.passes[shape] = CapturedPass(parts, run, inputs, structure, self.used_outputs[shape], self.arena)
+            self.has_captured = True
             activity.events["CUDA graphs captured"] += 1
         except Uncapturable as reason:
             self.give_up(str(reason))
@@ -155,10 +176,14 @@ def _signature(item: Any) -> Any:
     return type(item), item
 
 
-def _addresses(state: Snapshot) -> list[tuple[int, bool]]:
-    return [
-        (tensor.data_ptr() if tensor.layout == torch.strided else 0, tensor.requires_grad) for tensor in state.tensors
-    ]
+def _addresses(state: Snapshot) -> list[tuple]:
+    found = []
+    with torch_private.unobserved():
+        for tensor in state.tensors:
+            memory = storage.halves[id(tensor)].high if type(tensor) is storage.StoredParameter else tensor
+            address = memory.data_ptr() if memory.layout == torch.strided else 0
+            found.append((address, memory is tensor, tensor.requires_grad))
+    return found
 
 
 def _host_random_state() -> list[Any]:

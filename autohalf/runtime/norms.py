@@ -51,15 +51,14 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
             shape = x.shape[-1:] if _fits(x, gain, shift, epsilon) else None
         if shape is None:
             return written(self, x)
-        if not torch.compiler.is_compiling():
-            if not agrees and not torch_private.in_function_transform():
-                agrees.append(_agrees(functools.partial(written, self), x, gain, shift, epsilon, centre))
-                if not agrees[0]:
-                    activity.note(f"{type(self).__name__} is not fused: it no longer computes what its decorator says")
-            if agrees == [False]:
-                return written(self, x)
-            if thread.mode is None and prefers_triton(x):
-                return normalize(x, gain, shift, epsilon, centre=centre)
+        if not torch.compiler.is_compiling() and not agrees and not torch_private.in_function_transform():
+            agrees.append(_agrees(functools.partial(written, self), x, gain, shift, epsilon, centre))
+            if not agrees[0]:
+                activity.note(f"{type(self).__name__} is not fused: it no longer computes what its decorator says")
+        if agrees == [False]:
+            return written(self, x)
+        if thread.mode is None and prefers_triton(x):
+            return normalize(x, gain, shift, epsilon, centre=centre)
         if centre:  # as an op, so that the lists and the level apply as they do to nn.LayerNorm
             return torch.layer_norm(x, shape, gain, shift, epsilon)
         return torch.rms_norm(x, shape, gain, epsilon)

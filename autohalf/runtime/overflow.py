@@ -14,7 +14,7 @@ from . import activity, torch_private
 from .tensors import operands
 
 models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that have run in fp16
-compiled_in_fp16 = False
+fp16_has_run = False
 process_group: Any = None  # of a DistributedDataParallel model, once one has run
 searching = False  # overflow has gone on for a while, so forward passes look for its source
 
@@ -22,10 +22,6 @@ _source: list[nn.Module] = []
 _spoiled = WeakIdKeyDictionary()  # gradient -> its version when it was emptied
 _hidden: list[tuple[Tensor, Tensor]] = []
 _running_steps: weakref.WeakSet[Optimizer] = weakref.WeakSet()
-
-
-def fp16_has_run() -> bool:
-    return compiled_in_fp16 or bool(models)
 
 
 def inside_closure() -> bool:

@@ -11,15 +11,17 @@ from torch.overrides import TorchFunctionMode
 
 from ..op_names import canonical
 from ..recipe import Recipe
-from . import activity, guards, products, torch_private
+from . import activity, guards, layouts, output_layer, products, storage, weight_use
 from . import op_tables as ops
+from .attention import Queries, Scores
 from .guards import Handler, Op
 from .lists import Lists, op_spellings
-from .tensors import recast
+from .tensors import map_nested, operands
 from .thread_state import thread
+from .weight_copies import WeightCopies
 
 # Asked of tensors all the time, and never a matter of precision.
-_PLAIN = ("size", "dim", "view", "reshape", "transpose", "permute", "contiguous", "__getitem__", "split", "dropout")
+_PLAIN = ("size", "dim", "reshape", "transpose", "permute", "contiguous", "__getitem__", "split", "dropout")
 _DATA_ACCESS = (Tensor.data.__get__, Tensor.data.__set__)  # type: ignore[attr-defined]
 
 
@@ -52,6 +54,8 @@ def _handlers(low: torch.dtype, *, narrow_activations: bool) -> dict[str, Handle
         (ops.MADE, guards.made),
         (ops.MADE_LIKE, guards.made_like),
         (["to", "type", "type_as"], guards.converted),
+        (["cross_entropy"], output_layer.cross_entropy),
+        (["view", "view_as"], layouts.view),
         (["__setitem__"], guards.assign),
         (["backward", "grad"], _outside_the_model),
         (["__get__", "__set__"], _attribute_access),
@@ -73,8 +77,8 @@ def _outside_the_model(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict)
 
 
 def _attribute_access(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
-    if not torch.compiler.is_compiling() and mode.copies and op in _DATA_ACCESS:
-        mode.copies.clear()  # a write through `.data` leaves no trace on the weight
+    if mode.copies is not None and op in _DATA_ACCESS:
+        mode.copies.forget()  # a write through `.data` leaves no trace on the weight
     return op(*args, **kwargs)
 
 
@@ -84,8 +88,10 @@ class Policy:
     def __init__(self, recipe: Recipe, lists: Lists, device_type: str, low: torch.dtype) -> None:
         self.recipe, self.lists, self.device_type, self.low = recipe, lists, device_type, low
         self.input_verdicts: dict[tuple, bool] = {}
+        self.wide_weights: set[int] = set()  # by id, for compiled code: those whose input failed its verdict
+        self.channels_last = recipe.channels_last
         self.attention_shapes: set[tuple] = set()
-        self.handlers = self._with_lists(_handlers(low, narrow_activations=recipe.level == "O2"))
+        self.handlers = self._with_lists(_handlers(low, narrow_activations=recipe.level != "O1"))
         everything_low = {
             name: guards.in_16_bits if handler in (guards.in_fp32, products.softmax) else handler
             for name, handler in _handlers(low, narrow_activations=True).items()
@@ -108,29 +114,54 @@ class Policy:
 class PrecisionMode(TorchFunctionMode):
     """Sees every op of one forward pass, on one thread."""
 
-    def __init__(self, policy: Policy, *, white: bool = False) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        white: bool = False,
+        groups: dict[int, list[Tensor]] | None = None,
+        survey: weight_use.Survey | None = None,
+    ) -> None:
         super().__init__()
         self.policy, self.white = policy, white
         self.low, self.device_type = policy.low, policy.device_type
         self.tiny, self.largest = torch.finfo(self.low).tiny, torch.finfo(self.low).max
         self.handlers = policy.white_handlers if white else policy.handlers
-        self.narrow_activations = white or policy.recipe.level == "O2"
-        self.copies: dict[tuple, tuple[Tensor, Tensor]] = {}
-        self.used_weights: set[int] = set()
+        self.narrow_activations = white or policy.recipe.level != "O1"
+        self.copies = None if torch.compiler.is_compiling() else WeightCopies(self.low, groups)
+        self.survey = survey
+        self.compiled: dict[int, Any] = {}  # the modules that run compiled, by id
         self.called: dict[int, nn.Module] = {}
+        self.biases: dict[tuple, Any] = {}
+        self.copied_views: list[tuple[Tensor, int]] = []
+        self.last_input: tuple[Tensor, int, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
+        if Scores in types or Queries in types:
+            with self:  # whatever has to be computed as written needs its guards
+                return (Scores if Scores in types else Queries).__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")
         handler = self.handlers.get(name, guards.unlisted)
         if handler is None or thread.mode is not self:
-            return func(*args, **kwargs)
-        if kwargs and kwargs.get("out") is not None:
-            return guards.into_out(self, handler, func, args, kwargs)
-        result = handler(self, func, args, kwargs)
-        if activity.counting_ops and not torch.compiler.is_compiling() and handler is not _attribute_access:
+            handler, result = None, func(*args, **kwargs)
+        elif kwargs and kwargs.get("out") is not None:
+            result = guards.into_out(self, handler, func, args, kwargs)
+        else:
+            result = handler(self, func, args, kwargs)
+        if self.survey is not None and not torch.compiler.is_compiling():
+            self.survey.note(func, args, kwargs, narrowed=self._narrowed_weights(handler, args, kwargs, result))
+        if activity.counting_ops and not torch.compiler.is_compiling() and handler not in _UNCOUNTED:
             self._count(canonical(name), result, guards.has_low(self, args, kwargs))
         return result
+
+    def _narrowed_weights(self, handler: Handler | None, args: tuple, kwargs: dict, result: Any) -> bool:
+        first = result[0] if isinstance(result, tuple) and result else result
+        if not isinstance(first, Tensor) or first.dtype != self.low:
+            return False
+        if handler is products.lookup:
+            return products.looks_up_in_16_bits(self, args, kwargs)
+        return handler in (products.layer, products.product, products.attention)
 
     def _count(self, name: str, result: Any, given_low: bool) -> None:
         first = result[0] if isinstance(result, tuple) and result else result
@@ -156,14 +187,12 @@ class PrecisionMode(TorchFunctionMode):
         return tensor.float() if tensor.dtype == self.low else tensor
 
     def narrow(self, tensor: Tensor) -> Tensor:
-        if tensor.dtype != torch.float32:
-            return tensor
-        if torch.compiler.is_compiling() or type(tensor) is not nn.Parameter:
-            return tensor.to(self.low)
-        key = id(tensor), torch_private.version_of(tensor), torch.is_grad_enabled()
-        if key not in self.copies:
-            self.copies[key] = tensor, tensor.to(self.low)  # holding the weight keeps its id from being reused
-        return self.copies[key][1]
+        if self.copies is not None and type(tensor) in weight_use.WEIGHT_TYPES and not torch.compiler.is_compiling():
+            return self.copies.of(tensor)
+        return tensor.to(self.low) if tensor.dtype == torch.float32 else tensor
+
+
+_UNCOUNTED = (None, _attribute_access, layouts.view)
 
 
 class _AutocastOff:
@@ -199,14 +228,22 @@ def suspended() -> Iterator[None]:
             yield
     finally:
         thread.blocks, thread.mode = blocks, mode
-        if mode:
-            mode.copies.clear()  # a backward pass may have been followed by an update
+        if mode and mode.copies is not None:
+            mode.copies.forget()  # a backward pass may have been followed by an update
 
 
 def call_in_fp32(low: torch.dtype, function: Op, args: tuple, kwargs: dict) -> Any:
+    def as_in_the_original(tensor: Tensor) -> Tensor:
+        tensor = tensor.float() if tensor.dtype == low else tensor
+        return layouts.row_major(tensor) if laid_out and not isinstance(tensor, nn.Parameter) else tensor
+
+    laid_out = thread.mode is not None and thread.mode.policy.channels_last
     with suspended():
+        for weight in operands(args, kwargs) if not torch.compiler.is_compiling() else ():
+            if type(weight) in weight_use.WEIGHT_TYPES:  # it may go to compiled code, where no op restores it
+                weight_use.note_use(storage.restore(weight), narrowed=False)
         with torch.enable_grad():  # also inside a Function's forward, whose saved inputs must stay in the graph
-            args, kwargs = recast((args, kwargs), low, torch.float32)
+            args, kwargs = map_nested(as_in_the_original, (args, kwargs))
         return function(*args, **kwargs)
 
 

@@ -3,10 +3,12 @@
 from typing import TYPE_CHECKING, Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import activity, norms, torch_private
+from . import activity, layouts, norms, output_layer, torch_private
 from .guards import Op, as_given, both_low, in_16_bits, in_fp32, retry_in_fp32, saturate, unlisted
+from .storage import StoredParameter
 from .tensors import map_operands, operands
 
 if TYPE_CHECKING:
@@ -18,17 +20,46 @@ LARGE_INPUT = 256.0  # bf16 holds no larger whole number exactly
 TOLERATED_ROUNDING = 0.03  # of a feature's own spread
 FEW_FEATURES = 64
 PLANNED_ATTENTION_SHAPES = 4
+LARGE_TABLE = 1 << 20  # in a small one, few rows sum up the whole batch's gradients
 
 
 def layer(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
-    """The commonest product. Where nothing is in doubt, autocast's own casts cost the host less than ours."""
-    if len(args) > 1 and type(args[1]) is nn.Parameter and not torch.compiler.is_compiling():
-        x, weight = args[0], args[1]
-        trusted = x.dtype == mode.low or mode.policy.input_verdicts.get((weight.data_ptr(), weight.shape))
-        if trusted and id(weight) not in mode.used_weights and x.layout == torch.strided and mode.casting():
-            mode.used_weights.add(id(weight))  # from its second use on, as in an RNN's loop, a copy is kept
-            return unlisted(mode, op, args, kwargs)
-    return product(mode, op, args, kwargs)
+    """The commonest product, so the usual case takes the shortest way."""
+    if len(args) < 2 or not mode.casting() or not _is_usual(mode, args[0], args[1], kwargs):
+        if len(args) < 2 or not _suits_16_bits(mode, list(operands(args, kwargs))):
+            return product(mode, op, args, kwargs)
+        args, kwargs = map_operands(mode.narrow, args, kwargs)
+    else:
+        bias = args[2:3] if len(args) < 3 or args[2] is None else (mode.narrow(args[2]),)
+        args = (_narrow_input(mode, args[0]), mode.narrow(args[1]), *bias, *args[3:])
+    try:
+        if op is F.linear and output_layer.is_odd_and_wide(args[0], args[1]):
+            return output_layer.odd_linear(*args, **kwargs)
+        if op is not F.linear and mode.policy.channels_last:
+            return layouts.in_channels_last(op, *args, **kwargs)
+        return op(*args, **kwargs)
+    except RuntimeError as error:
+        return retry_in_fp32(mode, op, args, kwargs, error)
+
+
+def _is_usual(mode: "PrecisionMode", x: Tensor, weight: Tensor, kwargs: dict) -> bool:
+    if kwargs or x.layout != torch.strided:
+        return False
+    if type(weight) is StoredParameter or weight.dtype == mode.low:
+        return x.dtype in (mode.low, torch.float32)
+    if type(weight) is not nn.Parameter or weight.dtype != torch.float32 or torch.compiler.is_compiling():
+        return False
+    return x.dtype == mode.low or bool(mode.policy.input_verdicts.get((weight.data_ptr(), weight.shape)))
+
+
+def _narrow_input(mode: "PrecisionMode", x: Tensor) -> Tensor:
+    """Query, key and value layers follow each other on one input."""
+    if x.dtype == mode.low or torch.compiler.is_compiling() or x.grad_fn is None or not torch.is_grad_enabled():
+        return mode.narrow(x)
+    last, version = mode.last_input, torch_private.version_of(x)
+    if last is None or last[0] is not x or last[1] != version:
+        last = mode.last_input = x, version, mode.narrow(x)
+    return last[2]
 
 
 def product(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
@@ -66,12 +97,14 @@ def _suits_16_bits(mode: "PrecisionMode", tensors: list[Tensor]) -> bool:
 def _is_weight(tensor: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return isinstance(tensor, nn.Parameter)
-    return isinstance(torch_private.base_of(tensor), nn.Parameter)
+    return isinstance(tensor, nn.Parameter) or isinstance(torch_private.base_of(tensor), nn.Parameter)
 
 
 def _input_survives(mode: "PrecisionMode", given: Tensor, weight: Tensor) -> bool:
     """Look once at what a layer is fed. Years, prices and raw timesteps lose their meaning in 16 bits."""
-    if torch.compiler.is_compiling() or torch_private.in_function_transform() or type(given) is not Tensor:
+    if torch.compiler.is_compiling():
+        return not mode.policy.wide_weights or id(weight) not in mode.policy.wide_weights
+    if type(weight) is StoredParameter or torch_private.in_function_transform() or type(given) is not Tensor:
         return True
     verdicts, key = mode.policy.input_verdicts, (weight.data_ptr(), weight.shape)
     if key not in verdicts:
@@ -79,6 +112,7 @@ def _input_survives(mode: "PrecisionMode", given: Tensor, weight: Tensor) -> boo
             return True
         verdicts[key] = _rounds_harmlessly(given.detach(), mode.low, is_input=given.grad_fn is None)
         if not verdicts[key]:
+            mode.policy.wide_weights.add(id(torch_private.base_of(weight)))
             activity.note(
                 f"the layer with the {'x'.join(map(str, weight.shape))} weight stays in fp32: its input, "
                 f"which reaches {given.abs().max():.4g}, would not survive 16 bits"
@@ -104,9 +138,13 @@ def attention(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     def finite(mask: Any) -> Any:
         return saturate(mask, mode.low) if isinstance(mask, Tensor) and mask.dtype == torch.float32 else mask
 
-    if op is torch.nn.functional.scaled_dot_product_attention and len(args) > 3:
+    def weight(value: Any) -> Any:
+        return mode.narrow(value) if isinstance(value, nn.Parameter) else value
+
+    if op is F.scaled_dot_product_attention and len(args) > 3:
         args = (*args[:3], finite(args[3]), *args[4:])
-    kwargs = {name: finite(value) if name.endswith("_mask") else value for name, value in kwargs.items()}
+    args = tuple([weight(value) for value in args])
+    kwargs = {name: finite(value) if name.endswith("_mask") else weight(value) for name, value in kwargs.items()}
     if torch.compiler.is_compiling() or not torch.backends.cuda.cudnn_sdp_enabled() or _is_early_shape(mode, args):
         return unlisted(mode, op, args, kwargs)
     torch.backends.cuda.enable_cudnn_sdp(False)
@@ -143,7 +181,20 @@ def then_narrowed(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> A
     return mode.narrow(result) if mode.casting() else result
 
 
+def looks_up_in_16_bits(mode: "PrecisionMode", args: tuple, kwargs: dict) -> bool:
+    """Only O3 has a 16-bit table at no cost. `max_norm` writes to the table, and a sparse gradient must stay fp32."""
+    is_plain_embedding = len(args) == 2 and kwargs.get("max_norm") is None and kwargs.get("sparse") is False
+    if mode.policy.recipe.level != "O3" or not is_plain_embedding or "mode" in kwargs or not mode.casting():
+        return False
+    table = args[1]
+    return (isinstance(table, nn.Parameter) or table.dtype == mode.low) and table.numel() >= LARGE_TABLE
+
+
 def lookup(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if looks_up_in_16_bits(mode, args, kwargs) and (type(args[1]) is StoredParameter or args[1].dtype == mode.low):
+        table = mode.narrow(args[1])
+        # CUDA sums a row's gradients in fp32 by itself.
+        return op(args[0], table, **kwargs) if table.is_cuda else op(args[0], table.float(), **kwargs).to(mode.low)
     learned = any([isinstance(t, nn.Parameter) or t.requires_grad for t in operands(args, kwargs)])  # noqa: C419
     return (then_narrowed if learned else in_fp32)(mode, op, args, kwargs)
 

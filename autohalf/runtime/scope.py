@@ -1,5 +1,6 @@
 """`with autohalf.autocast():` finds the models that its statements call, and runs them under the recipe."""
 
+import contextlib
 import functools
 import inspect
 import sys
@@ -9,10 +10,23 @@ import torch
 from torch import nn
 
 from ..recipe import Recipe
-from . import activity, autograd_functions, graphs, overflow, scaled_hooks, settings, torch_private
-from .escapes import note_own_16_bit_attributes, widen_attributes, widen_for_hooks, widen_result
+from . import (
+    activity,
+    autograd_functions,
+    compiling,
+    graphs,
+    layouts,
+    output_layer,
+    overflow,
+    scaled_hooks,
+    settings,
+    storage,
+    torch_private,
+    weight_use,
+)
+from .escapes import note_own_16_bit_attributes, own_16_bit, widen_attributes, widen_for_hooks, widen_result
 from .policy import Policy, PrecisionMode, active, call_in_fp32, policy_for, suspended
-from .tensors import recast
+from .tensors import map_nested, recast
 from .thread_state import thread
 
 _plain_call = nn.Module.__call__
@@ -23,17 +37,23 @@ _parallel_calls: list[nn.Module] = []  # DataParallel calls made from a block an
 class autocast:
     """Inside this block, each outermost module that has parameters runs under the recipe and returns fp32.
 
-    Everything else in the block, the loss included, computes as it did before.
+    Everything else in the block, the loss included, computes as it did before. `logits` promises that the script only
+    reads the result, which may then stay in 16 bits for a fused cross-entropy.
     """
+
+    def __init__(self, *, logits: bool = False) -> None:
+        self._logits = logits
 
     def __enter__(self) -> None:
         self._armed = settings.recipe is not None
         if self._armed:
             thread.blocks += 1
+            self._outer_logits, thread.logits = thread.logits, self._logits
 
     def __exit__(self, *error: object) -> None:
         if self._armed:
             thread.blocks -= 1
+            thread.logits = self._outer_logits
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -55,37 +75,48 @@ def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
         return _call_outermost_in_compiler(module, args, kwargs)
     if isinstance(module, _WRAPPERS):
         return _call_wrapper(module, args, kwargs)
-    weight = _first_weight(module)
+    weight = first_weight(module)
     if recipe is None or weight is None or torch.jit.is_tracing():
         return _plain_call(module, *args, **kwargs)
     policy = _prepare(recipe, module, weight)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return _run_model(policy, module, args, kwargs)
+        return _run_model(recipe, policy, module, args, kwargs)
 
-    if recipe.graphs and weight.is_cuda and not overflow.searching:
+    if thread.step is not None:
+        thread.step[module] = None
+    if recipe.graphs and thread.step is None and weight.is_cuda and not overflow.searching:
         result = graphs.call(module, run, args, kwargs)
     else:
         result = run(*args, **kwargs)
-    return widen_result(result, policy.low) if policy else result
+    if policy is None:
+        return result
+    logits = output_layer.as_logits(result, policy.low) if thread.logits and not _parallel_calls else None
+    return widen_result(result, policy.low) if logits is None else logits
 
 
 @torch.compiler.disable
 def _prepare(recipe: Recipe, module: nn.Module, weight: torch.Tensor) -> Policy | None:
     policy = policy_for(recipe, weight.device)
-    if policy and (weight.dtype != torch.float32 or torch.is_autocast_enabled(weight.device.type)):
+    if policy and (not _is_fp32(weight, policy) or torch.is_autocast_enabled(weight.device.type)):
         activity.note(f"{type(module).__name__} keeps its own precision: it is not an fp32 model")
         policy = None
     if policy and policy.lists.names_modules:
         policy.lists.survey(module)
     if policy and policy.low == torch.float16:
+        overflow.fp16_has_run = True
         overflow.models.add(module)
         scaled_hooks.install()
         overflow.watch_steps()
     return policy
 
 
-def _first_weight(module: nn.Module) -> torch.Tensor | None:
+def _is_fp32(weight: torch.Tensor, policy: Policy) -> bool:
+    stands_in = thread.substituted and weight.dtype == policy.low and not isinstance(weight, nn.Parameter)
+    return weight.dtype == torch.float32 or stands_in
+
+
+def first_weight(module: nn.Module) -> torch.Tensor | None:
     if torch_private.is_replica(module):  # its weights are plain attributes
         found = (value for part in module.modules() for value in vars(part).values())
         return next((value for value in found if torch.is_tensor(value) and value.is_floating_point()), None)
@@ -94,6 +125,12 @@ def _first_weight(module: nn.Module) -> torch.Tensor | None:
 
 def _call_wrapper(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     """The model inside is the outermost one: scattering and gradient exchange stay as they are."""
+    if thread.step is not None:
+        thread.step[module] = None
+    storage.restore_all(module)
+    for weight in module.parameters() if settings.recipe and settings.recipe.level == "O3" else ():
+        weight_use.note_use(weight, narrowed=False)
+        storage.step_down("the model runs on several devices, which exchange fp32 weights or gradients")
     if isinstance(module, nn.parallel.DistributedDataParallel):
         overflow.process_group = module.process_group
         return _plain_call(module, *args, **kwargs)
@@ -106,15 +143,22 @@ def _call_wrapper(module: nn.Module, args: tuple, kwargs: dict) -> Any:
 
 def _call_outermost_in_compiler(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     weights = list(module.parameters())
-    policy = _prepare_for_compiler(weights[0].device) if weights and weights[0].dtype == torch.float32 else None
-    if policy is None or torch.is_autocast_enabled(policy.device_type):
+    policy = _prepare_for_compiler(weights[0].device) if weights else None
+    if policy is None or not _is_fp32(weights[0], policy) or torch.is_autocast_enabled(policy.device_type):
+        return _plain_call(module, *args, **kwargs)
+    result = recast(_run_in_compiler(policy, module, args, kwargs), policy.low, torch.float32)
+    return map_nested(layouts.row_major, result) if policy.channels_last else result
+
+
+def _run_in_compiler(policy: Policy | None, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    if policy is None:
         return _plain_call(module, *args, **kwargs)
     mode = PrecisionMode(policy)
     thread.mode = mode
     with mode.autocast_on(), mode:
         result = _call_module(module, *args, **kwargs)
     thread.mode = None
-    return recast(result, policy.low, torch.float32)
+    return result
 
 
 def _prepare_for_compiler(device: torch.device) -> Policy | None:
@@ -132,30 +176,70 @@ def _register_policy(device: torch.device) -> str:
     if policy and policy.lists.names_modules:
         policy.lists.survey_all_models()
     if policy and policy.low == torch.float16:
-        overflow.compiled_in_fp16 = True
+        overflow.fp16_has_run = True
     _compiled_policies[str(device)] = policy
     return str(device)
 
 
-def _run_model(policy: Policy | None, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+def _run_model(recipe: Recipe, policy: Policy | None, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    survey = _survey_of(module)
+    compiles = survey and survey.is_complete and recipe.compile != "off" and not overflow.searching
     if policy is None:
+        if survey:
+            survey.end_pass()
         with suspended():
-            return _plain_call(module, *args, **kwargs)
-    mode = PrecisionMode(policy)
+            return _run_in_fp32(module, args, kwargs) if compiles else _plain_call(module, *args, **kwargs)
+    # DistributedDataParallel finds unused weights by walking the graph, where a group would hide them.
+    groups = survey.groups() if survey and not overflow.process_group else None
+    mode = PrecisionMode(policy, groups=groups, survey=survey if survey and not survey.is_complete else None)
+    if compiles:
+        mode.compiled = compiling.units_of(module, recipe.compile, _run_in_compiler)
     with mode.autocast_on(), active(mode):
         result = _call_inner(mode, module, args, kwargs)
-    for called in mode.called.values():
-        widen_attributes(called, policy.low)
+    if mode.survey:
+        mode.survey.end_pass()
+        layouts.check_copied_views(mode)
+    widen_attributes(mode.called.values(), policy.low)
+    return result
+
+
+@torch.compiler.disable
+def _survey_of(module: nn.Module) -> weight_use.Survey | None:
+    """None unless this is a training pass."""
+    if not torch.is_grad_enabled() or torch_private.is_replica(module) or torch_private.in_function_transform():
+        return None
+    return weight_use.surveys.get(module) or weight_use.surveys.setdefault(module, weight_use.Survey())
+
+
+def _run_in_fp32(module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    """Without a mode, nothing sees the blocks being called, so the model is compiled whole."""
+    with contextlib.suppress(compiling.NotCompiled):
+        unit = compiling.units_of(module, "whole", _run_in_compiler)[id(module)]
+        return unit.call(list(module.modules()), None, None, module, args, kwargs)
+    return _plain_call(module, *args, **kwargs)
+
+
+def _call_compiled(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    if thread.mode is not mode or not mode.casting() or torch_private.innermost_mode() is not mode:
+        raise compiling.NotCompiled
+    with torch_private.without_innermost_mode():
+        parts = list(module.modules())
+        result = mode.compiled[id(module)].call(parts, mode.copies, mode.policy, module, args, kwargs)
+    mode.called.update({id(part): part for part in parts if id(part) in own_16_bit})
     return result
 
 
 def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    if mode.compiled and id(module) in mode.compiled:
+        with contextlib.suppress(compiling.NotCompiled):
+            return _call_compiled(mode, module, args, kwargs)
     if not type(module).__module__.startswith("torch.nn."):
         if isinstance(module, torch.jit.ScriptModule):
             activity.note("TorchScript modules stay in fp32: the guards cannot see their ops")
             return call_in_fp32(mode.low, functools.partial(_plain_call, module), args, kwargs)
         mode.called[id(module)] = module
-        note_own_16_bit_attributes(module)
+        if id(module) not in own_16_bit:
+            note_own_16_bit_attributes(module)
     if torch_private.has_output_hooks(module):
         with widen_for_hooks(module, mode.low):
             result = _call_listed(mode, module, args, kwargs)

@@ -18,6 +18,10 @@ def _adopt(chosen: Recipe) -> Recipe:
         import torch
 
         torch.set_float32_matmul_precision("high")
+    if chosen.cudnn_benchmark:
+        import torch
+
+        torch.backends.cudnn.benchmark = True
     return chosen
 
 

@@ -13,6 +13,9 @@ from torch.utils import _pytree
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 unobserved = torch._C.DisableTorchFunction
+subclasses_unobserved = torch._C.DisableTorchFunctionSubclass
+innermost_mode = torch.overrides._get_current_function_mode
+without_innermost_mode = torch.overrides._pop_mode_temporarily
 
 
 def never_compile_on_its_own(code: types.CodeType) -> None:
@@ -55,6 +58,26 @@ def in_backward() -> bool:
     return torch._C._current_graph_task_id() != -1
 
 
+def accumulates_all_grads() -> bool:
+    """In a backward pass: False for `autograd.grad` and `backward(inputs=...)`, which leave other leaves alone."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    from torch._inductor.compile_fx import compile_fx
+
+    return compile_fx(graph, inputs)  # type: ignore[return-value]
+
+
+def is_compiler_error(error: Exception) -> bool:
+    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
+
+
+def is_compiled_function(function: type) -> bool:
+    """The autograd Function through which a compiled graph is differentiated."""
+    return function.__module__.startswith("torch._functorch")
+
+
 def in_function_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
@@ -66,6 +89,11 @@ def function_of(node: Any) -> type | None:
 
 def base_of(tensor: Tensor) -> Tensor:
     return tensor if tensor._base is None else tensor._base
+
+
+def is_aliased(tensor: Tensor) -> bool:
+    """Whether another tensor uses the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the handle made here
 
 
 def stored_values(sparse: Tensor) -> Tensor:
@@ -98,6 +126,10 @@ def is_replica(module: nn.Module) -> bool:
     return "_is_replica" in module.__dict__
 
 
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
 def attribute_stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
     """Where a forward can leave tensors behind: plain attributes and buffers."""
     yield from ((module.__dict__, name) for name in module.__dict__.keys() - _MODULE_INTERNALS)
@@ -115,6 +147,10 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def wrap_step(kind: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap an optimizer class's `step` inside its hooks, so that they still run once, before and after."""
     plain = kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
@@ -122,9 +158,13 @@ def wrap_step(kind: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]
     kind.step.hooked = True
 
 
-def multiply_(tensors: list[Tensor], factor: float) -> None:
+def multiply_(tensors: list[Tensor], factor: Any) -> None:
     if tensors:
         torch._foreach_mul_(tensors, factor)
+
+
+def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
+    return list(torch._foreach_norm(tensors, order, torch.float32)) if tensors else []
 
 
 def add_one_(tensors: list[Tensor]) -> None:
@@ -138,6 +178,19 @@ def copies(tensors: list[Tensor]) -> list[Tensor]:
 def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
     if targets:
         torch._foreach_copy_(targets, sources)
+
+
+def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
+    """Contiguous copies. One launch serves all that are alike, and one odd tensor would cost each its own."""
+    targets = [tensor.new_empty(tensor.shape, dtype=dtype) for tensor in tensors]
+    kinds: dict[tuple, tuple[list[Tensor], list[Tensor]]] = {}
+    for target, tensor in zip(targets, tensors, strict=True):
+        kind = kinds.setdefault((tensor.dtype, tensor.get_device(), tensor.stride() == target.stride()), ([], []))
+        kind[0].append(target)
+        kind[1].append(tensor)
+    for kind in kinds.values():
+        copy_(*kind)
+    return targets
 
 
 def unscale_(tensors: list[Tensor], factor: float) -> Tensor:

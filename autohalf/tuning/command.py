@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 from dataclasses import dataclass
 
 from .. import state_folder
@@ -24,6 +25,7 @@ class Request:
     timeout: float
     protection: str
     allow_unprotected: bool
+    run_steps: int | None = None  # of the real run, if the user gives it
 
 
 def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) -> None:
@@ -34,11 +36,13 @@ def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) 
     folder = state_folder.new_entry("studies")
     console = new_console()
     progress = LiveProgress(console)
-    study = Study(
-        TrialRunner(converter, request.script_arguments, protection, request.timeout, folder), request.base, progress
-    )
-    with progress.bar:
-        study.run(request.trials)
+    runner = TrialRunner(converter, request.script_arguments, protection, request.timeout, folder)
+    study = Study(runner, request.base, progress, request.run_steps)
+    try:
+        with progress.bar:
+            study.run(request.trials)
+    finally:
+        shutil.rmtree(runner.cache, ignore_errors=True)
     console.print()
     console.print(trial_table(study))
     console.print()
@@ -55,6 +59,7 @@ def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) 
         write=write,
         best=study.best.as_dict(),
         speedup=study.speedup,
+        payback_steps=study.payback_steps,
         device=study.original.measurement.device,
         trials=[trial.as_dict() for trial in study.trials],
     )
@@ -69,6 +74,9 @@ def _summarise(study: Study, request: Request, script: str) -> None:
         say("The original is fastest: no recipe that trains the same beat it by more than noise.")
     else:
         say(f"Best: {best.candidate.summary()}, {study.speedup:.2f}x as fast as the original on {device}.")
+    if study.payback_steps and (extra_s := best.startup_s - study.original.startup_s) >= 1:
+        advice = "" if request.run_steps else " For a shorter run, give its length with --run-steps."
+        say(f"It takes {extra_s:.0f} s longer to start, which pays back after {study.payback_steps:,} steps.{advice}")
     for note in best.measurement.runtime.get("notes", []):
         say(f"While it ran: {note}")
     if best.candidate.extra_arguments:

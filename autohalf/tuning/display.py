@@ -43,7 +43,7 @@ def _verdict(trial: Trial) -> Text:
 
 def trial_table(study: Study) -> Table:
     table = Table(box=None, pad_edge=False)
-    for heading in ("#", "recipe", "ms/step", "speed-up", "samples/s", "peak GB", "verdict"):
+    for heading in ("#", "recipe", "ms/step", "speed-up", "samples/s", "peak GB", "start s", "verdict"):
         is_text = heading in ("recipe", "verdict")
         table.add_column(heading, justify="left" if is_text else "right", overflow="fold", no_wrap=not is_text)
     for number, trial in enumerate(study.trials):
@@ -55,6 +55,7 @@ def trial_table(study: Study) -> Table:
             f"{study.original.step_ms / trial.step_ms:.2f}x" if trial.step_ms and study.original.step_ms else "",
             f"{rate:,.0f}" if rate else "",
             f"{memory / 1e9:.2f}" if memory else "",
+            f"{trial.startup_s:.1f}" if trial.step_ms else "",
             _verdict(trial) + Text(", best" if trial is study.best else ""),
             style="bold" if trial is study.best else None,
         )

@@ -31,12 +31,15 @@ class Measurement:
     steps: int = 0
     timed_steps: int = 0
     step_ms: float | None = None
+    startup_s: float = 0.0  # what the steps before the timed ones took beyond `step_ms` each
     data_share: float = 0.0  # of the timed steps, spent waiting for a DataLoader
     peak_memory: int | None = None  # bytes: of the GPU if one is used, else of the process
     batch_size: int | None = None  # of one forward pass
     passes_per_step: int = 1
     loader_batch_sizes: list[int] = field(default_factory=list)
     has_batch_statistics: bool = False
+    has_convolutions: bool = False
+    has_adam: bool = False
     last_layer: str | None = None
     flags: dict[str, int] = field(default_factory=dict)  # the script's integer options
     device: str = "cpu"

@@ -2,14 +2,14 @@
 
 import hashlib
 import json
+import math
 import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from ..errors import CommandError
-from ..recipe import Recipe
-from .batching import batch_splits
+from ..recipe import COMPILE, Recipe
 from .measurement import Measurement
 from .search import Search, Space
 from .trials import Candidate, Trial, TrialRunner
@@ -21,14 +21,15 @@ PRUNE_RATIO = 1.5
 FINALISTS = 2
 SMALLEST_GAIN = 0.05
 EQUAL_WITHIN = 0.02
+OUT_OF_REACH = 1.15  # luck does not make up for this much
 SHOWN_OUTPUT_LINES = 12
 
 Progress = Callable[[str, Trial | None], None]  # called with a label when a run starts, and again with its result
 
 
 class Study:
-    def __init__(self, runner: TrialRunner, base: Recipe, progress: Progress) -> None:
-        self.runner, self.base, self.progress = runner, base, progress
+    def __init__(self, runner: TrialRunner, base: Recipe, progress: Progress, run_steps: int | None = None) -> None:
+        self.runner, self.base, self.progress, self.run_steps = runner, base, progress, run_steps
         self.trials: list[Trial] = []
         self.best: Trial | None = None
         self._disturbed: Measurement | None = None
@@ -42,21 +43,25 @@ class Study:
         assert self.best and self.best.step_ms and self.original.step_ms
         return self.original.step_ms / self.best.step_ms
 
+    @property
+    def payback_steps(self) -> int | None:
+        """After how many steps the winner has made up for its slower start."""
+        assert self.best and self.best.step_ms and self.original.step_ms
+        extra_s, saved_ms = self.best.startup_s - self.original.startup_s, self.original.step_ms - self.best.step_ms
+        return math.ceil(max(0.0, 1000 * extra_s) / saved_ms) if saved_ms > 0 else None
+
     def run(self, count: int) -> None:
         self._run_original()
-        converter, measured = self.runner.converter, self.original.measurement
-        text = "\n".join(file.text for file in converter.project.files.values())
-        rules = converter.rules - ({"cast-training"} if converter.analysis.existing_precision else set())
-        search = Search(
-            Space.of(self.base, measured, batch_splits(measured, converter.analysis), text, rules), self.original
-        )
+        space = Space.of(self.base, self.original.measurement, self.runner.converter)
+        search = Search(space, self.original, self.run_steps)
         for number in range(1, count + 1):
             if (candidate := search.ask()) is None:
                 break
-            fastest = min(trial.step_ms for trial in self.trials if trial.status == "ok" and trial.step_ms)
+            fastest = min(self._cost(trial) for trial in self.trials if trial.status == "ok")
             self.trials.append(
                 trial := self._run(f"trial {number} of {count}", str(number), candidate, PRUNE_RATIO * fastest)
             )
+            trial.startup_s = max(other.startup_s for other in self.trials if _shares_compiled_code(other, trial))
             search.tell(trial)
             self.save()
         self.best = self._pick_winner()
@@ -104,19 +109,27 @@ class Study:
         self.progress(f"{label}: {candidate.summary()}", trial)
         return trial
 
+    def _cost(self, trial: Trial) -> float:
+        return trial.cost_ms(self.run_steps)
+
     def _contenders(self) -> list[Trial]:
-        """The trials that beat the original by more than noise, fastest first."""
+        """The trials that beat the original by more than noise, best first."""
         bar = min(self.original.timings_ms) / (1 + SMALLEST_GAIN)
         faster = [trial for trial in self.trials[1:] if trial.status == "ok" and max(trial.timings_ms) < bar]
-        return sorted(faster, key=lambda trial: trial.step_ms or 0.0)
+        return sorted((t for t in faster if self._cost(t) < self._cost(self.original)), key=self._cost)
+
+    def _ranked(self, trials: list[Trial]) -> list[Trial]:
+        """By cost, but those that equal the best come in the order of their simplicity."""
+        bar = (1 + EQUAL_WITHIN) * min(map(self._cost, trials), default=0.0)
+        equals = sorted((trial for trial in trials if self._cost(trial) <= bar), key=_complexity)
+        return equals + sorted((trial for trial in trials if trial not in equals), key=self._cost)
 
     def _pick_winner(self) -> Trial:
         """The fastest of many trials is partly the luckiest, so the finalists run once more."""
-        contenders = self._contenders()
-        equals = [t for t in contenders if (t.step_ms or 0.0) <= (1 + EQUAL_WITHIN) * (contenders[0].step_ms or 0.0)]
-        finalists = [*sorted(equals, key=_complexity), *contenders[len(equals) :]]
         confirmed: list[Trial] = []
-        for finalist in finalists[: 2 * FINALISTS]:
+        for finalist in self._ranked(self._contenders())[: 2 * FINALISTS]:
+            if confirmed and self._cost(finalist) > OUT_OF_REACH * self._cost(confirmed[0]):
+                break
             number = self.trials.index(finalist)
             again = self._run(f"trial {number} again", f"{number}-again", finalist.candidate)
             finalist.status, finalist.reason = again.status, again.reason
@@ -125,10 +138,7 @@ class Study:
                 confirmed.append(finalist)
             if len(confirmed) == FINALISTS:
                 break
-        if not confirmed:
-            return self.original
-        fastest = min(trial.step_ms or 0.0 for trial in confirmed)
-        return min((t for t in confirmed if (t.step_ms or 0.0) <= (1 + EQUAL_WITHIN) * fastest), key=_complexity)
+        return self._ranked(confirmed)[0] if confirmed else self.original
 
     def save(self) -> None:
         project, measured = self.runner.converter.project, self.original.measurement
@@ -148,11 +158,18 @@ class Study:
         os.replace(path.with_suffix(".tmp"), path)
 
 
-def _complexity(trial: Trial) -> tuple[int, bool, int, float]:
-    """Between equals: fewer list entries, then no loss scaling, then the script's own arguments."""
+def _shares_compiled_code(earlier: Trial, trial: Trial) -> bool:
+    """Then the later one found it in the cache, and a run of its own would not."""
+    ours, theirs = trial.candidate.recipe or Recipe(), earlier.candidate.recipe or Recipe()
+    return earlier is trial or ours.compile == theirs.compile != "off"
+
+
+def _complexity(trial: Trial) -> tuple:
+    """Between equals: fewer list entries, no loss scaling, a quicker start, a smaller diff, the script's arguments."""
     recipe = trial.candidate.recipe or Recipe()
-    entries = len(recipe.black_list + recipe.white_list)
-    return entries, recipe.dtype == "fp16", len(trial.candidate.extra_arguments), trial.step_ms or 0.0
+    entries, edits = len(recipe.black_list + recipe.white_list), recipe.whole_step + recipe.overlap
+    start = COMPILE.index(recipe.compile)
+    return entries, recipe.dtype == "fp16", start, edits, len(trial.candidate.extra_arguments), trial.step_ms or 0.0
 
 
 def _unusable(original: Trial) -> str | None:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import os
 import signal
 from dataclasses import dataclass, field
@@ -38,6 +39,7 @@ class Trial:
     measurement: Measurement = field(default_factory=Measurement)
     log: Path | None = None
     timings_ms: list[float] = field(default_factory=list)  # finalists are timed more than once
+    startup_s: float = 0.0  # with cold caches, as the user's own run will have them
 
     @property
     def step_ms(self) -> float | None:
@@ -48,6 +50,10 @@ class Trial:
         samples = self.measurement.samples_per_step
         return 1000 * samples / self.step_ms if samples and self.step_ms else None
 
+    def cost_ms(self, run_steps: int | None) -> float:
+        """Of one step, with its share of the start-up if the run's length is known."""
+        return (self.step_ms or math.inf) + (1000 * self.startup_s / run_steps if run_steps else 0.0)
+
     def as_dict(self) -> dict[str, Any]:
         return {
             "recipe": self.candidate.recipe and self.candidate.recipe.as_dict(),
@@ -56,6 +62,7 @@ class Trial:
             "reason": self.reason,
             "step_ms": self.step_ms,
             "timings_ms": self.timings_ms,
+            "startup_s": self.startup_s,
             "samples_per_second": self.samples_per_second,
             "peak_memory": self.measurement.peak_memory,
             "runtime_notes": self.measurement.runtime.get("notes", []),
@@ -67,7 +74,8 @@ class TrialRunner:
         self, converter: Converter, arguments: tuple[str, ...], protection: str, timeout: float, study: Path
     ) -> None:
         self.converter, self.arguments, self.protection, self.timeout = converter, arguments, protection, timeout
-        self.study, self.cache = study, study.parents[1] / "cache"
+        # The study's own, so that the first trial to compile shows what a cold start costs.
+        self.study, self.cache = study, study / "cache"
         self.cache.mkdir(exist_ok=True)
 
     def run(self, name: str, candidate: Candidate, **plan: Any) -> Trial:
@@ -83,6 +91,7 @@ class TrialRunner:
             return Trial(candidate, arguments, *self._explain_silence(outcome), log=log)
         timings = [measurement.step_ms] if measurement.step_ms else []
         trial = Trial(candidate, arguments, "pruned" if measurement.pruned else "ok", "", measurement, log, timings)
+        trial.startup_s = measurement.startup_s
         if measurement.error:
             overflowed = measurement.error.startswith("FloatingPointError: autohalf")
             trial.status = "out-of-memory" if measurement.out_of_memory else "diverged" if overflowed else "crashed"

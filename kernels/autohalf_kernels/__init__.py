@@ -1,7 +1,22 @@
 """Triton kernels, each with a PyTorch reference that takes over wherever the kernel cannot run."""
 
 from .adam import AdamBatch, AdamSettings, MultiTensorAdam
+from .aligned_linear import aligned_linear
+from .cross_entropy import cross_entropy, cross_entropy_reference
+from .halves import join, split
 from .norm import normalize, normalize_reference
 from .support import triton_runs_on
 
-__all__ = ["AdamBatch", "AdamSettings", "MultiTensorAdam", "normalize", "normalize_reference", "triton_runs_on"]
+__all__ = [
+    "AdamBatch",
+    "AdamSettings",
+    "MultiTensorAdam",
+    "aligned_linear",
+    "cross_entropy",
+    "cross_entropy_reference",
+    "join",
+    "normalize",
+    "normalize_reference",
+    "split",
+    "triton_runs_on",
+]

@@ -3,10 +3,14 @@
 import triton
 import triton.language as tl
 
+from .halves import QUIET_NAN
+
+_QUIET_NAN = tl.constexpr(QUIET_NAN)
+
 
 @triton.jit
-def _address(entry_ptr: tl.tensor, start: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
-    pointer = tl.load(entry_ptr).to(tl.pointer_type(tl.float32)) + start
+def _address(entry_ptr: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+    pointer = tl.load(entry_ptr).to(tl.pointer_type(TYPE)) + start
     if ALIGNED:  # the compiler cannot see the alignment of a loaded address, and needs it for 16-byte accesses
         pointer = tl.multiple_of(pointer, 16)
     return pointer
@@ -16,28 +20,42 @@ def _address(entry_ptr: tl.tensor, start: tl.tensor, ALIGNED: tl.constexpr) -> t
 def _update(
     entry_ptr: tl.tensor,
     coefficient_ptr: tl.tensor,
+    grad_factor: tl.tensor,
     start: tl.tensor,
     mask: tl.tensor,
     CHUNK: tl.constexpr,
     ALIGNED: tl.constexpr,
+    HALVES: tl.constexpr,
+    BF16_GRADS: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, CHUNK)
-    param_ptr = _address(entry_ptr, start, ALIGNED) + lanes
-    grad_ptr = _address(entry_ptr + 1, start, ALIGNED) + lanes
-    exp_avg_ptr = _address(entry_ptr + 2, start, ALIGNED) + lanes
-    exp_avg_sq_ptr = _address(entry_ptr + 3, start, ALIGNED) + lanes
+    param_ptr = _address(entry_ptr, start, tl.int16 if HALVES else tl.float32, ALIGNED) + lanes
+    grad_ptr = _address(entry_ptr + 1, start, tl.bfloat16 if BF16_GRADS else tl.float32, ALIGNED) + lanes
+    exp_avg_ptr = _address(entry_ptr + 2, start, tl.float32, ALIGNED) + lanes
+    exp_avg_sq_ptr = _address(entry_ptr + 3, start, tl.float32, ALIGNED) + lanes
     sign, l2, shrink = tl.load(coefficient_ptr), tl.load(coefficient_ptr + 1), tl.load(coefficient_ptr + 2)
     new1, beta2, new2 = tl.load(coefficient_ptr + 3), tl.load(coefficient_ptr + 4), tl.load(coefficient_ptr + 5)
     step_size, correction = tl.load(coefficient_ptr + 6), tl.load(coefficient_ptr + 7)
     eps = tl.load(coefficient_ptr + 8)
 
-    param = tl.load(param_ptr, mask=mask)
-    grad = sign * tl.load(grad_ptr, mask=mask) + tl.where(l2 != 0, l2 * param, 0.0)  # a weight may be -inf
-    exp_avg = tl.load(exp_avg_ptr, mask=mask)
+    if HALVES:
+        low_ptr = _address(entry_ptr + 4, start, tl.int16, ALIGNED) + lanes
+        high = tl.load(param_ptr, mask=mask).to(tl.int32)
+        param = ((high << 16) + tl.load(low_ptr, mask=mask).to(tl.int32)).to(tl.float32, bitcast=True)
+    else:
+        param = tl.load(param_ptr, mask=mask)
+    grad = sign * grad_factor * tl.load(grad_ptr, mask=mask).to(tl.float32)
+    exp_avg, exp_avg_sq = tl.load(exp_avg_ptr, mask=mask), tl.load(exp_avg_sq_ptr, mask=mask)
+    grad += tl.where(l2 != 0, l2 * param, 0.0)  # a weight may be -inf
     exp_avg += new1 * (grad - exp_avg)
-    exp_avg_sq = beta2 * tl.load(exp_avg_sq_ptr, mask=mask) + new2 * grad * grad
+    exp_avg_sq = beta2 * exp_avg_sq + new2 * grad * grad
     param = shrink * param - step_size * exp_avg / (tl.sqrt_rn(exp_avg_sq) * correction + eps)
-    tl.store(param_ptr, param, mask=mask)
+    if HALVES:
+        bits = tl.where(param == param, param.to(tl.int32, bitcast=True), _QUIET_NAN)
+        tl.store(param_ptr, ((bits + 0x8000) >> 16).to(tl.int16), mask=mask)
+        tl.store(low_ptr, bits.to(tl.int16), mask=mask)
+    else:
+        tl.store(param_ptr, param, mask=mask)
     tl.store(exp_avg_ptr, exp_avg, mask=mask)
     tl.store(exp_avg_sq_ptr, exp_avg_sq, mask=mask)
 
@@ -45,17 +63,22 @@ def _update(
 @triton.jit
 def adam_kernel(
     chunks_ptr: tl.tensor,  # [programs, 2]: tensor, and chunk within it
-    table_ptr: tl.tensor,  # [tensors, 6]: four addresses, size, row of coefficients
+    table_ptr: tl.tensor,  # [tensors, 7]: five addresses, size, row of coefficients
     coefficients_ptr: tl.tensor,  # [batches, 9]
+    grad_factor_ptr: tl.tensor,  # [] or None
     CHUNK: tl.constexpr,
     ALIGNED: tl.constexpr,
+    HALVES: tl.constexpr,
+    BF16_GRADS: tl.constexpr,
 ) -> None:
     chunk_ptr = chunks_ptr + 2 * tl.program_id(0)
-    entry_ptr = table_ptr + 6 * tl.load(chunk_ptr)
+    entry_ptr = table_ptr + 7 * tl.load(chunk_ptr)
     start = tl.load(chunk_ptr + 1).to(tl.int64) * CHUNK
-    remaining = tl.load(entry_ptr + 4) - start
-    coefficient_ptr = coefficients_ptr + 9 * tl.load(entry_ptr + 5)
+    remaining = tl.load(entry_ptr + 5) - start
+    coefficient_ptr = coefficients_ptr + 9 * tl.load(entry_ptr + 6)
+    factor = 1.0 if grad_factor_ptr is None else tl.load(grad_factor_ptr)
     if remaining >= CHUNK:  # a mask that depends on a loaded size would rule out wide accesses
-        _update(entry_ptr, coefficient_ptr, start, None, CHUNK, ALIGNED)
+        _update(entry_ptr, coefficient_ptr, factor, start, None, CHUNK, ALIGNED, HALVES, BF16_GRADS)
     else:
-        _update(entry_ptr, coefficient_ptr, start, tl.arange(0, CHUNK) < remaining, CHUNK, ALIGNED)
+        inside = tl.arange(0, CHUNK) < remaining
+        _update(entry_ptr, coefficient_ptr, factor, start, inside, CHUNK, ALIGNED, HALVES, BF16_GRADS)

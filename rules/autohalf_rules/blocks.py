@@ -8,8 +8,10 @@ from .analysis.source import Function, Source
 from .findings import Finding
 
 
-def block_finding(analysis: Analysis, source: Source, call: ast.Call, message: str, refusal: str | None) -> Finding:
-    block = next((node for node in source.enclosing(call) if _is_block(analysis, source, node)), None)
+def block_finding(
+    analysis: Analysis, source: Source, call: ast.Call, message: str, refusal: str | None, *, logits: bool = False
+) -> Finding:
+    block = next((node for node in source.enclosing(call) if is_block(analysis, source, node)), None)
     undo = edits.unenclose(source, block) if isinstance(block, ast.With) and len(block.items) == 1 else None
     leader = source.line_leader(call)
     if analysis.existing_precision:
@@ -18,10 +20,13 @@ def block_finding(analysis: Analysis, source: Source, call: ast.Call, message: s
         refusal = _obstacle(source, call, leader)
     if refusal:
         return Finding(source, call, f"stays as it is: {refusal}", undo=undo, declined=True)
-    return Finding(source, call, message, edit=None if block else edits.Enclose(leader), undo=undo)
+    if isinstance(block, ast.With):
+        outdated = bool(getattr(block.items[0].context_expr, "keywords", None)) != logits
+        return Finding(source, call, message, edit=undo if outdated else None, undo=undo)  # the next pass encloses it
+    return Finding(source, call, message, edit=edits.Enclose(leader, logits))
 
 
-def _is_block(analysis: Analysis, source: Source, node: ast.AST) -> bool:
+def is_block(analysis: Analysis, source: Source, node: ast.AST) -> bool:
     items = node.items if isinstance(node, ast.With) else []
     return any(analysis.project.is_call_to(source, item.context_expr, "autohalf.autocast") for item in items)
 

@@ -10,7 +10,10 @@ from dataclasses import dataclass
 
 import libcst as cst
 
+from .analysis.project import Project
 from .analysis.source import Source
+
+_PRODUCT_OPERATORS = (ast.Mult, ast.Div, ast.MatMult)
 
 
 @dataclass(frozen=True)
@@ -25,12 +28,13 @@ class Enclose:
     """Put a statement in an autocast block, which neighbours share."""
 
     statement: ast.stmt
+    logits: bool = False
 
 
 def apply(source: Source, edits: Iterable[Edit | Enclose]) -> str:
     edits = list(edits)
-    spans = {(e.start, e.end, id(e.transform)): e for e in edits if isinstance(e, Edit)}
-    blocks = _blocks(source, [edit.statement for edit in edits if isinstance(edit, Enclose)])
+    spans = {(e.start, e.end, e.start == e.end and id(e)): e for e in edits if isinstance(e, Edit)}
+    blocks = _blocks(source, [edit for edit in edits if isinstance(edit, Enclose)])
     # Insertions first, then outer spans before inner ones.
     pending = sorted([*blocks, *spans.values()], key=lambda edit: (edit.start, edit.end > edit.start, -edit.end))
     pending.reverse()
@@ -52,6 +56,41 @@ def insert(offset: int, text: str) -> Edit:
 
 def replace(start: int, end: int, text: str) -> Edit:
     return Edit(start, end, lambda _: text)
+
+
+def insert_line(source: Source, offset: int, line: str) -> Edit:
+    is_unended = offset > 0 and source.text[offset - 1] not in "\r\n"
+    return insert(offset, source.newline + line if is_unended else line + source.newline)
+
+
+def remove_line(source: Source, statement: ast.stmt) -> Edit:
+    start, end = source.start_of_line(statement.lineno), source.end_of_line(statement)
+    is_unended = source.text[end - 1] not in "\r\n"
+    return replace(start - len(source.newline) * is_unended, end, "")
+
+
+def wrap_expression(source: Source, node: ast.expr, name: str, more_arguments: str = "") -> Edit:
+    return Edit(*source.span(node), lambda text: f"{source.runtime_alias}.{name}({text}{more_arguments})")
+
+
+def unwrap_expression(source: Source, node: ast.Call) -> Edit:
+    (start, end), (inner_start, inner_end) = source.span(node), source.span(node.args[0])
+    in_brackets = source.text[:start].rstrip().endswith(("(", ",", "[")) and source.text[end:].lstrip()[:1] in "),]"
+    is_atom = isinstance(node.args[0], ast.Name | ast.Attribute | ast.Call | ast.Subscript)
+    user = source.parent[node]
+    binds_alike = isinstance(user, ast.BinOp) and isinstance(getattr(node.args[0], "op", None), _PRODUCT_OPERATORS)
+    form = "{}" if in_brackets or is_atom or binds_alike else "({})"
+    return Edit(start, end, lambda text: form.format(text[inner_start - start : len(text) - (end - inner_end)]))
+
+
+def respell_call(project: Project, source: Source, node: ast.Call, wanted: str) -> Edit | None:
+    """Call `wanted` instead, by the shortest name that the file's imports give it."""
+    imports = project.imports_of(source).items()
+    spellings = [name + wanted[len(full) :] for name, full in imports if f"{wanted}.".startswith(f"{full}.")]
+    if not spellings:
+        return None
+    function = cst.parse_expression(min(spellings, key=len))
+    return rewrite_call(source, node, lambda call: call.with_changes(func=function))
 
 
 def rewrite_call(source: Source, node: ast.Call, change: Callable[[cst.Call], cst.BaseExpression]) -> Edit:
@@ -98,26 +137,28 @@ def keyword(name: str, value: str) -> cst.Arg:
     return cst.Arg(cst.Name(value), keyword=cst.Name(name), equal=tight)
 
 
-def _blocks(source: Source, statements: list[ast.stmt]) -> list[Edit]:
-    chosen = set(statements)
+def _blocks(source: Source, wanted: list[Enclose]) -> list[Edit]:
+    chosen = {edit.statement for edit in wanted}
+    with_logits = chosen - {edit.statement for edit in wanted if not edit.logits}
     runs: list[list[ast.stmt]] = []
     for statement in sorted(chosen, key=lambda statement: statement.lineno):
         if any(ancestor in chosen for ancestor in source.ancestors(statement)):
             continue
         line = source.statements_on_line(statement)
-        if runs and source.next_sibling(runs[-1][-1]) is line[0]:
+        is_alike = bool(runs) and (runs[-1][0] in with_logits) == (statement in with_logits)
+        if is_alike and source.next_sibling(runs[-1][-1]) is line[0]:
             runs[-1] += line
         else:
             runs.append(line)
-    return [_enclose(source, run[0], run[-1]) for run in runs]
+    return [_enclose(source, run[0], run[-1], run[0] in with_logits) for run in runs]
 
 
-def _enclose(source: Source, first: ast.stmt, last: ast.stmt) -> Edit:
+def _enclose(source: Source, first: ast.stmt, last: ast.stmt, logits: bool) -> Edit:
     def change(statements: list[cst.BaseStatement]) -> list[cst.BaseStatement]:
-        item = cst.WithItem(cst.Call(runtime_name(source, "autocast")))
+        item = cst.WithItem(cst.Call(runtime_name(source, "autocast"), [keyword("logits", "True")] if logits else []))
         return [cst.With([item], cst.IndentedBlock(statements, indent=source.indent_step(first)))]
 
-    return _rewrite_statements(source, first, last, change)
+    return rewrite_statements(source, first, last, change)
 
 
 def unenclose(source: Source, block: ast.With) -> Edit:
@@ -130,10 +171,10 @@ def unenclose(source: Source, block: ast.With) -> Edit:
         comment = [cst.EmptyLine(comment=suite.header.comment)] if suite.header.comment else []
         return [first.with_changes(leading_lines=[*comment, *first.leading_lines]), *rest]  # type: ignore[attr-defined]
 
-    return _rewrite_statements(source, block, block, change)
+    return rewrite_statements(source, block, block, change)
 
 
-def _rewrite_statements(
+def rewrite_statements(
     source: Source,
     first: ast.stmt,
     last: ast.stmt,

@@ -1,11 +1,12 @@
 """Runs the rules over a project until nothing is left to change."""
 
+import dataclasses
 import warnings
 from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from . import edits, header
+from . import edits, header, lifting
 from .analysis import Analysis
 from .analysis.project import ImportLinks, Project
 from .analysis.source import Source
@@ -24,23 +25,65 @@ class Rewrite:
 
 
 def rewrite(analysis: Analysis, options: Options) -> Rewrite:
+    given = analysis.project.sources
+    flat = _lowered(analysis)
+    settled, notes = _settled(flat, options)
+    final = _lifted(settled, options)
+    texts = {path: text for path, text in final.items() if text != given[path].text}
+    return Rewrite(texts, [_on_given_line(note, flat.project.sources[note.path], given[note.path]) for note in notes])
+
+
+def _settled(analysis: Analysis, options: Options) -> tuple[Analysis, list[Note]]:
     """The last pass changes nothing, which shows that converting again would not either."""
-    project = analysis.project
-    original = {path: source.text for path, source in project.sources.items()}
+    before = analysis.project.sources
     changed, notes = _one_pass(analysis, options)
-    texts = dict(original)
     for _ in range(MAX_PASSES):
         if not changed:
-            return Rewrite({path: text for path, text in texts.items() if text != original[path]}, notes)
-        for path, text in changed.items():
-            check_compiles(path, text)
-        texts |= changed
-        unchanged = {path: source for path, source in analysis.project.sources.items() if path not in changed}
-        analysis = analyse(changed, project.entry.path, project.links, unchanged)
+            return analysis, notes
+        analysis = _with_texts(analysis, changed)
         for path in changed:
-            check_same_program(project.sources[path], analysis.project.sources[path])
+            check_same_program(before[path], analysis.project.sources[path])
         changed, _ = _one_pass(analysis, options)
     raise RewriteError(f"converting {', '.join(changed)} does not settle")
+
+
+def _with_texts(analysis: Analysis, changed: dict[str, str]) -> Analysis:
+    for path, text in changed.items():
+        check_compiles(path, text)
+    project = analysis.project
+    return analyse(changed, project.entry.path, project.links, project.sources) if changed else analysis
+
+
+def _lowered(analysis: Analysis) -> Analysis:
+    planned = {source: list(lifting.lowerings(source)) for source in analysis.project.sources.values()}
+    return _with_texts(
+        analysis, {source.path: edits.apply(source, found) for source, found in planned.items() if found}
+    )
+
+
+def _lifted(analysis: Analysis, options: Options) -> dict[str, str]:
+    planned = defaultdict(list)
+    for rule in (rule for rule in RULES.values() if rule.comes_last):
+        for finding in rule.find(analysis, options):
+            uses_runtime = header.runtime_uses(analysis, finding.source)
+            if finding.edit and uses_runtime and not _why_off(rule, finding, options):
+                planned[finding.source].append(finding.edit)
+    lifted = {source.path: edits.apply(source, found) for source, found in planned.items()}
+    again = _lowered(_with_texts(analysis, lifted)).project.sources if lifted else {}
+    for source in planned:
+        check_same_program(source, again[source.path])
+    return {path: source.text for path, source in analysis.project.sources.items()} | lifted
+
+
+def _on_given_line(note: Note, flat: Source, given: Source) -> Note:
+    if flat is given:
+        return note
+    # Lowering only removes lines, and changes indentation.
+    remaining = iter(enumerate(given.lines, 1))
+    for line in flat.lines[: note.line]:
+        number = next((number for number, text in remaining if text.strip() == line.strip()), note.line)
+        note = dataclasses.replace(note, line=number)
+    return note
 
 
 def analyse(
@@ -61,7 +104,7 @@ def _one_pass(analysis: Analysis, options: Options) -> tuple[dict[str, str], lis
         for finding in rule.find(analysis, options):
             source, off = finding.source, _why_off(rule, finding, options)
             applied = not off and not finding.declined
-            if applied and finding.edit:
+            if applied and finding.edit and not rule.comes_last:
                 planned[source].append(finding.edit)
                 needs_runtime |= set() if rule.name == "non-blocking" else {source}
             elif not applied and finding.undo:

@@ -20,6 +20,12 @@ class Options:
     may_be_fp16: bool = False
     tf32: bool = False
     graphs: bool = False
+    whole_step: bool = False
+    compile: str = "off"
+    overlap: bool = False
+    stores_weights: bool = False
+    channels_last: bool = False
+    cudnn_benchmark: bool = False
     black_list: tuple[str, ...] = ()
     white_list: tuple[str, ...] = ()
 
@@ -51,6 +57,7 @@ class Rule:
     explanation: str  # its first line is the summary
     find: Callable[["Analysis", Options], Iterator[Finding]]
     is_needed: Callable[[Options], bool] = lambda options: True
+    comes_last: bool = False  # its edits are made once, after all others have settled
 
     @property
     def summary(self) -> str:

@@ -7,6 +7,7 @@ from typing import Any
 from .analysis.source import Source
 
 _ADDED_KEYWORDS = ("non_blocking", "set_to_none")
+_WRAPPERS = ("fuse", "loader", "queries", "overlapped")
 
 
 class RewriteError(Exception):
@@ -33,14 +34,19 @@ class _Comparison:
         self.alias = alias
 
     def same(self, left: Any, right: Any) -> bool:
-        if type(left) is ast.Name:  # by far the commonest node
-            return type(right) is ast.Name and left.id == right.id
+        if type(left) is ast.Name and type(right) is ast.Name:  # by far the commonest node
+            return left.id == right.id
+        left, right = self._unwrapped(left), self._unwrapped(right)
         if type(left) is list and type(right) is list:
             left, right = self._own_items(left), self._own_items(right)
             return len(left) == len(right) and all(map(self.same, left, right))
         if type(left) is ast.Call and type(right) is ast.Call:
             left, right = self._plain_call(left), self._plain_call(right)
-            if {self._ours(left), self._ours(right)} & {"grad", "backward_all"}:  # torch's may go by any name
+            if {self._ours(left), self._ours(right)} & {
+                "grad",
+                "backward_all",
+                "clip_grad_norm_",
+            }:  # torch's may go by any name
                 return self.same([*left.args, *left.keywords], [*right.args, *right.keywords])
         if not isinstance(left, ast.AST) or type(left) is not type(right):
             return bool(left == right)
@@ -52,6 +58,9 @@ class _Comparison:
                 return name
         return None
 
+    def _unwrapped(self, node: Any) -> Any:
+        return node.args[0] if type(node) is ast.Call and self._ours(node) in _WRAPPERS and node.args else node
+
     def _own_items(self, items: list[Any]) -> list[Any]:
         """The user's statements, decorators or arguments."""
         kept = []
@@ -60,6 +69,8 @@ class _Comparison:
                 case ast.With([ast.withitem(context)]) if self._ours(context) == "autocast":
                     kept += self._own_items(item.body)
                 case ast.Expr(value) if self._ours(value) == "configure":
+                    pass
+                case ast.Assign(_, value) if self._ours(value) == "settled":
                     pass
                 case ast.Import([ast.alias("autohalf")]):
                     pass
@@ -73,8 +84,8 @@ class _Comparison:
 
     def _plain_call(self, call: Any) -> Any:
         name = self._ours(call)
-        if name in ("fuse", "loader") and call.args:
-            return call.args[0]
+        if name == "later" and call.args:
+            return ast.Call(ast.Attribute(call.args[0], "item", ast.Load()), [], [])
         if name in ("backward", "zero_grad") and call.args:
             call = ast.Call(ast.Attribute(call.args[0], name, ast.Load()), call.args[1:], call.keywords)
         return ast.Call(call.func, [], call.keywords) if getattr(call.func, "attr", "") == "zero_grad" else call

@@ -62,7 +62,7 @@ def test_without_flags_an_earlier_recipe_is_kept(capsys):
         (["--black-list", "relu_"], "in place"),
         (["--black-list", "exp", "--white-list", "exp"], "both"),
         (["--ignore", "loss-scale"], "Nearest: loss-scaling"),
-        (["--level", "O3"], "not available"),
+        (["--level", "O4"], "level must be one of"),
         (["--workers", "-1"], "workers must be"),
     ],
 )

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam
+from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam, join, split
 from autohalf_kernels.adam import CHUNK, adam_reference
 
 pytest.importorskip("triton")
@@ -63,3 +63,35 @@ def test_many_large_tensors_take_one_launch():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         check(kernel.step, [([1_000_003] * 40, 0.1, True, False), ([77] * 300, 0.0, True, False)])
     assert sum(event.count for event in profile.key_averages() if "adam_kernel" in event.key) == 3
+
+
+@given(st.lists(st.integers(-(2**31), 2**31 - 1), min_size=1, max_size=50))
+def test_halves_lose_nothing(bits):
+    full = torch.tensor([*bits, 0x7FFFFFFF, 0x7F7FFFFF, 0x3F808000, -1], dtype=torch.int32).view(torch.float32)
+    high, low = split(full)
+    torch.testing.assert_close(join(high, low), full, rtol=0, atol=0, equal_nan=True)
+    assert torch.equal(high.isnan(), full.isnan())
+    ordinary = full.abs() < 1e38
+    assert ((high.float() - full).abs() <= (full.bfloat16().float() - full).abs())[ordinary].all()
+
+
+@pytest.mark.parametrize("use_kernel", [True, False])
+@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32])
+def test_halves_take_the_same_clipped_steps_as_fp32(use_kernel, grad_dtype):
+    """The steps are a thousandth of what bf16 can tell apart."""
+    torch.manual_seed(0)
+    weights = [1 + torch.rand(size, device=DEVICE) for size in (7, CHUNK + 5)]
+    grads, factor = [torch.randn_like(w).to(grad_dtype) for w in weights], torch.tensor(0.3, device=DEVICE)
+    twins = [weight.double() for weight in weights]
+    twin = torch.optim.AdamW(twins, lr=1e-5, eps=0.1, weight_decay=0.1)
+    highs, lows = map(list, zip(*map(split, weights), strict=True))
+    moments = [[torch.zeros_like(weight) for weight in weights] for _ in range(2)]
+    for step in range(1, 6):
+        batch = AdamBatch(AdamSettings(step, 1e-5, 0.9, 0.999, 0.1, 0.1, True), highs, grads, *moments, lows)
+        MultiTensorAdam().step([batch], factor) if use_kernel else adam_reference(batch, factor)
+        for wide, grad in zip(twins, grads, strict=True):
+            wide.grad = 0.3 * grad.double()
+        twin.step()
+    for high, low, wide, start in zip(highs, lows, twins, weights, strict=True):
+        assert (wide - start).abs().mean() > 1e-5
+        torch.testing.assert_close(join(high, low).double(), wide, rtol=0, atol=1e-6)

@@ -10,6 +10,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autohalf.recipe import LEVELS
 from autohalf_rules import RULES
 from helpers import convert
 
@@ -21,6 +22,8 @@ FORWARDS = [
     ["loss = \\", "    net(x).square().mean()"],
     ["first = net(x)", "", "# between", "second = net(x + len('''a", "\0  b'''))", "loss = (first * second).mean()"],
     ["loss = helper(net, x)"],
+    ["out = net((x + 1).to(device))", "loss = T.nn.functional.cross_entropy(out, out.argmax(1))", "loss *= 2"],
+    ["h = net(x)", "w = (h * 2 @ h.T).softmax(", "    -1)", "loss = (w @ h).square().mean()"],
     ["parts = []", "for row in x.chunk(2):", "    parts.append(net(row).square().mean())", "loss = sum(parts)"],
     [
         "out = net(x)",
@@ -34,19 +37,30 @@ BACKWARDS = [
     ["T.autograd.backward(loss)"],
     ["loss.backward(", "    retain_graph=True,", ")"],
 ]
+ENDINGS = [
+    ["opt.step(); print(loss.item())"],
+    ["T.nn.utils.clip_grad_norm_(net.parameters(), 1)", "opt.step()", "total += loss.item()", "if step: print(total)"],
+]
 OPTIMIZERS = ["T.optim.Adam(net.parameters(), 0.1)", "T.optim.SGD(net.parameters(),\n\0    lr=0.1)"]
 RECIPES = st.fixed_dictionaries(
-    {"level": st.sampled_from(["O0", "O1", "O2"]), "dtype": st.sampled_from(["bf16", "fp16"]), "graphs": st.booleans()}
+    {
+        "level": st.sampled_from(LEVELS),
+        "dtype": st.sampled_from(["bf16", "fp16"]),
+        "graphs": st.booleans(),
+        "whole_step": st.booleans(),
+        "overlap": st.booleans(),
+    }
 )
 
 
 @st.composite
 def scripts(draw):
     """A line that starts with NUL belongs to a string or a bracket, and is not indented with its block."""
-    body = [*draw(st.sampled_from(FORWARDS)), *draw(st.sampled_from(BACKWARDS)), "opt.step(); print(loss.item())"]
+    body = [*draw(st.sampled_from(FORWARDS)), *draw(st.sampled_from(BACKWARDS)), *draw(st.sampled_from(ENDINGS))]
     body.insert(0, draw(st.sampled_from(["opt.zero_grad()", "net.zero_grad(set_to_none=False)"])))
     lines = [
-        "net = T.nn.Linear(3, 2)",
+        "net, device = T.nn.Linear(3, 2), T.device('cpu')",
+        "total = 0",
         *f"opt = {draw(st.sampled_from(OPTIMIZERS))}".split("\n"),
         "for step, x in enumerate(T.utils.data.DataLoader(T.randn(12, 3), 4, shuffle=True)):",
         *(line if line.startswith("\0") or not line else f"    {line}" for line in body),

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from autohalf.runtime import activity, gradients, overflow, policy, settings
+from autohalf.runtime import activity, attention_kernel, gradients, overflow, policy, settings, whole_step
 
 
 @pytest.fixture(autouse=True)
@@ -12,9 +12,16 @@ def fresh_runtime():
     yield
     settings.recipe = None
     os.environ.pop("AUTOHALF_RECIPE", None)
-    for store in (activity.notes, activity.events, gradients._scales, overflow.models):
+    for store in (
+        activity.notes,
+        activity.events,
+        gradients._scales,
+        overflow.models,
+        whole_step._changes,
+        attention_kernel.causal_masks.verdicts,
+    ):
         store.clear()
     overflow.search(False)
-    overflow.compiled_in_fp16 = False
+    overflow.fp16_has_run = False
     policy.policy_for.cache_clear()
     policy.lists_for.cache_clear()

@@ -62,7 +62,7 @@ def test_dropout_draws_the_same_masks():
 
 
 def test_each_shape_gets_its_own_graphs():
-    assert compare(steps=30, rows=lambda step: (8, 5, 12)[step % 3])[0] == 24
+    assert compare(steps=30, rows=lambda step: (8, 5, 12)[step % 3])[0] == 25
     assert autohalf.report()["events"]["CUDA graphs captured"] == 3
 
 

@@ -23,6 +23,7 @@ from .clock import Mark, mean_step
 FEWEST_COMPARED, MOST_COMPARED, COMPARING_S = 8, 20, 4.0
 FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S, SHORTEST_TIMING_S = 6, 40, 400, 3.0, 0.5
 WARM_UP_STEPS = 3
+QUIET_STEPS, LONGEST_SETTLING_S = 8, 15.0  # varying shapes go on being captured long after the compared steps
 SAMPLED_PER_GRADIENT = 32
 _FRAMEWORK_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
@@ -53,6 +54,8 @@ class Watcher:
         self.leader: tuple | None = None
         self.open_steps, self.in_backward = 0, False
         self.waited_s, self.unusual, self.captures = 0.0, False, 0
+        self.started_s: float | None = None
+        self.postponed = 0
         self.disturbed: set[int] = set()
         loading.held_back = True
         self.first_forward_hook = nn.modules.module.register_module_forward_pre_hook(self.on_forward)
@@ -105,11 +108,14 @@ class Watcher:
 
     def on_optimizer(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.has_optimizers = True
+        self.found.has_adam |= type(args[0]) in (torch.optim.Adam, torch.optim.AdamW)
         original(*args, **kwargs)
 
     @_outside_compiler
     def on_forward(self, module: nn.Module, args: tuple) -> None:
         """Active during the first step only."""
+        self.started_s = self.started_s or time.perf_counter()
+        self.found.has_convolutions |= isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d)
         weights = [w for w in module.parameters(recurse=False) if w.is_floating_point() and w.requires_grad]
         if torch.is_grad_enabled() and self.found.batch_size is None and next(module.parameters(), None) is not None:
             self.found.batch_size = next((len(arg) for arg in args if isinstance(arg, Tensor) and arg.dim()), None)
@@ -172,7 +178,10 @@ class Watcher:
             self.first_forward_hook.remove()
             self.found.gradient_sample = _sample_gradients(params)
             self.found.passes_per_step = len(self.losses[0].get(0, [None]))
-        captures, self.captures = self.captures, activity.events["CUDA graphs captured"]
+        captures, self.captures = (
+            self.captures,
+            activity.events["CUDA graphs captured"] + activity.events["graphs compiled"],
+        )
         self.marks.append(Mark.now(self.waited_s, self.unusual or captures != self.captures))
         self.waited_s, self.unusual = 0.0, False
         if self.compared is None and _enough(self.marks, FEWEST_COMPARED, MOST_COMPARED, COMPARING_S):
@@ -181,6 +190,8 @@ class Watcher:
             self.losses.append({})
             return
         loading.held_back = False
+        if captures != self.captures:
+            self.postpone_timing()
         window = self.marks[self.first_timed :]
         if self.timed is None and _enough(window[1:], FEWEST_TIMED, USUAL_TIMED, TIMING_S):
             self.timed = len(window) - 1
@@ -191,9 +202,15 @@ class Watcher:
             self.found.pruned = True
             self.stop()
 
+    def postpone_timing(self) -> None:
+        timed = len(self.marks) - 1 - self.first_timed
+        settling_s = self.marks[-1].host_s - self.marks[(self.compared or 1) - 1].host_s
+        if 0 < timed <= QUIET_STEPS and settling_s < LONGEST_SETTLING_S:
+            self.postponed += timed
+
     @property
     def first_timed(self) -> int:
-        return (self.compared or MOST_COMPARED) + self.plan.settling_steps - 1
+        return (self.compared or MOST_COMPARED) + self.plan.settling_steps + self.postponed - 1
 
     def stop(self) -> NoReturn:
         self.finish()
@@ -213,6 +230,8 @@ class Watcher:
             if len(window) > WARM_UP_STEPS:
                 found.timed_steps = len(window) - 1
                 found.step_ms, found.data_share = mean_step(window)
+                elapsed_s = self.marks[-1].host_s - (self.started_s or self.marks[0].host_s)
+                found.startup_s = max(0.0, elapsed_s - len(self.marks) * found.step_ms / 1000)
             self._describe_device()
         except RuntimeError as error:  # the GPU is unusable after some crashes
             found.error = found.error or str(error)

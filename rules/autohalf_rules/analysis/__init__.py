@@ -5,10 +5,12 @@ import functools
 
 from .backward_sites import BackwardSite, find_backward_sites
 from .existing_precision import find_existing_precision
+from .hazards import Hazard, second_derivatives
 from .model_calls import Grade, ModelCalls
 from .project import Project
 from .slicing import Call, forward_calls
 from .source import Source
+from .training_loops import training_loops
 
 
 class Analysis:
@@ -21,6 +23,14 @@ class Analysis:
     @functools.cached_property
     def training_calls(self) -> dict[BackwardSite, list[Call]]:
         return {site: forward_calls(self.project, self.models, site) for site in self.backward_sites}
+
+    @functools.cached_property
+    def training_loops(self) -> dict[ast.AST, Source]:
+        return training_loops(self)
+
+    @functools.cached_property
+    def second_derivatives(self) -> Hazard | None:
+        return second_derivatives(self.project)
 
     @functools.cached_property
     def other_model_calls(self) -> list[tuple[Source, ast.Call, bool]]:

@@ -76,6 +76,7 @@ class ModelCalls:
 
     def reached_from(self, calls: list[tuple[Source, ast.Call]]) -> set[ast.AST]:
         reached: set[ast.AST] = set()
+        calls = list(calls)
         while calls:
             for function in self.functions_run_by(*calls.pop()):
                 if function.node not in reached:

@@ -112,6 +112,10 @@ class Project:
             scope = source.scope_of(scope)
         return self._variables[scope].get(name.id, [])
 
+    def is_local(self, scope: ast.AST, name: str) -> bool:
+        """Not declared global or nonlocal."""
+        return (scope, name) not in self._declared_outside
+
     def imports_of(self, source: Source) -> dict[str, str]:
         """The file's top-level imports: full name by local name."""
         found = self._variables[source.tree].items()

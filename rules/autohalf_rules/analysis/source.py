@@ -111,6 +111,21 @@ class Source:
         siblings, index = self._place(statement)
         return siblings[index + 1] if index + 1 < len(siblings) else None
 
+    def earlier_siblings(self, statement: ast.stmt) -> list[ast.stmt]:
+        siblings, index = self._place(statement)
+        return siblings[:index]
+
+    def later_siblings(self, statement: ast.stmt) -> list[ast.stmt]:
+        siblings, index = self._place(statement)
+        return siblings[index + 1 :]
+
+    @functools.cached_property
+    def names(self) -> dict[str, list[ast.Name]]:
+        found = defaultdict(list)
+        for name in self.all(ast.Name):
+            found[name.id].append(name)
+        return found
+
     def statements_on_line(self, first: ast.stmt) -> list[ast.stmt]:
         """`first` and the statements that follow it after semicolons."""
         line = [first]

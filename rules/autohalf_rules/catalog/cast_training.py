@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from ..analysis import Analysis
 from ..blocks import block_finding
 from ..findings import Finding, Options, Rule
+from .fused_loss import lines_with_logits
 from .loss_scaling import is_unscaled
 
 
@@ -25,13 +26,20 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         if options.may_be_fp16 and is_unscaled(site, options)
         for _, call in calls
     }
+    with_logits = lines_with_logits(analysis, options)
     for site, calls in analysis.training_calls.items():
         for source, call in calls:
-            yield block_finding(analysis, source, call, message, refusals.get(call))
+            logits = source.line_leader(call) in with_logits
+            yield block_finding(analysis, source, call, message, refusals.get(call), logits=logits)
         if not calls:
             yield Finding(
                 site.source, site.call, "stays in fp32: no call of a module leads to this loss", declined=True
             )
 
 
-RULE = Rule("cast-training", __doc__, find, is_needed=lambda options: bool(options.precision) or options.graphs)
+RULE = Rule(
+    "cast-training",
+    __doc__,
+    find,
+    is_needed=lambda options: bool(options.precision) or options.graphs or options.compile != "off",
+)

@@ -10,8 +10,6 @@ need no change. The scale is dynamic unless --loss-scale fixes it. In bf16 these
 import ast
 from collections.abc import Iterator
 
-import libcst as cst
-
 from .. import edits
 from ..analysis import Analysis
 from ..analysis.backward_sites import TORCH_NAMES, BackwardSite
@@ -48,13 +46,7 @@ def _edit(site: BackwardSite) -> edits.Edit:
 def _undo(analysis: Analysis, site: BackwardSite) -> edits.Edit | None:
     if site.kind == "backward":
         return edits.rewrite_call(site.source, site.call, lambda call: edits.function_to_method(call, "backward"))
-    wanted = TORCH_NAMES[site.kind]
-    imports = analysis.project.imports_of(site.source).items()
-    spellings = [name + wanted[len(full) :] for name, full in imports if f"{wanted}.".startswith(f"{full}.")]
-    if not spellings:
-        return None
-    function = cst.parse_expression(min(spellings, key=len))
-    return edits.rewrite_call(site.source, site.call, lambda call: call.with_changes(func=function))
+    return edits.respell_call(analysis.project, site.source, site.call, TORCH_NAMES[site.kind])
 
 
 RULE = Rule("loss-scaling", __doc__, find, is_needed=lambda options: bool(options.precision))

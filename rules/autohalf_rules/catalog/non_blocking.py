@@ -23,7 +23,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     if analysis.existing_precision and analysis.existing_precision.is_framework:
         return
     for source, call in (*project.calls_by_name.get("to", []), *project.calls_by_name.get("cuda", [])):
-        if not isinstance(call.func, ast.Attribute) or not _is_copy_to_device(project, source, call):
+        if not isinstance(call.func, ast.Attribute) or not is_copy_to_device(project, source, call):
             continue
         batch = _variable(call.func.value)
         loaders = _loaders_behind(project, source, batch, hops=3) if batch else []
@@ -42,8 +42,8 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             yield Finding(source, call, "the copy to the device does not wait", edit)
 
 
-def _is_copy_to_device(project: Project, source: Source, call: ast.Call) -> bool:
-    if any(given.arg not in ("device", "dtype") for given in call.keywords) or len(call.args) > 1:
+def is_copy_to_device(project: Project, source: Source, call: ast.Call, also: tuple[str, ...] = ()) -> bool:
+    if any(given.arg not in ("device", "dtype", *also) for given in call.keywords) or len(call.args) > 1:
         return False
     if last_name(call.func) == "cuda":
         return True

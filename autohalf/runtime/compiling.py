@@ -1,0 +1,104 @@
+"""torch.compile over a model's repeated blocks, a whole model or a whole step. Nothing is left on the modules."""
+
+import collections
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import activity, torch_private, weight_use
+from . import op_tables as ops
+from .storage import StoredParameter
+from .thread_state import thread
+from .weight_copies import WeightCopies
+
+MOST_KINDS_OF_BLOCK = 16
+_NARROWING = ops.LAYERS | ops.PRODUCTS | ops.ATTENTION | ops.LOOKUPS | {"pad", "contiguous", "float", "size"}
+
+
+class NotCompiled(Exception):
+    """The caller goes on eagerly."""
+
+
+class Compiled:
+    """One compiled copy of a function, with its own share of torch.compile's limit on recompiling."""
+
+    count = 0
+
+    def __init__(self, function: Callable[..., Any], name: str) -> None:
+        Compiled.count += 1
+        self.name, self.failed = name, False
+        self._narrowed: set[int] = set()
+        # torch.compile keeps what it learns about shapes under the name of the code.
+        code = function.__code__.replace(co_name=f"{function.__name__}_{Compiled.count}")
+        copy = types.FunctionType(code, function.__globals__)
+        self._function = torch.compile(copy, backend=self._backend, fullgraph=True)
+
+    def call(self, parts: list[nn.Module], copies: WeightCopies | None, *args: Any) -> Any:
+        """Weights that are only used in 16 bits enter as 16-bit tensors, the same at O2 and O3."""
+        if self.failed:
+            raise NotCompiled
+        if any(map(torch_private.has_hooks, parts)):
+            activity.note(f"{self.name} is not compiled while it has hooks")
+            raise NotCompiled
+        weights = [w for part in parts for w in torch_private.parameter_table(part).values() if w is not None]
+        known = weight_use.only_in_16_bits
+        narrowed = {id(w): copies.of(w) for w in weights if copies and (known.get(id(w)) or type(w) is StoredParameter)}
+        self._narrowed = set(map(id, narrowed.values()))
+        before = thread.blocks, thread.mode, thread.substituted
+        thread.mode, thread.substituted = None, True
+        try:
+            with weight_use.substituted(parts, narrowed):
+                return self._function(*args)
+        except Exception as error:
+            if isinstance(error, torch.OutOfMemoryError) or not torch_private.is_compiler_error(error):
+                raise
+            self.failed = True
+            reason = str(getattr(error, "inner_exception", error)).strip().splitlines()[:1]
+            activity.note(f"{self.name} is not compiled: {''.join(reason)[:200]}")
+            raise NotCompiled from error
+        finally:
+            thread.blocks, thread.mode, thread.substituted = before
+
+    def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
+        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
+            if isinstance(value, Tensor) and id(value) in self._narrowed:
+                uses = {getattr(user.target, "__name__", user.target) for user in node.users}
+                if unforeseen := uses - _NARROWING:
+                    raise RuntimeError(f"it now uses a weight in fp32, in {', '.join(sorted(map(str, unforeseen)))}")
+        activity.events["graphs compiled"] += 1
+        return torch_private.inductor(graph, inputs)
+
+
+_units: weakref.WeakKeyDictionary[nn.Module, dict[int, Compiled]] = weakref.WeakKeyDictionary()
+
+
+def units_of(model: nn.Module, how: str, entry: Callable[..., Any]) -> dict[int, Compiled]:
+    """By id, the modules of `model` to compile, each with its compiled `entry`."""
+    if model not in _units:
+        blocks = [] if how == "whole" else _repeated_blocks(model)
+        if how == "blocks" and not blocks:
+            activity.note(f"{type(model).__name__} has no repeated blocks, and is compiled as a whole")
+        kinds: dict[tuple, list[nn.Module]] = {}
+        for block in blocks or [model]:
+            kinds.setdefault((type(block), *(weight.shape for weight in block.parameters())), []).append(block)
+        _units[model] = {}
+        for alike in sorted(kinds.values(), key=len, reverse=True)[:MOST_KINDS_OF_BLOCK]:
+            _units[model] |= dict.fromkeys(map(id, alike), Compiled(entry, type(alike[0]).__name__))
+    return _units[model]
+
+
+def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules with layers of their own that stand in a list beside others of their class."""
+    children = list(module.children())
+    counts = collections.Counter(map(type, children)) if isinstance(module, nn.ModuleList | nn.Sequential) else {}
+    found = []
+    for child in children:
+        is_block = next(child.children(), None) is not None and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        found += [child] if is_block and counts.get(type(child), 0) > 1 else _repeated_blocks(child)
+    return found

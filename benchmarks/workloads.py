@@ -1,0 +1,128 @@
+"""The scripts that are compared, and the two recipes that a person would apply to each by hand.
+
+Documented: bf16 autocast and a fused optimizer. Expert: also built-in attention and LayerNorm, channels_last, and
+torch.compile(mode="reduce-overhead") over model and loss. Both get the script's best arguments.
+"""
+
+import re
+import shutil
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+AUTOCAST = 'torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16)'
+
+Edit = tuple[str, str, str]  # file, regular expression, replacement
+
+
+@dataclass(frozen=True)
+class Workload:
+    script: str
+    forward: tuple[str, str]  # how the first and the last line of forward pass and loss begin
+    inputs: str
+    arguments: tuple[str, ...] = ()
+    best_arguments: tuple[str, ...] = ()
+    documented_edits: tuple[Edit, ...] = ()
+    expert_edits: tuple[Edit, ...] = ()
+    warm_up: int = 15
+    timed: int = 60
+
+
+BERT_BUILT_INS = (
+    (
+        "bert_model.py",
+        r"mean = x\.mean.*?self\.beta\n",
+        "return F.layer_norm(x, x.shape[-1:], self.gamma, self.beta, self.eps)\n",
+    ),
+    (
+        "bert_model.py",
+        r"scores = torch\.matmul.*?probs, value\)",
+        "context = F.scaled_dot_product_attention(query, key, value, mask, self.dropout.p * self.training)",
+    ),
+)
+GPT_BUILT_INS = (
+    (
+        "gpt2_model.py",
+        r"att = q @.*?\(att @ v\)",
+        "y = F.scaled_dot_product_attention(q, k, v, None, self.attn_dropout.p * self.training, is_causal=True)",
+    ),
+)
+PINNED = (
+    ("resnet.py", r"num_workers=args\.workers", "num_workers=args.workers, pin_memory=True"),
+    ("resnet.py", r"(images|labels)\.to\(device\)", r"\1.to(device, non_blocking=True)"),
+    ("resnet.py", r"    random\.seed\(", "    torch.backends.cudnn.benchmark = True\n    random.seed("),
+)
+CHANNELS_LAST = (
+    ("resnet.py", r"classes\)\.to\(device\)", "classes).to(device, memory_format=torch.channels_last)"),
+    ("resnet.py", r"model\(images\)", "model(images.contiguous(memory_format=torch.channels_last))"),
+)
+PAIR = "input_ids, segment_ids, input_mask, labels"
+GPT_FORWARD = "logits = model(x)", "loss = F.cross"
+
+WORKLOADS = {
+    "bert_mrpc": Workload("bert_mrpc.py", ("logits = model(", "loss = F.cross"), PAIR, expert_edits=BERT_BUILT_INS),
+    "gpt2": Workload("gpt2.py", GPT_FORWARD, "x, y", expert_edits=GPT_BUILT_INS, timed=40),
+    "bert_squad": Workload(
+        "bert_squad.py",
+        ("loss = model(", "loss = loss /"),
+        "batch",
+        best_arguments=("--gradient_accumulation_steps", "1"),
+        expert_edits=BERT_BUILT_INS,
+        warm_up=10,
+        timed=10,
+    ),
+    # Its batches have some fifty lengths, and each is planned or captured when it is first seen.
+    "translation": Workload(
+        "translation.py", ("logits = model(", "loss = criterion"), "source, target", warm_up=200, timed=40
+    ),
+    "resnet": Workload(
+        "resnet.py",
+        ("loss = F.cross", "loss = F.cross"),
+        "images, labels",
+        best_arguments=("--workers", "12"),
+        documented_edits=PINNED,
+        expert_edits=CHANNELS_LAST,
+        warm_up=50,
+        timed=96,
+    ),
+    "hf_bert": Workload("hf_bert.py", ("loss = model(", "loss = model("), PAIR),
+    "wide_gpt": Workload(
+        "gpt2.py",
+        GPT_FORWARD,
+        "x, y",
+        ("--layers", "6", "--width", "2048", "--context", "128"),
+        expert_edits=GPT_BUILT_INS,
+    ),
+}
+
+
+def copy_scripts(folder: Path) -> Path:
+    for origin in (HERE.parent / "samples", HERE / "scripts"):
+        shutil.copytree(origin, folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*", "__pycache__"))
+    return folder
+
+
+def apply_by_hand(workload: Workload, folder: Path, *, expert: bool) -> None:
+    fused = workload.script, r"(optimizer = torch\.optim\.[^\n]*)\)\n", r"\1, fused=True)\n"
+    for name, pattern, replacement in (fused, *workload.documented_edits, *(workload.expert_edits if expert else ())):
+        text, count = re.subn(pattern, replacement, (folder / name).read_text(), flags=re.DOTALL)
+        if not count:
+            raise LookupError(f"{name} no longer has {pattern}")
+        (folder / name).write_text(text)
+
+    lines = (folder / workload.script).read_text().splitlines(keepends=True)
+    first, last = (
+        max(number for number, line in enumerate(lines) if line.lstrip().startswith(start))
+        for start in workload.forward
+    )
+    indent = lines[first].removesuffix(lines[first].lstrip())
+    block = f"with {AUTOCAST}:\n" + textwrap.indent(textwrap.dedent("".join(lines[first : last + 1])), "    ")
+    lines[first : last + 1] = [textwrap.indent(block, indent)]
+    if expert:
+        lines[first] = f"{indent}loss = compute_loss({workload.inputs})\n"
+        body = textwrap.indent(f"{block}return loss\n", "    ")
+        function = f'@torch.compile(mode="reduce-overhead")\ndef compute_loss({workload.inputs}):\n{body}'
+        place = next(number for number, line in enumerate(lines) if line.lstrip().startswith("optimizer = "))
+        lines.insert(place, textwrap.indent(function, lines[place].removesuffix(lines[place].lstrip())))
+    (folder / workload.script).write_text("".join(lines))

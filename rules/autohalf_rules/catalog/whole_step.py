@@ -1,0 +1,115 @@
+"""With --whole-step, puts the loss into the models' CUDA graphs and compiled code.
+
+    @autohalf.whole_step
+    def compute_loss(model, x, y):
+        ...
+        return loss
+    loss = compute_loss(model, x, y)
+
+The function holds the plain assignments from the first model call to the loss. The rest of the loop stays Python, so
+schedulers, clipping, accumulation and logging act as before.
+"""
+
+import ast
+import itertools
+from collections.abc import Iterator
+
+from .. import lifting
+from ..analysis import Analysis, trees
+from ..analysis.backward_sites import BackwardSite
+from ..analysis.readers import readers
+from ..analysis.source import Source, last_name
+from ..blocks import is_block
+from ..findings import Finding, Options, Rule
+
+_UNLIFTABLE = (ast.Yield, ast.YieldFrom, ast.Await, ast.NamedExpr, ast.Lambda, ast.comprehension, ast.IfExp, ast.BoolOp)
+# A replay would skip them, or they look at the caller's frame.
+_HOST_CALLS = ("item", "tolist", "numpy", "cpu", "next", "print", "time", "super", "locals", "vars", "eval", "backward")
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    taken: set[ast.stmt] = set()
+    names: set[str] = set()
+    for site, calls in analysis.training_calls.items() if options.whole_step else ():
+        source, statements = site.source, _statements(analysis, site, calls)
+        if analysis.existing_precision or not statements or not taken.isdisjoint(statements):
+            reason = "the loss does not follow the model calls in plain assignments"
+            yield Finding(source, site.call, f"the loss stays outside the models' graphs: {reason}", declined=True)
+            continue
+        taken.update(statements)
+        numbered = (f"compute_loss_{count}" for count in itertools.count(2))
+        name = next(n for n in itertools.chain(["compute_loss"], numbered) if n not in source.text and n not in names)
+        names.add(name)
+        inputs, outputs = _inputs(analysis, source, statements), _outputs(analysis, source, statements)
+        edit = lifting.lift(source, statements, name, inputs, outputs)
+        yield Finding(source, site.call, "the forward pass and the loss run as one", edit)
+
+
+def _statements(analysis: Analysis, site: BackwardSite, calls: list[tuple[Source, ast.Call]]) -> list[ast.stmt]:
+    source, backward = site.source, site.source.statement_of(site.call)
+    earlier = source.earlier_siblings(backward)
+    feeding = {ancestor for owner, call in calls if owner is source for ancestor in source.ancestors(call)}
+    first = next((index for index, statement in enumerate(earlier) if statement in feeding), len(earlier))
+    plain = list(itertools.takewhile(lambda statement: _is_plain(analysis, source, statement), earlier[first:]))
+    losses = {node.id for node in trees.walk(site.loss) if isinstance(node, ast.Name)}
+    while plain and losses.isdisjoint(target.id for target in _targets(plain[-1:])):
+        plain.pop()
+    following = source.next_sibling(plain[-1]) if plain else None
+    whole_lines = following and source.starts_line(plain[0]) and source.starts_line(following)
+    return plain if whole_lines and not isinstance(source.scope_of(backward), ast.ClassDef) else []
+
+
+def _is_plain(analysis: Analysis, source: Source, statement: ast.stmt) -> bool:
+    if isinstance(statement, ast.With):
+        ours = len(statement.items) == 1 and is_block(analysis, source, statement)
+        return ours and all(_is_plain(analysis, source, inner) for inner in statement.body)
+    if not isinstance(statement, ast.Assign | ast.AugAssign):
+        return False
+    for node in trees.walk(statement):
+        if isinstance(node, _UNLIFTABLE) or (isinstance(node, ast.Call) and last_name(node.func) in _HOST_CALLS):
+            return False
+        if isinstance(node, ast.Attribute | ast.Subscript) and isinstance(node.ctx, ast.Store):
+            return False
+    if isinstance(statement, ast.AugAssign):  # in place, so it has to be on something that the step has made
+        made = _targets(source.earlier_siblings(statement))
+        return any(target.id == last_name(statement.target) for target in made) and _is_loss_term(analysis, statement)
+    scope = source.scope_of(statement)
+    return all(analysis.project.is_local(scope, target.id) for target in _targets([statement]))
+
+
+def _is_loss_term(analysis: Analysis, statement: ast.AugAssign) -> bool:
+    return any(ast.unparse(statement.target) == ast.unparse(site.loss) for site in analysis.backward_sites)
+
+
+def _targets(statements: list[ast.stmt]) -> list[ast.Name]:
+    names = (node for statement in statements for node in trees.walk(statement) if isinstance(node, ast.Name))
+    return sorted((n for n in names if isinstance(n.ctx, ast.Store)), key=lambda name: (name.lineno, name.col_offset))
+
+
+def _inputs(analysis: Analysis, source: Source, statements: list[ast.stmt]) -> list[str]:
+    """Variables come in as arguments. A function's globals stay globals, which the runtime watches."""
+    scope, assigned, found = source.scope_of(statements[0]), set(), []
+    for statement in (inner for outer in statements for inner in getattr(outer, "body", [outer])):
+        names = [node for node in trees.walk(statement) if isinstance(node, ast.Name)]
+        for name in sorted(names, key=lambda name: (name.lineno, name.col_offset)):
+            is_read = isinstance(name.ctx, ast.Load) or isinstance(statement, ast.AugAssign)
+            for binding in analysis.project.bindings(source, name)[:1] if is_read and name.id not in assigned else ():
+                is_variable = binding.kind in ("value", "element") and scope is source.tree
+                if is_variable or source.scope_of(binding.node) is not source.tree:
+                    found.append(name.id)
+        assigned |= {target.id for target in _targets([statement])}
+    return list(dict.fromkeys(found))
+
+
+def _outputs(analysis: Analysis, source: Source, statements: list[ast.stmt]) -> list[str]:
+    inputs = _inputs(analysis, source, statements)
+    inside = {node for statement in statements for node in trees.walk(statement)}
+    needed = (
+        target.id
+        for target in _targets(statements)
+        if target.id in inputs or not inside.issuperset(readers(analysis.project, source, target))
+    )
+    return list(dict.fromkeys(needed))
+
+
+RULE = Rule("whole-step", __doc__, find, comes_last=True)
