@@ -1,137 +1,92 @@
-"""One step of torch's Adam or AdamW in a fused kernel, on the optimizer's own state."""
+"""One step of torch's Adam or AdamW in a fused kernel, on the optimizer's own state.
 
-from typing import Any, NamedTuple
+With CUDA graphs, the host has a few milliseconds for a whole step. So the tensors are checked and sorted into launches
+once, and each later step only makes sure that nothing has moved.
+"""
+
+import itertools
+from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 
-from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam, triton_runs_on
+from autohalf_kernels import triton_runs_on
 
 from ..recipe import Recipe
 from . import activity, overflow, storage, torch_private, weight_use
-from .storage import Halves, StoredParameter
-
-
-class _Member(NamedTuple):
-    group: int
-    param: Tensor
-    grad: Tensor
-    state: dict[str, Tensor]
-    stored: Halves | None
+from .adam_plan import Counters, Found, Plan
+from .kept_gradients import Split
 
 
 class AdamStep:
     """Serves one optimizer, and holds no reference to it."""
 
     def __init__(self) -> None:
-        self._kernels: dict[tuple, MultiTensorAdam] = {}
-        self._checked: dict[int, tuple[int, int, int]] = {}  # addresses whose layout was found right
+        self._split, self._steps, self._storage_changes = Split(), 0, 0
+        self._counters = Counters(0)
+        self._plans: dict[str, Plan] = {}
+        self._state_addresses: list[int] | None = None
+        self._bundled: tuple[list[int], list[int], Found] | None = None
 
     def take(self, optimizer: Optimizer, recipe: Recipe) -> bool:
         """False, with nothing updated, if some parameter or option rules the kernel out."""
+        groups = optimizer.param_groups
+        if any(made_own_choice(group) or group["amsgrad"] or isinstance(group["lr"], Tensor) for group in groups):
+            return False
         with torch.no_grad(), torch_private.unobserved():
-            members = self._members(optimizer)
-            if members:
-                self._update(optimizer, members, recipe)
-            if members and recipe.level == "O3":
-                _store_weights(members, recipe)
-        return members is not None
+            listed = list(itertools.chain.from_iterable(group["params"] for group in groups))
+            numbers = [number for number, group in enumerate(groups) for _ in range(len(group["params"]))]
+            if self._counters.room < len(listed):
+                self._counters, self._state_addresses = Counters(len(listed)), None
+            if self._storage_changes != storage.changes:
+                self._storage_changes, self._state_addresses = storage.changes, None
+            if self._state_addresses is None or self._state_addresses != _state_addresses(optimizer):
+                self._plans.clear()
+            counted = self._counters.tensor
+            parts = {name: found for name, found in self._find(listed, numbers).items() if found.params}
+            for name, found in parts.items():
+                if name not in self._plans or not self._plans[name].holds_for(found):
+                    if (plan := Plan.of(optimizer, found, self._counters)) is None:
+                        self._plans.clear()
+                        return False
+                    self._plans[name], self._state_addresses = plan, _state_addresses(optimizer)
+            if counted is not self._counters.tensor:  # they started again, and other plans count on the old ones
+                self._plans.clear()
+                return self.take(optimizer, recipe)
+            activity.events.update(
+                {k for name, found in parts.items() for k in self._plans[name].run(groups, found, recipe)}
+            )
+            self._steps += 1
+            if recipe.level == "O3" and (found := parts.get("all") or parts.get("others")):
+                self._store_weights(found, recipe)
+        return True
 
-    def _members(self, optimizer: Optimizer) -> list[_Member] | None:
-        members = []
-        for number, group in enumerate(optimizer.param_groups):
-            if made_own_choice(group) or group["amsgrad"] or isinstance(group["lr"], Tensor):
-                return None
-            for param in group["params"]:
-                stored = storage.halves[id(param)] if type(param) is StoredParameter else None
-                grad = storage.torchs_grad(param) if stored is None or stored.grad is None else stored.grad
-                if grad is not None:
-                    members.append(member := _Member(number, param, grad, optimizer.state[param], stored))
-                    if not self._fits(member):
-                        activity.note(
-                            "Adam is not fused: a gradient is sparse, not fp32, or laid out unlike its parameter"
-                        )
-                        return None
-        # A parameter that is listed twice is updated twice, one after the other.
-        return members if len({id(member.param) for member in members}) == len(members) else None
+    def _find(self, listed: list[Tensor], numbers: list[int]) -> dict[str, Found]:
+        split = self._split
+        if (bundle := split.of(listed)) is None:
+            self._bundled = None
+            return {"all": Found.among(listed, numbers)}
+        if self._bundled is None or self._bundled[0] is not split.inside or self._bundled[1] != numbers:
+            self._bundled = split.inside, numbers, Found.bundled(bundle, [numbers[place] for place in split.inside])
+        self._bundled[2].factors = [bundle.factor] * len(bundle.weights)
+        others = Found.among([listed[place] for place in split.others], [numbers[place] for place in split.others])
+        return {"bundle": self._bundled[2], "others": others}
 
-    def _fits(self, member: _Member) -> bool:
-        _, param, grad, state, stored = member
-        if grad.layout != torch.strided or type(param) not in (nn.Parameter, StoredParameter, Tensor):
-            return False
-        if stored is None and grad.dtype != torch.float32:
-            return False
-        weight = param if stored is None else stored.high
-        if not state:
-            state["step"] = torch.tensor(0.0, dtype=torch.float32, device="cpu")
-            state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(weight, dtype=param.dtype) for _ in range(2))
-        moments = state["exp_avg"], state["exp_avg_sq"]
-        addresses = weight.data_ptr(), moments[0].data_ptr(), moments[1].data_ptr()
-        if self._checked.get(id(param)) == addresses and grad.is_contiguous():
-            return True
-        if not (param.is_cuda or param.is_cpu) or any(moment.device != param.device for moment in moments):
-            return False
-        if stored is not None:
-            fits = grad.is_contiguous() and moments[0].is_contiguous() and laid_out_alike(*moments)
-        else:
-            fits = laid_out_alike(param, grad, *moments)
-        if fits and weight.is_contiguous():
-            self._checked[id(param)] = addresses
-        return fits
-
-    def _update(self, optimizer: Optimizer, members: list[_Member], recipe: Recipe) -> None:
-        launches: dict[tuple, dict[tuple, AdamBatch]] = {}
-        factors: dict[int, Tensor | None] = {}
-        for (number, param, grad, state, stored), step in zip(members, _count_step(members), strict=True):
-            factor = stored.grad_factor if stored is not None and stored.grad is not None else None
-            kind = param.device, stored is not None, grad.dtype
-            factors[id(factor)] = factor
-            batches = launches.setdefault((kind, id(factor)), {})
-            if (batch := batches.get((number, step))) is None:
-                batch = batches[number, step] = AdamBatch(_settings(optimizer.param_groups[number], step))
-            batch.params.append(param if stored is None else stored.high)
-            batch.grads.append(grad)
-            batch.exp_avgs.append(state["exp_avg"])
-            batch.exp_avg_sqs.append(state["exp_avg_sq"])
-            if stored is not None and stored.low is not None:
-                batch.lows.append(stored.low)
-                stored.steps_stored += 1
-        kernels_used = set()
-        for (kind, factor_key), batches in launches.items():
-            if kind[1] or (recipe.kernels != "torch" and triton_runs_on(kind[0])):
-                kernel = self._kernels.get(kind) or self._kernels.setdefault(kind, MultiTensorAdam())
-                kernel.step(list(batches.values()), factors[factor_key])
-                kernels_used.add("Adam steps in autohalf's kernel")
-            else:
-                for batch in batches.values():
-                    torch_private.fused_adam_(batch)
-                kernels_used.add("Adam steps in torch's fused kernel")
-        activity.events.update(kernels_used)
+    def _store_weights(self, found: Found, recipe: Recipe) -> None:
+        for param, record in zip(found.params, found.records, strict=True):
+            if record is None and weight_use.only_in_16_bits.get(id(param)) and id(param) not in storage.given_up:
+                if reason := _why_not_o3(param.device, recipe):
+                    storage.step_down(reason)
+                else:
+                    storage.store(param, self._steps)
 
 
-def _count_step(members: list[_Member]) -> list[float]:
-    counters = [member.state["step"] for member in members]
-    if not all(counter.is_cpu for counter in counters):  # scripts move a resumed state to the GPU wholesale
-        counters = [counter.cpu() for counter in counters]
-        for member, counter in zip(members, counters, strict=True):
-            member.state["step"] = counter
-    torch_private.add_one_(counters)
-    return list(map(Tensor.item, counters))
-
-
-def _settings(group: dict[str, Any], step: float) -> AdamSettings:
-    numbers = map(float, (step, group["lr"], *group["betas"], group["eps"], group["weight_decay"]))
-    return AdamSettings._make((*numbers, group["decoupled_weight_decay"], group["maximize"]))
-
-
-def _store_weights(members: list[_Member], recipe: Recipe) -> None:
-    for _, param, _, _, stored in members:
-        if stored is None and weight_use.only_in_16_bits.get(id(param)):
-            if reason := _why_not_o3(param.device, recipe):
-                storage.step_down(reason)
-            elif not storage.store(param):
-                weight_use.note_use(param, narrowed=False)
+def _state_addresses(optimizer: Optimizer) -> list[int] | None:
+    try:
+        return list(map(Tensor.data_ptr, itertools.chain.from_iterable(map(dict.values, optimizer.state.values()))))
+    except (TypeError, RuntimeError):  # the script keeps something of its own there
+        return None
 
 
 def _why_not_o3(device: torch.device, recipe: Recipe) -> str | None:
@@ -147,16 +102,3 @@ def _why_not_o3(device: torch.device, recipe: Recipe) -> str | None:
 def made_own_choice(group: dict[str, Any]) -> bool:
     flags = group.get("capturable"), group.get("differentiable")
     return any(flags) or group.get("fused") is not None or group.get("foreach") is not None
-
-
-def laid_out_alike(param: Tensor, *others: Tensor) -> bool:
-    """Fused kernels walk memory in order, and are silently wrong when strides differ."""
-    if type(param) not in (nn.Parameter, Tensor) or param.dtype != torch.float32 or param.layout != torch.strided:
-        return False
-    for other in others:
-        if other.layout != torch.strided or other.dtype != torch.float32:
-            return False
-    if param.is_contiguous():
-        return all(map(Tensor.is_contiguous, others))
-    dense = param.permute(sorted(range(param.dim()), key=param.stride, reverse=True)).is_contiguous()
-    return dense and all(other.stride() == param.stride() for other in others)

@@ -64,7 +64,7 @@ def attend(noted: Attention, value: Tensor) -> Tensor | None:
         query = query.to(dtype) * uses_scores
     args = tuple([_with_heads(tensor.to(dtype)) for tensor in (query, noted.key, value)])
     if narrow:
-        result = products.attention(mode, F.scaled_dot_product_attention, args, options)
+        result = products.in_a_suitable_kernel(mode, F.scaled_dot_product_attention, args, options)
     else:
         result = F.scaled_dot_product_attention(*args, **options)
     if not torch.compiler.is_compiling():

@@ -1,6 +1,7 @@
 """torch.compile over a model's repeated blocks, a whole model or a whole step. Nothing is left on the modules."""
 
 import collections
+import itertools
 import types
 import weakref
 from collections.abc import Callable
@@ -11,16 +12,51 @@ from torch import Tensor, nn
 
 from . import activity, torch_private, weight_use
 from . import op_tables as ops
+from .merged_layers import merge_layers
 from .storage import StoredParameter
 from .thread_state import thread
 from .weight_copies import WeightCopies
 
 MOST_KINDS_OF_BLOCK = 16
-_NARROWING = ops.LAYERS | ops.PRODUCTS | ops.ATTENTION | ops.LOOKUPS | {"pad", "contiguous", "float", "size"}
+RARE_PASSES = 100  # a second shape that comes up more often is compiled for too
+_NARROWING = (
+    ops.LAYERS | ops.PRODUCTS | ops.ATTENTION | ops.LOOKUPS | ops.ROW_NORMS | {"pad", "contiguous", "float", "size"}
+)
 
 
 class NotCompiled(Exception):
     """The caller goes on eagerly."""
+
+
+class _Shapes:
+    """Compiling waits until the shapes show whether they repeat or vary. A short last batch is not compiled for."""
+
+    def __init__(self) -> None:
+        self._passes: collections.Counter[tuple] = collections.Counter()
+        self._compiled: set[tuple] = set()
+        self._latest_pass: Callable[[], Any] = lambda: None
+
+    def are_worth_compiling(self, args: tuple, copies: WeightCopies | None) -> bool:
+        """`copies` tells one pass from the next, since many blocks of a pass call the same code."""
+        tensors = [leaf for leaf in torch_private.tree_flatten(args)[0] if isinstance(leaf, Tensor)]
+        shapes = tuple(tensor.shape for tensor in tensors)
+        if not _is_capturing() and shapes not in self._compiled:
+            if copies is None or self._latest_pass() is not copies:
+                self._passes[shapes] += 1
+                self._latest_pass = weakref.ref(copies) if copies else lambda: None
+            if len(self._passes) > 2 or self._passes[shapes] > (RARE_PASSES if self._compiled else 1):
+                self._compiled.add(shapes)
+        if shapes in self._compiled and len(self._passes) > 2:
+            self._mark_what_varies(tensors, shapes)
+        return shapes in self._compiled
+
+    def _mark_what_varies(self, tensors: list[Tensor], shapes: tuple) -> None:
+        ranks = list(map(len, shapes))
+        earlier = [other for other in itertools.islice(self._passes, 3) if list(map(len, other)) == ranks]
+        for place, tensor in enumerate(tensors):
+            for dimension in range(tensor.dim()):
+                if len({other[place][dimension] for other in earlier}) > 1:
+                    torch_private.mark_as_varying(tensor, dimension)
 
 
 class Compiled:
@@ -32,6 +68,7 @@ class Compiled:
         Compiled.count += 1
         self.name, self.failed = name, False
         self._narrowed: set[int] = set()
+        self._shapes = _Shapes()
         # torch.compile keeps what it learns about shapes under the name of the code.
         code = function.__code__.replace(co_name=f"{function.__name__}_{Compiled.count}")
         copy = types.FunctionType(code, function.__globals__)
@@ -39,7 +76,7 @@ class Compiled:
 
     def call(self, parts: list[nn.Module], copies: WeightCopies | None, *args: Any) -> Any:
         """Weights that are only used in 16 bits enter as 16-bit tensors, the same at O2 and O3."""
-        if self.failed:
+        if self.failed or not self._shapes.are_worth_compiling(args, copies):
             raise NotCompiled
         if any(map(torch_private.has_hooks, parts)):
             activity.note(f"{self.name} is not compiled while it has hooks")
@@ -64,15 +101,20 @@ class Compiled:
             thread.blocks, thread.mode, thread.substituted = before
 
     def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        if _is_capturing():
             raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
-        for node, value in zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True):
-            if isinstance(value, Tensor) and id(value) in self._narrowed:
-                uses = {getattr(user.target, "__name__", user.target) for user in node.users}
-                if unforeseen := uses - _NARROWING:
-                    raise RuntimeError(f"it now uses a weight in fp32, in {', '.join(sorted(map(str, unforeseen)))}")
+        given = zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
+        weights = {node: value for node, value in given if isinstance(value, Tensor) and id(value) in self._narrowed}
+        uses = {getattr(user.target, "__name__", user.target) for node in weights for user in node.users}
+        if unforeseen := uses - _NARROWING:
+            raise RuntimeError(f"it now uses a weight in fp32, in {', '.join(sorted(map(str, unforeseen)))}")
+        merge_layers(graph, weights)
         activity.events["graphs compiled"] += 1
         return torch_private.inductor(graph, inputs)
+
+
+def _is_capturing() -> bool:
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 _units: weakref.WeakKeyDictionary[nn.Module, dict[int, Compiled]] = weakref.WeakKeyDictionary()

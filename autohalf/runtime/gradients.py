@@ -1,6 +1,7 @@
 """`backward` and `grad` with loss scaling inside, so that the script only ever sees true-sized gradients."""
 
 import contextlib
+import functools
 import math
 import sys
 from collections.abc import Iterator, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import activity, overflow, scaled_hooks, settings, torch_private
+from . import activity, overflow, replay_gradients, scaled_hooks, settings, torch_private
 from .autograd_graph import Ancestry, ancestry
 from .escapes import is_widening, original_edge
 from .loss_scale import HEADROOM, SMALLEST, LossScale
@@ -27,7 +28,15 @@ def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     with suspended():
         if _needs_scaling():
             return _scaled_backward(_scale_of_caller(), [loss], *args, **kwargs)
-        return loss.backward(*args, **kwargs)
+        if settings.recipe is None or args or kwargs or not loss.is_cuda or torch.compiler.is_compiling():
+            return loss.backward(*args, **kwargs)
+        # With one card, handing the pass to another thread only costs time.
+        threaded = torch.autograd.is_multithreading_enabled() and _card_count() > 1
+        with torch.autograd.set_multithreading_enabled(threaded), replay_gradients.directly(loss) as inputs:
+            return loss.backward(inputs=inputs)
+
+
+_card_count = functools.cache(torch.cuda.device_count)
 
 
 def backward_all(

@@ -11,6 +11,8 @@ from torch import Tensor, nn
 
 from . import activity, storage, torch_private, weight_use
 from .autograd_graph import ancestry
+from .kept_gradients import Bundle, records_of, release, take_grads, widen_grads
+from .replay_gradients import Link
 from .storage import StoredParameter
 from .thread_state import thread
 from .weight_copies import as_fresh_fp32
@@ -32,6 +34,9 @@ class Arena:
         self.stream: torch.cuda.Stream | None = None
         self.weight_grads: dict[int, Tensor] = {}
         self._exchange: dict[tuple, Tensor] = {}
+        self.link: Any = None
+        self.bundles: dict[tuple, Bundle] = {}  # shapes that give the same weights a gradient share one
+        weakref.finalize(self, release, self.bundles)
         self.surprise: str | None = None
         self.ticket: Callable[[], _Ticket | None] = lambda: None
 
@@ -67,7 +72,7 @@ class Arena:
 class CapturedPass:
     def __init__(
         self,
-        parts: list[nn.Module],
+        modules: list[nn.Module],
         run: Callable[..., Any],
         inputs: list,
         structure: Any,
@@ -75,9 +80,11 @@ class CapturedPass:
         arena: Arena,
     ) -> None:
         self.arena, self.structure, self.used = arena, structure, sorted(used)
+        parts = [part for module in modules for part in module.modules()]
         self.all_weights = list({id(w): w for part in parts for w in part.parameters(recurse=False)}.values())
         self.weights = [weight for weight in self.all_weights if weight.requires_grad]
         self.buffers = [buffer for part in parts for buffer in part.buffers(recurse=False) if buffer.is_cuda]
+        self.records = records_of(self.all_weights)  # held, so that no other weight gets their addresses
         self.device = self.all_weights[0].device
         self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         try:
@@ -93,6 +100,40 @@ class CapturedPass:
             if "synchronizing" in str(error) or "unless the CPU tensor is pinned" in str(error):
                 raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from error
             raise Uncapturable(f"capture failed ({str(error).strip().splitlines()[0]})") from error
+        arena.link = arena.link or Link(self.weights, self.device)
+        self._sort_gradients(modules)
+
+    def _sort_gradients(self, modules: list[nn.Module]) -> None:
+        reached = [place for place in range(len(self.weights)) if self.grads[place] is not None]
+        self.stored = [place for place in reached if type(self.weights[place]) is StoredParameter]
+        self.plain = [place for place in reached if type(self.weights[place]) is not StoredParameter]
+        if self.stored and (key := tuple(self.stored)) not in self.arena.bundles:
+            grads: list[Any] = [self.grads[place] for place in key]
+            models = {id(module): list(module.parameters()) for module in modules}
+            self.arena.bundles[key] = Bundle([self.weights[place] for place in key], grads, models)
+        self.bundle = self.arena.bundles.get(tuple(self.stored))
+        self.storage_changes = storage.changes
+
+    def has_gradient_hooks(self) -> bool:
+        """A stored weight has none: adding one restores it."""
+        places = self.plain if self.storage_changes == storage.changes else self.plain + self.stored
+        with torch_private.unobserved():
+            return any(torch_private.has_gradient_hooks(self.weights[place]) for place in places)
+
+    def replay_backward(self) -> None:
+        """Whatever is handed on is a copy, since the next replay overwrites the graph's own memory."""
+        link, bundle = self.arena.link, self.bundle
+        is_free = bundle is not None and bundle.is_free()
+        if not is_free or len(self.arena.bundles) > 1:
+            widen_grads(self.weights)  # what an earlier pass left is about to be overwritten
+        self.backward_graph.replay()
+        places, grads = self.plain, _copies([self.grads[place] for place in self.plain])
+        if bundle is not None and is_free and link.may_keep_16_bits():
+            bundle.go_live()
+        elif bundle is not None:
+            rest = take_grads(bundle.weights, bundle.grads, keeps=link.may_keep_16_bits())
+            places, grads = places + self.stored, grads + as_fresh_fp32(rest)
+        link.deliver(places, grads)
 
     def _capture(self, parts: list[nn.Module], run: Callable[..., Any], inputs: list) -> None:
         self.inputs = [_leaf_like(item) if isinstance(item, Tensor) else item for item in inputs]
@@ -145,22 +186,26 @@ class CapturedPass:
             if grad is None or grad.layout != torch.strided:
                 continue
             if name not in self.arena.weight_grads:
-                # A gradient that is a view, or serves two weights, is no place to copy into.
-                aliased = torch_private.base_of(grad).numel() != grad.numel() or self._occurrences(grad) > 1
-                self.arena.weight_grads[name] = grad.clone() if aliased else grad
+                self.arena.weight_grads[name] = self._own_memory(grad, self.weights[index])
             else:
                 targets.append(self.arena.weight_grads[name])
                 sources.append(grad)
             self.grads[index] = self.arena.weight_grads[name]
         torch_private.copy_(targets, sources)
 
-    def _occurrences(self, grad: Tensor) -> int:
+    def _own_memory(self, grad: Tensor, weight: Tensor) -> Tensor:
+        """Laid out like the weight, as `.grad` would be. One that serves two weights is no place to copy into."""
+        like = storage.halves[id(weight)].high if type(weight) is StoredParameter else weight
         others = [*self.seeds, *(other for other in self.grads if other is not None and not other.is_sparse)]
-        return sum(other.data_ptr() == grad.data_ptr() for other in others)
+        start, end = grad.data_ptr(), grad.data_ptr() + grad.nbytes
+        sharing = sum(other.data_ptr() < end and start < other.data_ptr() + other.nbytes for other in others)
+        is_own = sharing <= 1 and grad.stride() == like.stride()
+        return grad if is_own else torch.empty_like(like, dtype=grad.dtype).copy_(grad)
 
     def replay(self, run: Callable[..., Any], inputs: list) -> Any:
         tensors = [item for item in inputs if isinstance(item, Tensor)]
-        fresh = iter(_Replay.apply(self, run, *self.weights, *tensors))
+        self.storage_changes = storage.changes
+        fresh = iter(_Replay.apply(self, run, self.arena.link.hub, self.arena.link.anchor, *tensors))
         outputs = [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
         activity.events["CUDA graph replays"] += 1
         return torch_private.tree_unflatten(outputs, self.result_structure)
@@ -175,7 +220,7 @@ def _stand_in(weight: Tensor) -> Tensor:
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, captured: CapturedPass, run: Callable[..., Any], *sources: Tensor) -> tuple[Tensor, ...]:
-        tensors = list(sources[len(captured.weights) :])
+        tensors = list(sources[2:])
         ctx.set_materialize_grads(False)
         ctx.captured, ctx.run, ctx.ticket, ctx.tensors = captured, run, _Ticket(), tensors
         ctx.random_state = torch.cuda.get_rng_state(captured.device)
@@ -198,17 +243,15 @@ class _Replay(torch.autograd.Function):
         intact, ctx.ticket = ctx.ticket is not None, None
         if not intact or torch.is_grad_enabled() or sorted(given) != captured.used:
             captured.arena.surprise = "it is differentiated twice, or through changing outputs"
-            return None, None, *_recompute(ctx, given)
+            grads, count = _recompute(ctx, given), len(captured.weights)
+            captured.arena.link.deliver(
+                list(range(count)), [grad if grad is None else grad.clone() for grad in grads[:count]]
+            )
+            return None, None, None, None, *grads[count:]
         for target, index in zip(captured.seeds, captured.used, strict=True):
             target.copy_(given[index])
-        storage.widen_grads(captured.weights)  # what an earlier pass left is about to be overwritten
-        captured.backward_graph.replay()
-        count = len(captured.weights)
-        grads = [*storage.take_grads(captured.weights, captured.grads[:count]), *captured.grads[count:]]
-        # Autograd would adopt the graph's own memory as `.grad`, and the next replay would overwrite it.
-        if any(grad is not None and grad.dtype == torch.bfloat16 for grad in grads[:count]):
-            return None, None, *as_fresh_fp32(grads[:count]), *_copies(grads[count:])
-        return None, None, *_copies(grads)
+        captured.replay_backward()
+        return None, None, None, None, *_copies(captured.grads[len(captured.weights) :])
 
 
 def _copies(grads: list[Tensor | None]) -> list[Tensor | None]:

@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
+import io
 import random
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from . import activity, storage, torch_private
 from .graph_capture import Arena, CapturedPass, Uncapturable
 from .snapshot import Snapshot
 from .weight_use import SURVEYED_PASSES
+from .worker_safety import is_random_generator
 
 WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale, and compiling
 MOST_SHAPES = 64
@@ -45,7 +47,7 @@ class Graphed:
 
     def reset(self) -> None:
         self.state: Snapshot | None = None
-        self.addresses: list[tuple] = []
+        self.addresses = _Addresses([])
         self.calls, self.was_training, self.is_full = 0, False, False
         self.calls_by_shape: collections.Counter[Any] = collections.Counter()
         self.used_outputs: dict[Any, set[int]] = {}
@@ -82,7 +84,10 @@ class Graphed:
             return run(*args, **kwargs)
         if self.state is None and self.calls:  # the first call may initialise things
             self.state = Snapshot(*others, *map(type, modules), *map(vars, modules))
-            self.addresses, self.was_training = _addresses(self.state), modules[0].training
+            self.addresses, self.was_training = _Addresses(self.state.tensors), modules[0].training
+            if any(map(_changes_unseen, self.state.objects)):
+                self.give_up("it can reach a random generator or an iterator, whose state a replay would not advance")
+                return run(*args, **kwargs)
         return self.observe(run, args, kwargs, shape)
 
     def still_holds(self, model: nn.Module) -> bool:
@@ -90,7 +95,7 @@ class Graphed:
         if self.state is None:
             return True
         same_state = self.state.unchanged()
-        if same_state and self.addresses == _addresses(self.state):
+        if same_state and self.addresses.unchanged():
             return True
         if not model.training and self.was_training:
             return False  # an evaluation that forgot no_grad
@@ -134,7 +139,7 @@ class Graphed:
             parts = [part for module in modules for part in module.modules()]
             if any(torch_private.has_hooks(part) or torch_private.is_compiled(part) for part in parts):
                 raise Uncapturable("it has hooks or is compiled")
-            self.passes[shape] = CapturedPass(parts, run, inputs, structure, self.used_outputs[shape], self.arena)
+            self.passes[shape] = CapturedPass(modules, run, inputs, structure, self.used_outputs[shape], self.arena)
             self.has_captured = True
             activity.events["CUDA graphs captured"] += 1
         except Uncapturable as reason:
@@ -166,6 +171,10 @@ def _noting_use(result: Any, used: set[int]) -> Any:
     return torch_private.tree_unflatten(noted, structure)
 
 
+def _changes_unseen(item: Any) -> bool:
+    return is_random_generator(item) or (isinstance(item, Iterator) and not isinstance(item, io.IOBase))
+
+
 def _is_plain_gpu_tensor(item: Any) -> bool:
     return type(item) in (Tensor, nn.Parameter) and item.is_cuda and item.layout == torch.strided
 
@@ -176,14 +185,24 @@ def _signature(item: Any) -> Any:
     return type(item), item
 
 
-def _addresses(state: Snapshot) -> list[tuple]:
-    found = []
-    with torch_private.unobserved():
-        for tensor in state.tensors:
-            memory = storage.halves[id(tensor)].high if type(tensor) is storage.StoredParameter else tensor
-            address = memory.data_ptr() if memory.layout == torch.strided else 0
-            found.append((address, memory is tensor, tensor.requires_grad))
-    return found
+class _Addresses:
+    """Where tensors are, and whether they need gradients. Stored weights report changes, and need no watching."""
+
+    def __init__(self, tensors: list[Tensor]) -> None:
+        self._all, self._changes = tensors, storage.changes
+        self._plain = [tensor for tensor in tensors if type(tensor) is not storage.StoredParameter]
+        self._of_all, self._of_plain = self._look(self._all), self._look(self._plain)
+
+    def unchanged(self) -> bool:
+        if self._changes != storage.changes and self._look(self._all) == self._of_all:
+            self._changes = storage.changes
+        return self._changes == storage.changes and self._look(self._plain) == self._of_plain
+
+    @staticmethod
+    def _look(tensors: list[Tensor]) -> list[tuple[int, bool]]:
+        # A stored weight is known by the address of what stands in its place, which is its own for good.
+        with torch_private.unobserved():
+            return [(t.data_ptr() if t.layout is torch.strided else 0, t.requires_grad) for t in tensors]
 
 
 def _host_random_state() -> list[Any]:

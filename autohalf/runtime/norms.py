@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from autohalf_kernels import normalize, normalize_reference, triton_runs_on
 
 from . import activity, settings, torch_private
+from .storage import restore
 from .thread_state import thread
 
 Forward = Callable[..., Any]
@@ -58,7 +59,7 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
         if agrees == [False]:
             return written(self, x)
         if thread.mode is None and prefers_triton(x):
-            return normalize(x, gain, shift, epsilon, centre=centre)
+            return normalize(x, restore(gain), restore(shift), epsilon, centre=centre)
         if centre:  # as an op, so that the lists and the level apply as they do to nn.LayerNorm
             return torch.layer_norm(x, shape, gain, shift, epsilon)
         return torch.rms_norm(x, shape, gain, epsilon)
@@ -69,11 +70,12 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
 def _fits(x: Any, gain: Any, shift: Any, eps: Any) -> bool:
     if not isinstance(x, Tensor) or not isinstance(eps, (int, float)) or x.dim() == 0:
         return False
-    if x.dtype != torch.float32 and (thread.mode is None or x.dtype != thread.mode.low):
+    dtypes = (torch.float32,) if thread.mode is None else (torch.float32, thread.mode.low)
+    if x.dtype not in dtypes:
         return False
     for vector in (gain, shift):
         if vector is not None and not (
-            isinstance(vector, Tensor) and vector.shape == x.shape[-1:] and vector.dtype == torch.float32
+            isinstance(vector, Tensor) and vector.shape == x.shape[-1:] and vector.dtype in dtypes
         ):
             return False
     return True
@@ -86,7 +88,8 @@ def _agrees(written: Forward, x: Tensor, gain: Any, shift: Any, eps: float, cent
     probe = torch.stack([wave, wave * eps**0.5 if eps else wave]).view(2, *[1] * (x.dim() - 2), -1)
     mode, thread.mode = thread.mode, None
     try:
-        expected = normalize_reference(probe, gain, shift, eps, centre=centre)
-        return torch.allclose(written(probe), expected, rtol=1e-3, atol=1e-4)
+        with torch_private.unobserved():  # this is no use of the weights in fp32
+            expected = normalize_reference(probe, restore(gain), restore(shift), eps, centre=centre)
+            return torch.allclose(written(probe), expected, rtol=1e-3, atol=1e-4)
     finally:
         thread.mode = mode

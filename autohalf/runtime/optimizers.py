@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from . import activity, settings, storage, torch_private
-from .adam_step import AdamStep, laid_out_alike, made_own_choice
+from .adam_plan import laid_out_alike
+from .adam_step import AdamStep, made_own_choice
 from .policy import suspended
 
 AnyOptimizer = TypeVar("AnyOptimizer")

@@ -161,7 +161,7 @@ class PrecisionMode(TorchFunctionMode):
             return False
         if handler is products.lookup:
             return products.looks_up_in_16_bits(self, args, kwargs)
-        return handler in (products.layer, products.product, products.attention)
+        return handler in (products.layer, products.product, products.attention, products.row_norm)
 
     def _count(self, name: str, result: Any, given_low: bool) -> None:
         first = result[0] if isinstance(result, tuple) and result else result

@@ -20,6 +20,7 @@ LARGE_INPUT = 256.0  # bf16 holds no larger whole number exactly
 TOLERATED_ROUNDING = 0.03  # of a feature's own spread
 FEW_FEATURES = 64
 PLANNED_ATTENTION_SHAPES = 4
+LARGE_QUERIES = 1 << 23
 LARGE_TABLE = 1 << 20  # in a small one, few rows sum up the whole batch's gradients
 
 
@@ -145,13 +146,37 @@ def attention(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
         args = (*args[:3], finite(args[3]), *args[4:])
     args = tuple([weight(value) for value in args])
     kwargs = {name: finite(value) if name.endswith("_mask") else weight(value) for name, value in kwargs.items()}
-    if torch.compiler.is_compiling() or not torch.backends.cuda.cudnn_sdp_enabled() or _is_early_shape(mode, args):
-        return unlisted(mode, op, args, kwargs)
+    return in_a_suitable_kernel(mode, op, args, kwargs)
+
+
+def in_a_suitable_kernel(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+    if torch.compiler.is_compiling() or not torch.backends.cuda.cudnn_sdp_enabled() or _suits_cudnn(mode, args):
+        result = unlisted(mode, op, args, kwargs)
+        return _with_gradient_in_its_layout(result) if op is F.scaled_dot_product_attention else result
     torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         return unlisted(mode, op, args, kwargs)
     finally:
         torch.backends.cuda.enable_cudnn_sdp(True)
+
+
+def _with_gradient_in_its_layout(result: Tensor) -> Tensor:
+    """Torch reuses cuDNN's backward plan whatever the gradient's strides, and is silently wrong if they have changed.
+
+    The backward of a flattening makes them the same every time.
+    """
+    if not (result.is_cuda and result.requires_grad) or result.is_nested or result.dim() != 4:
+        return result
+    if result.is_contiguous():
+        return result.view(-1).view(result.shape)
+    heads_last = result.transpose(1, 2)
+    return heads_last.reshape(-1).view(heads_last.shape).transpose(1, 2)
+
+
+def _suits_cudnn(mode: "PrecisionMode", args: tuple) -> bool:
+    """Its kernel is the fastest, but calling it costs the host more than that saves on a small batch."""
+    is_large = isinstance(args[0], Tensor) and not args[0].is_nested and args[0].numel() >= LARGE_QUERIES
+    return (is_large or mode.policy.recipe.graphs) and _is_early_shape(mode, args)
 
 
 def _is_early_shape(mode: "PrecisionMode", args: tuple) -> bool:
@@ -186,15 +211,15 @@ def looks_up_in_16_bits(mode: "PrecisionMode", args: tuple, kwargs: dict) -> boo
     is_plain_embedding = len(args) == 2 and kwargs.get("max_norm") is None and kwargs.get("sparse") is False
     if mode.policy.recipe.level != "O3" or not is_plain_embedding or "mode" in kwargs or not mode.casting():
         return False
-    table = args[1]
-    return (isinstance(table, nn.Parameter) or table.dtype == mode.low) and table.numel() >= LARGE_TABLE
+    return isinstance(args[1], nn.Parameter) or args[1].dtype == mode.low
 
 
 def lookup(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     if looks_up_in_16_bits(mode, args, kwargs) and (type(args[1]) is StoredParameter or args[1].dtype == mode.low):
         table = mode.narrow(args[1])
-        # CUDA sums a row's gradients in fp32 by itself.
-        return op(args[0], table, **kwargs) if table.is_cuda else op(args[0], table.float(), **kwargs).to(mode.low)
+        if table.is_cuda and table.numel() >= LARGE_TABLE:
+            return op(args[0], table, **kwargs)
+        return op(args[0], table.float(), **kwargs).to(mode.low)  # so that a row's gradients are summed in fp32
     learned = any([isinstance(t, nn.Parameter) or t.requires_grad for t in operands(args, kwargs)])  # noqa: C419
     return (then_narrowed if learned else in_fp32)(mode, op, args, kwargs)
 
@@ -215,13 +240,16 @@ def row_norm(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     given = {**dict(zip(names, args, strict=False)), **kwargs}
     x = given["input"]
     narrow = mode.narrow_activations and mode.casting() and x.dtype != torch.float64
+    gain, shift = given.get("weight"), given.get("bias")
+    if narrow:
+        gain, shift = None if gain is None else mode.narrow(gain), None if shift is None else mode.narrow(shift)
     if mode.policy.recipe.fuse_norms and len(given["normalized_shape"]) == 1 and norms.prefers_triton(x):
         eps = given.get("eps", 1e-5 if centre else None)
         eps = torch.finfo(torch.float32).eps if eps is None else eps
-        dtype = mode.low if narrow else torch.float32
-        return norms.normalize(x, given.get("weight"), given.get("bias"), eps, centre=centre, out_dtype=dtype)
+        return norms.normalize(x, gain, shift, eps, centre=centre, out_dtype=mode.low if narrow else torch.float32)
     if not narrow:
-        return in_fp32(mode, op, args, kwargs)
-    if centre and x.dtype == mode.low:
-        return in_16_bits(mode, op, args, kwargs)
-    return then_narrowed(mode, op, args, kwargs)
+        # On a GPU, autocast itself widens this op's operands.
+        return op(*args, **kwargs) if centre and x.is_cuda and mode.casting() else in_fp32(mode, op, args, kwargs)
+    vectors = (gain, shift) if centre else (gain,)
+    args = (x, given["normalized_shape"], *vectors, *([given["eps"]] if "eps" in given else []))
+    return (in_16_bits if centre and x.dtype == mode.low else then_narrowed)(mode, op, args, {})

@@ -26,6 +26,7 @@ from . import (
 )
 from .escapes import note_own_16_bit_attributes, own_16_bit, widen_attributes, widen_for_hooks, widen_result
 from .policy import Policy, PrecisionMode, active, call_in_fp32, policy_for, suspended
+from .shortcuts import SHORTCUTS
 from .tensors import map_nested, recast
 from .thread_state import thread
 
@@ -230,6 +231,8 @@ def _call_compiled(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: 
 
 
 def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    if (shortcut := SHORTCUTS.get(type(module))) and (result := shortcut(mode, module, args, kwargs)) is not None:
+        return result
     if mode.compiled and id(module) in mode.compiled:
         with contextlib.suppress(compiling.NotCompiled):
             return _call_compiled(mode, module, args, kwargs)

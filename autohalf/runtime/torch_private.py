@@ -54,8 +54,16 @@ def intercept_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., A
     frame.__init__ = initialise
 
 
+def is_only_mode(mode: Any) -> bool:
+    return torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode
+
+
+def backward_pass_id() -> int:
+    return torch._C._current_graph_task_id()
+
+
 def in_backward() -> bool:
-    return torch._C._current_graph_task_id() != -1
+    return backward_pass_id() != -1
 
 
 def accumulates_all_grads() -> bool:
@@ -66,7 +74,13 @@ def accumulates_all_grads() -> bool:
 def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
-    return compile_fx(graph, inputs)  # type: ignore[return-value]
+    # Torch's own dropout kernel is faster than the generated one, and draws the masks that eager code draws.
+    return compile_fx(graph, inputs, config_patches={"fallback_random": True})  # type: ignore[return-value]
+
+
+def mark_as_varying(tensor: Tensor, dimension: int) -> None:
+    """Spares torch.compile the graph for a fixed size that it would make first."""
+    torch._dynamo.maybe_mark_dynamic(tensor, dimension)
 
 
 def is_compiler_error(error: Exception) -> bool:
@@ -130,6 +144,21 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def all_parameters(module: nn.Module) -> list[Tensor]:
+    """`module.parameters()` in some order, ten times as fast."""
+    if type(module).named_parameters is not nn.Module.named_parameters:
+        return list(module.parameters())
+    parts, seen, found = [module], {id(module), id(None)}, {}
+    for part in parts:
+        for weight in part._parameters.values():
+            found[id(weight)] = weight
+        for child in part._modules.values():
+            if id(child) not in seen:
+                seen.add(id(child))
+                parts.append(child)  # type: ignore[arg-type]
+    return [weight for weight in found.values() if weight is not None]
+
+
 def attribute_stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
     """Where a forward can leave tensors behind: plain attributes and buffers."""
     yield from ((module.__dict__, name) for name in module.__dict__.keys() - _MODULE_INTERNALS)
@@ -163,12 +192,9 @@ def multiply_(tensors: list[Tensor], factor: Any) -> None:
         torch._foreach_mul_(tensors, factor)
 
 
-def norms(tensors: list[Tensor], order: float) -> list[Tensor]:
-    return list(torch._foreach_norm(tensors, order, torch.float32)) if tensors else []
-
-
-def add_one_(tensors: list[Tensor]) -> None:
-    torch._foreach_add_(tensors, torch.ones((), device="cpu"), alpha=1)
+def add_(targets: list[Tensor], terms: list[Tensor]) -> None:
+    if targets:
+        torch._foreach_add_(targets, terms)
 
 
 def copies(tensors: list[Tensor]) -> list[Tensor]:
@@ -181,15 +207,9 @@ def copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
 
 
 def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
-    """Contiguous copies. One launch serves all that are alike, and one odd tensor would cost each its own."""
-    targets = [tensor.new_empty(tensor.shape, dtype=dtype) for tensor in tensors]
-    kinds: dict[tuple, tuple[list[Tensor], list[Tensor]]] = {}
-    for target, tensor in zip(targets, tensors, strict=True):
-        kind = kinds.setdefault((tensor.dtype, tensor.get_device(), tensor.stride() == target.stride()), ([], []))
-        kind[0].append(target)
-        kind[1].append(tensor)
-    for kind in kinds.values():
-        copy_(*kind)
+    """Copies in one launch, as long as the tensors are alike in dtype and device."""
+    targets = [torch.empty_like(tensor, dtype=dtype) for tensor in tensors]
+    copy_(targets, tensors)
     return targets
 
 

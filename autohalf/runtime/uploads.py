@@ -9,6 +9,8 @@ from torch import Tensor
 
 from . import settings
 
+SMALL_BYTES = 1 << 20
+
 
 def overlapped(source: Any) -> Any:
     """`source`, for a `.to(...)` or `.cuda(...)` that waits for its own copy at most, and not for earlier work."""
@@ -21,10 +23,12 @@ def overlapped(source: Any) -> Any:
 
 class _Upload:
     def __init__(self, source: Tensor) -> None:
-        self.to, self.cuda = functools.partial(_aside, source.to), functools.partial(_aside, source.cuda)
+        self.to, self.cuda = (functools.partial(_aside, source, copy) for copy in (source.to, source.cuda))
 
 
-def _aside(copy: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+def _aside(source: Tensor, copy: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+    if source.nbytes < SMALL_BYTES and kwargs.get("non_blocking") and source.is_pinned():
+        return copy(*args, **kwargs)  # nothing waits for it, and it is over sooner than a stream is switched
     main = torch.cuda.current_stream()
     side = _copy_stream(main.device)
     torch.cuda.set_stream(side)

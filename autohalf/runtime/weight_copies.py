@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from . import storage, torch_private
+from .kept_gradients import take_grads
 from .storage import StoredParameter
 
 
@@ -74,9 +75,11 @@ class _Narrowed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        keeps = not torch.is_grad_enabled() and torch_private.accumulates_all_grads()
+        rest = take_grads(ctx.weights, [None if grad is None else grad.contiguous() for grad in grads], keeps=keeps)
         if torch.is_grad_enabled():
-            return None, *(None if grad is None else grad.float() for grad in grads)
-        return None, *as_fresh_fp32(storage.take_grads(ctx.weights, grads))
+            return None, *(None if grad is None else grad.float() for grad in rest)
+        return None, *as_fresh_fp32(rest)
 
 
 def as_fresh_fp32(grads: list[Tensor | None]) -> list[Tensor | None]:

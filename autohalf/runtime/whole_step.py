@@ -86,9 +86,10 @@ class _Step:
         weight = first_weight(models[0]) if models else None
         if weight is None:
             return function(*args)
-        if self.calls == PATIENCE and self.recipe.graphs and self.graphed.enabled and not self.graphed.has_captured:
+        has_graphs = self.recipe.graphs and weight.is_cuda
+        if has_graphs and self.calls == PATIENCE and self.graphed.enabled and not self.graphed.has_captured:
             self.graphed.give_up("its arguments keep changing")
-        if not (self.recipe.graphs and weight.is_cuda and self.graphed.enabled):
+        if not (has_graphs and self.graphed.enabled):
             return self._run(function, args, models, weight.device)
 
         def run(*data: Any) -> Any:

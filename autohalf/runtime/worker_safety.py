@@ -28,15 +28,18 @@ def dataset_hazard(state: Snapshot) -> str | None:
             continue
         if (isinstance(item, io.IOBase) and not item.closed) or package in _CONNECTIONS:
             return "the dataset holds an open file or connection, whose position workers would share"
-        if isinstance(item, random.Random | torch.Generator) or (
-            type(item).__module__.startswith("numpy.random") and hasattr(item, "shuffle") and not _is_numpy_global(item)
-        ):
+        if is_random_generator(item):
             return "the dataset has a random generator of its own, which every worker would repeat"
         if isinstance(item, Iterator) and not isinstance(item, io.IOBase):
             return "the dataset draws from an iterator, which every worker would repeat"
         if isinstance(item, nn.Module) and any(weight.requires_grad for weight in item.parameters()):
             return "the dataset uses a model, whose weights would go stale in a worker"
     return None
+
+
+def is_random_generator(item: Any) -> bool:
+    is_numpys = type(item).__module__.startswith("numpy.random") and hasattr(item, "shuffle")
+    return isinstance(item, random.Random | torch.Generator) or (is_numpys and not _is_numpy_global(item))
 
 
 def _is_numpy_global(generator: Any) -> bool:

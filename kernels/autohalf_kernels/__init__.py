@@ -5,12 +5,14 @@ from .aligned_linear import aligned_linear
 from .cross_entropy import cross_entropy, cross_entropy_reference
 from .halves import join, split
 from .norm import normalize, normalize_reference
+from .squares import SumOfSquares
 from .support import triton_runs_on
 
 __all__ = [
     "AdamBatch",
     "AdamSettings",
     "MultiTensorAdam",
+    "SumOfSquares",
     "aligned_linear",
     "cross_entropy",
     "cross_entropy_reference",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .halves import join, split
 from .support import launching_on, triton_runs_on
+from .tables import TensorTable, upload
 
 CHUNK, WARPS = 2048, 8
 
@@ -74,12 +75,11 @@ class MultiTensorAdam:
     """Keeps the kernel's tables on the device from step to step. One serves one device and one set of dtypes."""
 
     def __init__(self) -> None:
-        self._sizes: list[int] = []
-        self._columns: list[list[int]] = []
-        self._chunks = self._table = torch.empty(0)
-        self._aligned = False
+        self._table = TensorTable()
 
-    def step(self, batches: Sequence[AdamBatch], grad_factor: Tensor | None = None) -> None:
+    def step(
+        self, batches: Sequence[AdamBatch], grad_factor: Tensor | None = None, *, may_have_moved: bool = True
+    ) -> None:
         """`grad_factor` is an fp32 number on the device that the gradients are multiplied by, as in clipping."""
         params = [param for batch in batches for param in batch.params]
         if not params:
@@ -91,36 +91,23 @@ class MultiTensorAdam:
             return
         from .adam_triton import adam_kernel
 
-        self._refresh_tables(batches, params)
-        coefficients = _upload(torch.tensor([b.settings.coefficients() for b in batches], dtype=torch.float32), device)
-        if len(self._chunks):
+        table = self._table
+        if may_have_moved or not len(table.rows):
+            self._refresh(batches, params)
+        coefficients = upload(torch.tensor([b.settings.coefficients() for b in batches], dtype=torch.float32), device)
+        if len(table.chunks):
             with launching_on(device):
-                adam_kernel[(len(self._chunks),)](
-                    self._chunks, self._table, coefficients, grad_factor,
-                    CHUNK, self._aligned, bool(first.lows), first.grads[0].dtype == torch.bfloat16, num_warps=WARPS,
+                adam_kernel[(len(table.chunks),)](
+                    table.chunks, table.rows, coefficients, grad_factor,
+                    CHUNK, table.aligned, bool(first.lows), first.grads[0].dtype == torch.bfloat16, num_warps=WARPS,
                 )  # fmt: skip
         torch.autograd.graph.increment_version(params)  # so that autograd still notices a stale graph
 
-    def _refresh_tables(self, batches: Sequence[AdamBatch], params: list[Tensor]) -> None:
-        columns: list[list[int]] = [[] for _ in range(5)]
+    def _refresh(self, batches: Sequence[AdamBatch], params: list[Tensor]) -> None:
+        addresses: list[list[int]] = [[] for _ in range(5)]
         for batch in batches:
             lists = batch.params, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, batch.lows or batch.params
-            for column, tensors in zip(columns, lists, strict=True):
+            for column, tensors in zip(addresses, lists, strict=True):
                 column += map(Tensor.data_ptr, tensors)
-        sizes = list(map(Tensor.numel, params))
-        columns += sizes, [number for number, batch in enumerate(batches) for _ in batch.params]
-        if columns == self._columns:
-            return
-        table, device = torch.tensor(columns, dtype=torch.int64, device="cpu").t().contiguous(), params[0].device
-        if sizes != self._sizes:
-            counts = (table[:, 5] + CHUNK - 1) // CHUNK
-            owner = torch.repeat_interleave(counts)
-            position = torch.arange(len(owner), device="cpu") - (counts.cumsum(0) - counts)[owner]
-            self._chunks = _upload(torch.stack([owner, position], dim=1).int(), device)
-        self._aligned = not (table[:, :5] % 16).any()
-        self._table, self._columns, self._sizes = _upload(table, device), columns, sizes
-
-
-def _upload(tensor: Tensor, device: torch.device) -> Tensor:
-    # A copy from pageable memory would make the host wait for the whole backward pass.
-    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
+        numbers = [number for number, batch in enumerate(batches) for _ in batch.params]
+        self._table.refresh(addresses, list(map(Tensor.numel, params)), [numbers], CHUNK, params[0].device)

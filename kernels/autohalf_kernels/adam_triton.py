@@ -9,7 +9,7 @@ _QUIET_NAN = tl.constexpr(QUIET_NAN)
 
 
 @triton.jit
-def _address(entry_ptr: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
+def address(entry_ptr: tl.tensor, start: tl.tensor, TYPE: tl.constexpr, ALIGNED: tl.constexpr) -> tl.tensor:
     pointer = tl.load(entry_ptr).to(tl.pointer_type(TYPE)) + start
     if ALIGNED:  # the compiler cannot see the alignment of a loaded address, and needs it for 16-byte accesses
         pointer = tl.multiple_of(pointer, 16)
@@ -29,17 +29,17 @@ def _update(
     BF16_GRADS: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, CHUNK)
-    param_ptr = _address(entry_ptr, start, tl.int16 if HALVES else tl.float32, ALIGNED) + lanes
-    grad_ptr = _address(entry_ptr + 1, start, tl.bfloat16 if BF16_GRADS else tl.float32, ALIGNED) + lanes
-    exp_avg_ptr = _address(entry_ptr + 2, start, tl.float32, ALIGNED) + lanes
-    exp_avg_sq_ptr = _address(entry_ptr + 3, start, tl.float32, ALIGNED) + lanes
+    param_ptr = address(entry_ptr, start, tl.int16 if HALVES else tl.float32, ALIGNED) + lanes
+    grad_ptr = address(entry_ptr + 1, start, tl.bfloat16 if BF16_GRADS else tl.float32, ALIGNED) + lanes
+    exp_avg_ptr = address(entry_ptr + 2, start, tl.float32, ALIGNED) + lanes
+    exp_avg_sq_ptr = address(entry_ptr + 3, start, tl.float32, ALIGNED) + lanes
     sign, l2, shrink = tl.load(coefficient_ptr), tl.load(coefficient_ptr + 1), tl.load(coefficient_ptr + 2)
     new1, beta2, new2 = tl.load(coefficient_ptr + 3), tl.load(coefficient_ptr + 4), tl.load(coefficient_ptr + 5)
     step_size, correction = tl.load(coefficient_ptr + 6), tl.load(coefficient_ptr + 7)
     eps = tl.load(coefficient_ptr + 8)
 
     if HALVES:
-        low_ptr = _address(entry_ptr + 4, start, tl.int16, ALIGNED) + lanes
+        low_ptr = address(entry_ptr + 4, start, tl.int16, ALIGNED) + lanes
         high = tl.load(param_ptr, mask=mask).to(tl.int32)
         param = ((high << 16) + tl.load(low_ptr, mask=mask).to(tl.int32)).to(tl.float32, bitcast=True)
     else:

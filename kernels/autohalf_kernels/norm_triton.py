@@ -44,6 +44,25 @@ def _forward_kernel(
     tl.store(out_ptr + row * WIDTH + column, out, mask=inside)
 
 
+@triton.jit
+def _load_tile(
+    upstream_ptr: tl.tensor,
+    x_ptr: tl.tensor,
+    statistics_ptr: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    rows: int,
+    upstream_stride: int,
+    x_stride: int,
+    WIDTH: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    inside = (row < rows) & (column < WIDTH)
+    upstream = tl.load(upstream_ptr + row * upstream_stride + column, mask=inside, other=0.0)
+    x = tl.load(x_ptr + row * x_stride + column, mask=inside, other=0.0)
+    mean = tl.load(statistics_ptr + 2 * row, mask=row < rows, other=0.0)
+    return upstream, x, mean, tl.load(statistics_ptr + 2 * row + 1, mask=row < rows, other=0.0)
+
+
 @triton.jit(do_not_specialize=["rows"])
 def _backward_kernel(
     upstream_ptr: tl.tensor,  # [rows, WIDTH]
@@ -67,15 +86,18 @@ def _backward_kernel(
         weight = tl.load(weight_ptr + column, mask=column < WIDTH, other=0.0).to(tl.float32)
     weight_grad = tl.zeros((TILE_ROWS, TILE_WIDTH), tl.float32)
     bias_grad = tl.zeros((TILE_ROWS, TILE_WIDTH), tl.float32)
-    first = program * TILE_ROWS
+    first, leap = program * TILE_ROWS, tl.num_programs(0) * TILE_ROWS
+    row = first + tl.arange(0, TILE_ROWS)[:, None]
+    ahead = _load_tile(upstream_ptr, x_ptr, statistics_ptr, row, column, rows, upstream_stride, x_stride, WIDTH)
     while first < rows:  # not `range`: Triton 3.6's interpreter fails on a bound known only at run time
-        row = first + tl.arange(0, TILE_ROWS)[:, None]
-        inside = (row < rows) & (column < WIDTH)
-        x = tl.load(x_ptr + row * x_stride + column, mask=inside, other=0.0).to(tl.float32)
-        upstream = tl.load(upstream_ptr + row * upstream_stride + column, mask=inside, other=0.0).to(tl.float32)
-        scale = tl.load(statistics_ptr + 2 * row + 1, mask=row < rows, other=0.0)
+        upstream, x, mean, scale = ahead
+        # The next tile is on its way while this one is reduced.
+        ahead = _load_tile(
+            upstream_ptr, x_ptr, statistics_ptr, row + leap, column, rows, upstream_stride, x_stride, WIDTH
+        )
+        upstream, x = upstream.to(tl.float32), x.to(tl.float32)
         if CENTRE:
-            x -= tl.load(statistics_ptr + 2 * row, mask=row < rows, other=0.0)
+            x -= mean
         normal = x * scale
         weight_grad += upstream * normal
         bias_grad += upstream
@@ -84,8 +106,9 @@ def _backward_kernel(
         x_grad = upstream - normal * (tl.sum(upstream * normal, axis=1)[:, None] / WIDTH)
         if CENTRE:
             x_grad -= tl.sum(upstream, axis=1)[:, None] / WIDTH
-        tl.store(x_grad_ptr + row * WIDTH + column, x_grad * scale, mask=inside)
-        first += tl.num_programs(0) * TILE_ROWS
+        tl.store(x_grad_ptr + row * WIDTH + column, x_grad * scale, mask=(row < rows) & (column < WIDTH))
+        first += leap
+        row += leap
     share_ptr = partial_ptr + program * 2 * WIDTH + column
     tl.store(share_ptr, tl.sum(weight_grad, axis=0)[None, :], mask=column < WIDTH)
     tl.store(share_ptr + WIDTH, tl.sum(bias_grad, axis=0)[None, :], mask=column < WIDTH)
@@ -93,10 +116,10 @@ def _backward_kernel(
 
 @functools.cache
 def _tile(width: int) -> tuple[int, int, int]:
-    """Rows and columns of a tile, and the warps that work on it."""
+    """Rows and columns of a tile, and the warps that work on it: 16 elements a thread is fastest on an H100."""
     tile_width = triton.next_power_of_2(width)
-    tile_rows = min(32, max(1, 2048 // tile_width))
-    return tile_rows, tile_width, min(16, max(4, tile_rows * tile_width // 512))
+    tile_rows = min(32, max(1, 1024 // tile_width))
+    return tile_rows, tile_width, min(16, max(2, tile_rows * tile_width // 512))
 
 
 @functools.cache
@@ -141,5 +164,5 @@ def backward(
             upstream, x, weight, statistics, x_grad, partial, rows, upstream.stride(0), x.stride(0),
             width, centre, tile_rows, tile_width, num_warps=warps,
         )  # fmt: skip
-    weight_grad, bias_grad = partial.sum(0)
+    weight_grad, bias_grad = partial.sum(0) if weight is None else partial.sum(0).to(weight.dtype)
     return x_grad, weight_grad, bias_grad

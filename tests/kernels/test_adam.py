@@ -3,7 +3,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam, join, split
+from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam, SumOfSquares, join, split
 from autohalf_kernels.adam import CHUNK, adam_reference
 
 pytest.importorskip("triton")
@@ -95,3 +95,14 @@ def test_halves_take_the_same_clipped_steps_as_fp32(use_kernel, grad_dtype):
     for high, low, wide, start in zip(highs, lows, twins, weights, strict=True):
         assert (wide - start).abs().mean() > 1e-5
         torch.testing.assert_close(join(high, low).double(), wide, rtol=0, atol=1e-6)
+
+
+@settings(max_examples=10)
+@given(st.lists(st.sampled_from([0, 1, 77, 8192, 20001]), min_size=1, max_size=4), st.booleans(), st.integers(0, 1))
+def test_sum_of_squares_matches_float64(sizes, is_bf16, shift):
+    tensors = [
+        torch.randn(size + shift, device=DEVICE).to(torch.bfloat16 if is_bf16 else torch.float32)[shift:]
+        for size in sizes
+    ]
+    expected = torch.cat(tensors).double().square().sum()
+    torch.testing.assert_close(SumOfSquares()(tensors).double(), expected, rtol=1e-5, atol=0)

@@ -7,7 +7,8 @@ from autohalf.runtime import activity, attention_kernel, gradients, overflow, po
 
 
 @pytest.fixture(autouse=True)
-def fresh_runtime():
+def fresh_runtime(monkeypatch):
+    monkeypatch.setattr("autohalf.runtime.graphs.SPARE_MEMORY", 0)  # the card may be shared
     torch.manual_seed(0)
     yield
     settings.recipe = None

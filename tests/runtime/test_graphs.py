@@ -144,6 +144,7 @@ def count_calls(self, h):
         (lambda self, h: (torch.cuda.synchronize(), h)[1], "without CUDA graphs"),
         (lambda self, h: h * random.random(), "random numbers on the CPU"),
         (lambda self, h: h * torch.rand(()), "random numbers on the CPU"),
+        (lambda self, h, own=random.Random(0): h * own.seed() if h is None else h, "random generator"),  # noqa: B008
         (count_calls, "keeps changing"),
     ],
 )

@@ -150,7 +150,24 @@ def test_a_torchscript_part_runs_in_fp32(graphs, device):
     assert model[1].weight.grad.isfinite().all() and "TorchScript" in autohalf.report()["notes"][0]
 
 
-def test_attention_over_many_shapes_stays_away_from_cudnn(device):
+@pytest.mark.gpu
+def test_attention_gets_the_right_gradient_in_any_layout():
+    class Attend(nn.Linear):
+        def forward(self, x):
+            h = super().forward(x).view(3, 64, 2, 16).transpose(1, 2)
+            return nn.functional.scaled_dot_product_attention(h, h, h)
+
+    model, x = Attend(32, 32).cuda(), torch.randn(3, 64, 32, device="cuda")
+    upstreams = torch.randn(3, 2, 64, 16, device="cuda"), torch.randn(3, 64, 2, 16, device="cuda").transpose(1, 2)
+    expected = [torch.autograd.grad(model(x), model.weight, upstream)[0] for upstream in upstreams]
+    autohalf.configure(dtype="bf16", graphs=True)  # which lets cuDNN in at any size
+    for upstream, wanted in zip(upstreams, expected, strict=True):
+        with autohalf.autocast():
+            (found,) = torch.autograd.grad(model(x), model.weight, upstream)
+        assert (found - wanted).norm() < 0.02 * wanted.norm()
+
+
+def test_attention_over_many_shapes_stays_away_from_cudnn(device, monkeypatch):
     class Attend(nn.Linear):
         def forward(self, x):
             h = super().forward(x)
@@ -162,9 +179,10 @@ def test_attention_over_many_shapes_stays_away_from_cudnn(device):
                 allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
             return super().__torch_dispatch__(func, *rest, **options)
 
+    monkeypatch.setattr("autohalf.runtime.products.LARGE_QUERIES", 8 * 16)
     autohalf.configure(dtype="bf16")
     model, allowed = Attend(16, 16).to(device), []
-    for length in (8, 9, 10, 11, 12, 8, 12):
+    for length in (7, 8, 9, 10, 11, 12, 8, 12):
         with Observer(), autohalf.autocast():
             model(torch.randn(1, 1, length, 16, device=device))
-    assert allowed == [True, True, True, True, False, True, False] and torch.backends.cuda.cudnn_sdp_enabled()
+    assert allowed == [False, True, True, True, True, False, True, False] and torch.backends.cuda.cudnn_sdp_enabled()

@@ -57,7 +57,7 @@ def compare(device, between=lambda *_: None, **options):
     return stored
 
 
-ALL = [f"{layer}.{part}" for layer in ("first", "inner", "head") for part in ("weight", "bias")]
+ALL = [f"{layer}.{part}" for layer in ("first", "inner", "norm", "head") for part in ("weight", "bias")]
 
 
 def test_weights_and_gradients_take_16_bits_each(device):

@@ -16,12 +16,14 @@ from autohalf.runtime import activity, output_layer, torch_private
 class Block(nn.Module):
     def __init__(self, dropout):
         super().__init__()
-        self.norm, self.qkv, self.drop = nn.LayerNorm(16), nn.Linear(16, 48), nn.Dropout(dropout)
+        self.norm, self.drop = nn.LayerNorm(16), nn.Dropout(dropout)
+        self.qkv = nn.ModuleList(nn.Linear(16, 16) for _ in range(3))
         self.register_buffer("future", torch.ones(12, 12, dtype=torch.bool).triu(1))
         self.extra = lambda self, h: h
 
     def forward(self, h):
-        q, k, v = self.qkv(self.norm(h)).chunk(3, -1)
+        normal = self.norm(h)
+        q, k, v = (layer(normal) for layer in self.qkv)
         scores = autohalf.queries(q, fixed_mask=True) @ k.transpose(1, 2) / 4
         scores = scores.masked_fill(self.future[: h.size(1), : h.size(1)], float("-inf"))
         return self.extra(self, h + torch.matmul(self.drop(F.softmax(scores, -1)), v))
@@ -42,6 +44,7 @@ def quick_compiler(monkeypatch, device):
     """Generating C++ takes a minute a graph on a CPU. Tracing and AOT autograd still run."""
     monkeypatch.setattr(output_layer, "MANY_LOGITS", 100)
     monkeypatch.setattr(output_layer, "WIDE_LAYER", 100)
+    monkeypatch.setattr("autohalf.runtime.products.LARGE_QUERIES", 0)  # one kernel, and so one dropout mask, for both
     if device == "cpu":
         monkeypatch.setattr(torch_private, "inductor", torch._dynamo.lookup_backend("aot_eager"))
     yield
@@ -93,6 +96,11 @@ def test_one_graph_is_compiled_and_checkpoint_keys_stay(device, how, level):
     assert (events["graphs compiled"], notes) == (1, "")
 
 
+def test_a_short_batch_is_not_compiled_for_but_varying_shapes_are(device):
+    assert compare(device, {"compile": "blocks"}, rows=lambda step: 4 - (step == 4))[0]["graphs compiled"] == 1
+    assert compare(device, {"compile": "blocks"}, 7, rows=lambda step: 2 + step)[0]["graphs compiled"] == 1
+
+
 def test_what_cannot_be_compiled_runs_eagerly_with_a_note(device):
     def branch(model, options, step):
         model.blocks[0].extra = model.blocks[1].extra = lambda self, h: h if h.sum() > 0 else 2 * h
@@ -104,7 +112,7 @@ def test_what_cannot_be_compiled_runs_eagerly_with_a_note(device):
 def test_a_weight_that_is_later_written_in_the_forward_is_not_lost_in_its_copy(device):
     def shrink(self, h):
         with torch.no_grad():
-            self.qkv.bias.mul_(0.5)
+            self.qkv[0].bias.mul_(0.5)
         return h
 
     def late_write(model, options, step):

@@ -1,0 +1,28 @@
+"""Finds the gradients' norm in one launch.
+
+    autohalf.clip_grad_norm_(model.parameters(), 1.0)    # was torch.nn.utils.clip_grad_norm_
+
+At O3 the gradients are not even rewritten: Adam scales them as it reads them. Other norms than the Euclidean one, and
+sparse or strided gradients, get torch's own clipping.
+"""
+
+from collections.abc import Iterator
+
+from .. import edits
+from ..analysis import Analysis
+from ..findings import Finding, Options, Rule
+
+CLIP = "torch.nn.utils.clip_grad_norm_"
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    project, message = analysis.project, "the norm takes one launch"
+    for source, call in project.calls_to("autohalf.clip_grad_norm_"):
+        yield Finding(source, call, message, undo=edits.respell_call(project, source, call, CLIP))
+    for source, call in project.calls_to(CLIP, "torch.nn.utils.clip_grad.clip_grad_norm_"):
+        function = edits.runtime_name(source, "clip_grad_norm_")
+        edit = edits.rewrite_call(source, call, lambda old, function=function: old.with_changes(func=function))  # type: ignore[misc]
+        yield Finding(source, call, message, edit)
+
+
+RULE = Rule("fused-clipping", __doc__, find)
