@@ -6,6 +6,7 @@ that the script applies, and the product with the values runs them all. Any othe
 
 import math
 import operator
+import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,8 +14,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import activity, settings, torch_private
 from . import attention_layouts as layouts
-from . import settings, torch_private
 from .attention_kernel import Attention, attend, can_fuse
 
 LARGEST_FILL = -1e4  # it leaves a weight of exactly zero
@@ -49,6 +50,7 @@ class Queries:
         with torch_private.unobserved():
             pair = layouts.queries_and_keys(*operands) if equation else layouts.from_matmul(*operands)
         if pair is None:
+            _note_unfused(self.site)
             return product(*operands)
         return Scores(Attention(*pair, self.fixed_mask, self.site), product, operands, {})
 
@@ -56,6 +58,12 @@ class Queries:
         return self.times(torch.matmul, key)
 
     __matmul__ = bmm = matmul
+
+
+def _note_unfused(site: Any) -> None:
+    if not torch.compiler.is_compiling() and site is not None:
+        place = f"{os.path.basename(site[0].co_filename)}:{site[1]}"
+        activity.note(f"the attention at {place} runs as written: its shapes or one of its steps do not fit the kernel")
 
 
 def _as_spelled(lazy: type, func: Any, args: tuple) -> tuple[Any, tuple]:
@@ -101,6 +109,7 @@ class Scores:
 
     def tensor(self) -> Tensor:
         if self.computed is None:
+            _note_unfused(self.noted.site)
             self.computed = _as_written(self.op, self.args, self.kwargs)
         return self.computed
 
@@ -112,7 +121,11 @@ class Scores:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_") or name == "computed":
             raise AttributeError(name)
-        return getattr(self.tensor(), name)
+        return getattr(self.like() if name.startswith("new_") else self.tensor(), name)
+
+    def like(self) -> Tensor:
+        """For an op that only takes the type and the device from it."""
+        return torch.empty(0, dtype=torch.float32, device=self.device)
 
     @property
     def shape(self) -> torch.Size:
@@ -152,6 +165,8 @@ def _as_written(op: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
 
 
 def _apply(name: str, op: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    if name == "type_as" and isinstance(args[-1], Scores):
+        args = (*args[:-1], args[-1].like())
     # Two of them, or one given by keyword, is nothing that attention does.
     lazy = [value for value in args if isinstance(value, Scores)]
     if len(lazy) == 1 and lazy[0].computed is None and (args[0] is lazy[0] or name in _NOT_FIRST):

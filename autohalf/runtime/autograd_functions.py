@@ -57,6 +57,9 @@ def _as_first_computed(function: Callable[..., Any]) -> Callable[..., Any]:
     blocks, mode = thread.blocks, thread.mode
     if not blocks and mode is None:
         return function
+    if mode is not None and mode.compiled:
+        activity.note("checkpointed blocks are not compiled: their recomputation would not match")
+        mode.compiled = {}
     policy, white, survey = (mode.policy, mode.white, mode.survey) if mode else (None, False, None)
 
     def recompute(*args: Any, **kwargs: Any) -> Any:

@@ -19,11 +19,16 @@ from torch import nn
 def upper(n):
     return torch.ones(n, n).triu(1).bool()
 
+class Inner(nn.Module):
+    def forward(self, q, k, v, dropout=None):
+{inner}
+
 class Attention(nn.Module):
     def __init__(self):
         super().__init__()
         self.qkv, self.drop, self.soft = nn.Linear(16, 48), nn.Dropout(0.0), nn.Softmax(dim=-1)
         self.heat, self.table = nn.Parameter(torch.rand(2, 1, 1)), nn.Parameter(torch.randn(2, 6, 6))
+        self.inner = Inner()
         self.register_buffer("bias", torch.tril(torch.ones(9, 9)).view(1, 1, 9, 9))
 
     def forward(self, x, keep):
@@ -80,6 +85,15 @@ SPELLINGS = {
         s = s.masked_fill(keep == 0, float("-1e20"))
         return torch.einsum("nhql,nlhd->nqhd", [torch.softmax(s / 3, dim=3), v.transpose(1, 2)])
     """,
+    "a mask in the scores' type": """
+        s = q @ k.mT
+        s += (~keep).type_as(s) * s.new_tensor(-1e4)
+        return s.softmax(-1) @ v
+    """,
+    "weights that the caller drops": """
+        out, _ = self.inner(q, k, v, dropout=self.drop)
+        return out
+    """,
     "bmm": """
         s = torch.bmm(q[:, 0], k[:, 0].transpose(1, 2)).masked_fill(~keep[:, 0], -1e9)
         return torch.bmm(F.softmax(s, dim=2), v[:, 0])
@@ -95,6 +109,7 @@ LOOKALIKES = {
 }
 DECLINED = {
     "returned": "p = (q @ k.mT).softmax(-1)\nreturn p @ v, p",
+    "also returned": "out, p = self.inner(q, k, v, self.drop)\nreturn out * p.mean()",
     "used": "p = (q @ k.mT).softmax(-1)\nself.weights = p\nreturn p @ v",
     "given to tanh": "return torch.tanh(q @ k.mT).softmax(-1) @ v",
     "used on line": "s = q @ k.mT\ns[..., 0] = 0\nreturn s.softmax(-1) @ v",
@@ -108,10 +123,13 @@ def fresh_runtime(monkeypatch):
     monkeypatch.setattr(settings, "recipe", None)
     monkeypatch.setenv("AUTOHALF_RECIPE", "{}")
     activity.events.clear()
+    activity.notes.clear()
 
 
 def write_script(body):
-    write({"train.py": SCRIPT.format(body=textwrap.indent(textwrap.dedent(body).strip(), " " * 8))})
+    inner = "p = dropout((q @ k.mT).softmax(-1))\nreturn p @ v, p" if "inner" in body else "pass"
+    texts = {"body": textwrap.dedent(body).strip(), "inner": inner}
+    write({"train.py": SCRIPT.format(**{name: textwrap.indent(text, " " * 8) for name, text in texts.items()})})
 
 
 def outcome(device):
@@ -137,6 +155,7 @@ def test_same_result_and_gradients(name, level, dtype, error, project, device):
     for found, wanted in zip(outcome(device), expected, strict=True):
         assert (found - wanted).norm() <= error * wanted.norm()
     assert activity.events["fused attention"] == (name in SPELLINGS)
+    assert any("runs as written" in note for note in activity.notes) == (name in LOOKALIKES)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)

@@ -33,6 +33,7 @@ WAITING = {
     "read at every step": "total += loss.item()\nprint(total)",
     "waits at every step anyway": "total += loss.item()\nprint(loss.item())",
     "not a plain local": "total += loss.item()\ndef show(): return total",
+    "pinned memory of its own": "total += loss.item()\nstage = torch.empty(3, pin_memory=True)",
     "not just added": "net.last = loss.item()",
 }
 

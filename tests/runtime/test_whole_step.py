@@ -8,6 +8,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 import autohalf
 from autohalf.runtime import activity, output_layer, torch_private
@@ -99,6 +100,16 @@ def test_one_graph_is_compiled_and_checkpoint_keys_stay(device, how, level):
 def test_a_short_batch_is_not_compiled_for_but_varying_shapes_are(device):
     assert compare(device, {"compile": "blocks"}, rows=lambda step: 4 - (step == 4))[0]["graphs compiled"] == 1
     assert compare(device, {"compile": "blocks"}, 7, rows=lambda step: 2 + step)[0]["graphs compiled"] == 1
+
+
+def test_checkpointed_blocks_run_eagerly_with_a_note(device):
+    def checkpoint_blocks(model, options, step):
+        first, second = model.blocks
+        model.blocks.forward = lambda h: checkpoint(
+            second, checkpoint(first, h, use_reentrant=False), use_reentrant=True
+        )
+
+    assert "checkpointed blocks" in compare(device, {"compile": "blocks"}, meddle=checkpoint_blocks)[1]
 
 
 def test_what_cannot_be_compiled_runs_eagerly_with_a_note(device):

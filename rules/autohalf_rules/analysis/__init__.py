@@ -5,7 +5,7 @@ import functools
 
 from .backward_sites import BackwardSite, find_backward_sites
 from .existing_precision import find_existing_precision
-from .hazards import Hazard, second_derivatives
+from .hazards import Hazard, reused_pinned_memory, second_derivatives
 from .model_calls import Grade, ModelCalls
 from .project import Project
 from .slicing import Call, forward_calls
@@ -31,6 +31,10 @@ class Analysis:
     @functools.cached_property
     def second_derivatives(self) -> Hazard | None:
         return second_derivatives(self.project)
+
+    @functools.cached_property
+    def reused_pinned_memory(self) -> Hazard | None:
+        return reused_pinned_memory(self.project)
 
     @functools.cached_property
     def other_model_calls(self) -> list[tuple[Source, ast.Call, bool]]:

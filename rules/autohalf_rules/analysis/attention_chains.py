@@ -1,16 +1,18 @@
 """Follows a product through scaling, masks, softmax and dropout to its product with the values."""
 
 import ast
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from .callers import is_returned_for_nothing, values_given_for
 from .origins import origins
 from .project import Project
 from .readers import LOOPS, assigned_variable, readers
 from .source import Source, last_name
 
 _PRODUCTS = ("matmul", "bmm", "einsum")
-_METADATA = ("shape", "size", "dim", "dtype", "device")
+_METADATA = ("shape", "size", "dim", "dtype", "device", "new_tensor", "new_ones", "new_zeros", "new_full")
 _METHODS = (
     "add", "sub", "mul", "div", "add_", "mul_", "div_", "masked_fill", "masked_fill_", "float", "to", "type_as",
     "contiguous",
@@ -53,6 +55,9 @@ def _first_operand(project: Project, source: Source, node: ast.AST) -> ast.expr 
         return node.left if isinstance(node.op, ast.MatMult) else None
     if not isinstance(node, ast.Call) or node.keywords or any(isinstance(arg, ast.Starred) for arg in node.args):
         return None
+    equation = getattr(node.args[0], "value", None) if node.args else None
+    if isinstance(equation, str) and len({len(part) for part in re.split(",|->", equation.replace(" ", ""))}) > 1:
+        return None  # it mixes heads or projects: attention's products keep their rank
     match _torch_name(project, source, node), node.func, node.args:
         case "einsum", _, [_, ast.List([first, _]) | ast.Tuple([first, _])]:
             return first
@@ -101,11 +106,13 @@ class _Follower:
             else:
                 self.block(node, normalised)
             self.follow(user, normalised=normalised)
+        elif isinstance(user, ast.Call) and last_name(user.func) == "type_as":
+            pass
         elif isinstance(user, ast.Call) and node in user.args:
             self._follow_call(node, user, self._kind_of(user), [a for a in user.args if a is not node], normalised)
         elif isinstance(user, ast.IfExp) and user.test is not node:
             self.follow(user, normalised=normalised)
-        elif not isinstance(user, ast.Expr):
+        elif not isinstance(user, ast.Expr) and not is_returned_for_nothing(self.project, source, node):
             self.block(node, normalised, "returned" if isinstance(source.statement_of(node), ast.Return) else "used")
 
     def _product_of(self, node: ast.expr) -> ast.AST | None:
@@ -132,8 +139,9 @@ class _Follower:
     def _kind_of(self, call: ast.Call) -> str | None:
         if name := _torch_name(self.project, self.source, call):
             return name if name in (*_FUNCTIONS, "softmax") else None
-        made = [call.func] if isinstance(call.func, ast.Call) else []
-        layers = [(self.source, layer) for layer in made] or origins(self.project, self.source, call.func)
+        parameters = [b.node for b in self.project.definitions(self.source, call.func) if isinstance(b.node, ast.arg)]
+        given = [value for parameter in parameters for value in values_given_for(self.project, self.source, parameter)]
+        layers = [layer for value in given or [(self.source, call.func)] for layer in origins(self.project, *value)]
         kinds = {
             next((kind for name, kind in _LAYERS.items() if self.project.is_call_to(source, layer, name)), None)
             for source, layer in layers

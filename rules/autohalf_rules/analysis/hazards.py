@@ -18,6 +18,7 @@ _BYPASSING = {
     "torch.nn.parallel.data_parallel": "data_parallel",
     "torch.nn.parallel.replicate": "replicate",
 }
+_FACTORIES = ("empty", "zeros", "ones", "full", "tensor", "new_")
 _DIFFERENTIATING_TWICE = ("higher.", "learn2learn.", "torchopt.", "torch.autograd.functional.", "backpack.")
 
 
@@ -63,6 +64,15 @@ def raw_weight_access(project: Project) -> Hazard | None:
             is_data = any(getattr(target, "attr", None) == "data" for target in assignment.targets)
             if is_data and _may_be_a_parameter(project, source, assignment.value):
                 return Hazard(source, assignment, "a tensor is pointed at a parameter's memory")
+    return None
+
+
+def reused_pinned_memory(project: Project) -> Hazard | None:
+    """The wait for a step's loss may be all that keeps the next batch from overwriting one still being copied."""
+    for source, call in project.calls:
+        makes_a_tensor = _may_be_true(call, "pin_memory") and (last_name(call.func) or "").startswith(_FACTORIES)
+        if (last_name(call.func) == "pin_memory" or makes_a_tensor) and isinstance(source.parent[call], ast.Assign):
+            return Hazard(source, call, "the script keeps pinned memory of its own")
     return None
 
 

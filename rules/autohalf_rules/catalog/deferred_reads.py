@@ -106,6 +106,8 @@ def _uses(analysis: Analysis, source: Source, total: ast.Name) -> list[ast.Name]
 def _obstacle(analysis: Analysis, source: Source, loop: Any, read: ast.Call, total: ast.Name | None) -> str | None:
     if total is None:
         return "this value is not just added to a local variable or list"
+    if analysis.reused_pinned_memory:
+        return str(analysis.reused_pinned_memory)
     scope, uses = source.scope_of(loop), _uses(analysis, source, total)
     bindings = analysis.project.bindings(source, total)
     is_list = not isinstance(source.parent[total], ast.AugAssign)
