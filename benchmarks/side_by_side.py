@@ -14,6 +14,7 @@ from pathlib import Path
 from workloads import HERE, WORKLOADS, Workload, apply_by_hand, copy_scripts
 
 VARIANTS = ("fp32", "documented", "expert", "convert", "tune")
+COMPILED = ("expert", "tune")
 EAGER_WARM_UP = 10
 
 
@@ -83,25 +84,31 @@ def start(workload: Workload, variant: str, folder: Path, arguments: list[str], 
     elif variant != "fp32":
         arguments = [*arguments, *workload.best_arguments]
     short = variant == "fp32" and not workload.best_arguments
-    return Run(workload, folder, arguments, compiles=variant in ("expert", "tune"), short=short)
+    return Run(workload, folder, arguments, compiles=variant in COMPILED, short=short)
+
+
+def time_together(pairs: list[tuple[str, str]], extra: list[str], output: Path) -> dict[tuple[str, str], dict]:
+    """These variants of these workloads start and compile side by side, and are then timed one at a time."""
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        runs, figures = {}, {}
+        for name, variant in pairs:
+            workload, study = WORKLOADS[name], json.loads((output / f"{name}.tuning.json").read_text())
+            run = start(workload, variant, Path(scratch, name, variant), [*workload.arguments, *extra], study)
+            stack.callback(runs.setdefault((name, variant), run).stop)
+        for run in runs.values():
+            run.wait_until_ready()
+        for pair, run in runs.items():
+            found = figures[pair] = run.time()
+            print(f"{' '.join(pair)}: {found.get('error') or describe(found)}", flush=True)
+    return figures
 
 
 def compare(names: list[str], extra: list[str], output: Path) -> None:
-    """The workloads of one call start and compile side by side."""
-    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
-        runs = {}
-        for name in names:
-            workload, study = WORKLOADS[name], json.loads((output / f"{name}.tuning.json").read_text())
-            for variant in VARIANTS:
-                run = start(workload, variant, Path(scratch, name, variant), [*workload.arguments, *extra], study)
-                stack.callback((runs.setdefault((name, variant), run)).stop)
-        for run in runs.values():
-            run.wait_until_ready()
-        for name in names:
-            figures = {variant: runs[name, variant].time() for variant in VARIANTS}
-            (output / f"{name}.json").write_text(json.dumps(figures) + "\n")
-            for variant, found in figures.items():
-                print(f"{name} {variant}: {found.get('error') or describe(found)}", flush=True)
+    """In two rounds, since five copies of a large model do not fit on one card."""
+    figures = time_together([(name, variant) for name in names for variant in COMPILED], extra, output)
+    for name in names:
+        figures |= time_together([(name, variant) for variant in VARIANTS if variant not in COMPILED], extra, output)
+        (output / f"{name}.json").write_text(json.dumps({v: figures[name, v] for v in VARIANTS}) + "\n")
 
 
 def describe(found: dict) -> str:

@@ -57,6 +57,14 @@ CHANNELS_LAST = (
     ("resnet.py", r"classes\)\.to\(device\)", "classes).to(device, memory_format=torch.channels_last)"),
     ("resnet.py", r"model\(images\)", "model(images.contiguous(memory_format=torch.channels_last))"),
 )
+# With this optimisation, torch 2.11 generates wrong code for a size such as `length - 1`.
+MENDED_INDUCTOR = (
+    (
+        "translation.py",
+        r"\nPAD, ",
+        "\nimport torch._inductor.config\n\ntorch._inductor.config.triton.mix_order_reduction = False\nPAD, ",
+    ),
+)
 PAIR = "input_ids, segment_ids, input_mask, labels"
 GPT_FORWARD = "logits = model(x)", "loss = F.cross"
 
@@ -74,7 +82,12 @@ WORKLOADS = {
     ),
     # Its batches have some fifty lengths, and each is planned or captured when it is first seen.
     "translation": Workload(
-        "translation.py", ("logits = model(", "loss = criterion"), "source, target", warm_up=200, timed=40
+        "translation.py",
+        ("logits = model(", "loss = criterion"),
+        "source, target",
+        expert_edits=MENDED_INDUCTOR,
+        warm_up=200,
+        timed=40,
     ),
     "resnet": Workload(
         "resnet.py",

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from . import activity, torch_private, weight_use
 from . import op_tables as ops
 from .merged_layers import merge_layers
+from .products import cudnn_attention
 from .storage import StoredParameter
 from .thread_state import thread
 from .weight_copies import WeightCopies
@@ -44,11 +45,15 @@ class _Shapes:
             if copies is None or self._latest_pass() is not copies:
                 self._passes[shapes] += 1
                 self._latest_pass = weakref.ref(copies) if copies else lambda: None
-            if len(self._passes) > 2 or self._passes[shapes] > (RARE_PASSES if self._compiled else 1):
+            if self.vary or self._passes[shapes] > (RARE_PASSES if self._compiled else 1):
                 self._compiled.add(shapes)
-        if shapes in self._compiled and len(self._passes) > 2:
+        if shapes in self._compiled and self.vary:
             self._mark_what_varies(tensors, shapes)
         return shapes in self._compiled
+
+    @property
+    def vary(self) -> bool:
+        return len(self._passes) > 2
 
     def _mark_what_varies(self, tensors: list[Tensor], shapes: tuple) -> None:
         ranks = list(map(len, shapes))
@@ -88,7 +93,7 @@ class Compiled:
         before = thread.blocks, thread.mode, thread.substituted
         thread.mode, thread.substituted = None, True
         try:
-            with weight_use.substituted(parts, narrowed):
+            with weight_use.substituted(parts, narrowed), cudnn_attention(allowed=not self._shapes.vary):
                 return self._function(*args)
         except Exception as error:
             if isinstance(error, torch.OutOfMemoryError) or not torch_private.is_compiler_error(error):

@@ -29,6 +29,9 @@ class _Ticket:
 class Arena:
     """The memory that all of one model's graphs share. Only the latest replay's activations are intact."""
 
+    # As the warm-up's was. cuDNN keeps its timed algorithms by thread, and cannot time them during a capture.
+    backward_is_threaded = True
+
     def __init__(self) -> None:
         self.pools: dict[str, Any] = {}
         self.stream: torch.cuda.Stream | None = None
@@ -171,7 +174,8 @@ class CapturedPass:
         keeps_grads = any(type(weight) is StoredParameter for weight in self.weights)
         with self.arena.capturing(self.backward_graph, "backward" if keeps_grads else "shared"):
             wanted = [source for source in sources if source.requires_grad]
-            found = iter(torch.autograd.grad(roots, wanted, self.seeds, allow_unused=True))
+            with torch.autograd.set_multithreading_enabled(Arena.backward_is_threaded):
+                found = iter(torch.autograd.grad(roots, wanted, self.seeds, allow_unused=True))
             self.grads = [next(found) if source.requires_grad else None for source in sources]
             self._share_weight_grads()
         if any(grad is not None and grad.layout != torch.strided for grad in self.grads):

@@ -159,6 +159,7 @@ class _NoteUse(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
         ctx.used.add(ctx.index)
+        Arena.backward_is_threaded = torch.autograd.is_multithreading_enabled()
         return None, None, gradient
 
 

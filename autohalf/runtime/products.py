@@ -1,5 +1,7 @@
 """Handlers for the ops that 16 bits speed up, and for those that produce O2's activations."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -153,11 +155,18 @@ def in_a_suitable_kernel(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dic
     if torch.compiler.is_compiling() or not torch.backends.cuda.cudnn_sdp_enabled() or _suits_cudnn(mode, args):
         result = unlisted(mode, op, args, kwargs)
         return _with_gradient_in_its_layout(result) if op is F.scaled_dot_product_attention else result
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    try:
+    with cudnn_attention(allowed=False):
         return unlisted(mode, op, args, kwargs)
+
+
+@contextlib.contextmanager
+def cudnn_attention(*, allowed: bool) -> Iterator[None]:
+    before = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(before and allowed)
+    try:
+        yield
     finally:
-        torch.backends.cuda.enable_cudnn_sdp(True)
+        torch.backends.cuda.enable_cudnn_sdp(before)
 
 
 def _with_gradient_in_its_layout(result: Tensor) -> Tensor:

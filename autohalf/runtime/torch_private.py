@@ -75,7 +75,11 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     from torch._inductor.compile_fx import compile_fx
 
     # Torch's own dropout kernel is faster than the generated one, and draws the masks that eager code draws.
-    return compile_fx(graph, inputs, config_patches={"fallback_random": True})  # type: ignore[return-value]
+    patches = {"fallback_random": True}
+    values = (node.meta.get("example_value") for node in graph.graph.nodes)
+    if any(sign in str(value.shape) for value in values if isinstance(value, Tensor) for sign in "+-"):
+        patches["triton.mix_order_reduction"] = False  # torch 2.11 writes a size such as `n - 1` without its brackets
+    return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
 def mark_as_varying(tensor: Tensor, dimension: int) -> None:

@@ -37,6 +37,7 @@ class Measurement:
     batch_size: int | None = None  # of one forward pass
     passes_per_step: int = 1
     loader_batch_sizes: list[int] = field(default_factory=list)
+    has_loader_workers: bool = False
     has_batch_statistics: bool = False
     has_convolutions: bool = False
     has_adam: bool = False

@@ -121,10 +121,14 @@ def _applicable_rules(base: Recipe, converter: Converter) -> frozenset[str]:
 
 
 def _worker_choices(original: Measurement) -> list[int | None]:
-    if not original.loader_batch_sizes or original.data_share < NOTABLE_DATA_SHARE:
+    # Workers that keep up with the original may not keep up with a step that is several times as fast.
+    outruns_workers = original.has_loader_workers and original.device != "cpu"
+    if not original.loader_batch_sizes or (original.data_share < NOTABLE_DATA_SHARE and not outruns_workers):
         return [None]
     spare = available_cores() - 1
     counts = sorted({min(spare, count) for count in (12, 8, 4)} - {0}, reverse=True)
+    if outruns_workers:
+        return [*counts, None]
     # Where loading is cheap in itself, workers cost more than they save.
     return [*counts, 0] if original.data_share * (original.step_ms or 0) > 5 else [None, *counts]
 

@@ -82,6 +82,7 @@ class Watcher:
         def on_iter(original: Callable[..., Any], loader: DataLoader) -> Any:
             if loader.batch_size:
                 self.found.loader_batch_sizes = sorted({*self.found.loader_batch_sizes, loader.batch_size})
+            self.found.has_loader_workers |= loader.num_workers > 0
             iterator = original(loader)
             if type(iterator) not in timed_types:
                 timed_types.add(type(iterator))
