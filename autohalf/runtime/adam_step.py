@@ -58,8 +58,8 @@ class AdamStep:
                 {k for name, found in parts.items() for k in self._plans[name].run(groups, found, recipe)}
             )
             self._steps += 1
-            if recipe.level == "O3" and (found := parts.get("all") or parts.get("others")):
-                self._store_weights(found, recipe)
+            if recipe.level == "O3" and (single := parts.get("all") or parts.get("others")):
+                self._store_weights(single, recipe)
         return True
 
     def _find(self, listed: list[Tensor], numbers: list[int]) -> dict[str, Found]:

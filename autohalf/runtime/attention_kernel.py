@@ -62,7 +62,7 @@ def attend(noted: Attention, value: Tensor) -> Tensor | None:
         bias, uses_scores = _bias(noted, dtype)
         options["attn_mask"] = _with_heads(bias.expand(*bias.shape[:-1], noted.shape[-1]))
         query = query.to(dtype) * uses_scores
-    args = tuple([_with_heads(tensor.to(dtype)) for tensor in (query, noted.key, value)])
+    args: Any = tuple([_with_heads(tensor.to(dtype)) for tensor in (query, noted.key, value)])
     if narrow:
         result = products.in_a_suitable_kernel(mode, F.scaled_dot_product_attention, args, options)
     else:

@@ -85,7 +85,7 @@ class CapturedPass:
         self.arena, self.structure, self.used = arena, structure, sorted(used)
         parts = [part for module in modules for part in module.modules()]
         self.all_weights = list({id(w): w for part in parts for w in part.parameters(recurse=False)}.values())
-        self.weights = [weight for weight in self.all_weights if weight.requires_grad]
+        self.weights: list[Tensor] = [weight for weight in self.all_weights if weight.requires_grad]
         self.buffers = [buffer for part in parts for buffer in part.buffers(recurse=False) if buffer.is_cuda]
         self.records = records_of(self.all_weights)  # held, so that no other weight gets their addresses
         self.device = self.all_weights[0].device
@@ -112,7 +112,7 @@ class CapturedPass:
         self.plain = [place for place in reached if type(self.weights[place]) is not StoredParameter]
         if self.stored and (key := tuple(self.stored)) not in self.arena.bundles:
             grads: list[Any] = [self.grads[place] for place in key]
-            models = {id(module): list(module.parameters()) for module in modules}
+            models: dict[int, list[Tensor]] = {id(module): list(module.parameters()) for module in modules}
             self.arena.bundles[key] = Bundle([self.weights[place] for place in key], grads, models)
         self.bundle = self.arena.bundles.get(tuple(self.stored))
         self.storage_changes = storage.changes

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import io
+import operator
 import random
 import sys
 import weakref
@@ -119,13 +120,15 @@ class Graphed:
 
     def observe(self, run: Callable[..., Any], args: tuple, kwargs: dict, shape: Any) -> Any:
         """An ordinary call, watched for effects that a replay would not repeat."""
-        draws = _host_random_state()
+        draws, given = _host_random_state(), torch_private.tree_flatten((args, kwargs))
         result = run(*args, **kwargs)
         self.calls += 1
         self.calls_by_shape[shape] += self.calls > SURVEYED_PASSES  # the surveyed ones run other code
         outputs = torch_private.tree_flatten(result)[0]
         if draws != _host_random_state():
             self.give_up("its forward draws random numbers on the CPU")
+        elif not _still_hold((args, kwargs), *given):
+            self.give_up("it changes a list or a dict that it is given")
         elif not all(_is_plain_gpu_tensor(item) or isinstance(item, CONSTANTS) for item in outputs):
             self.give_up("it returns something other than GPU tensors and constants")
         else:
@@ -170,6 +173,11 @@ def _noting_use(result: Any, used: set[int]) -> Any:
         for index, item in enumerate(outputs)
     ]
     return torch_private.tree_unflatten(noted, structure)
+
+
+def _still_hold(containers: Any, leaves: list, structure: Any) -> bool:
+    now = torch_private.tree_flatten(containers)
+    return now[1] == structure and all(map(operator.is_, now[0], leaves))
 
 
 def _changes_unseen(item: Any) -> bool:

@@ -1,6 +1,7 @@
 """Turns linear layers that share their input, as query, key and value do, into one product of a traced graph."""
 
 import operator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,8 @@ def merge_layers(graph: fx.GraphModule, weights: dict[fx.Node, torch.Tensor]) ->
         return
     groups: dict[tuple, list[fx.Node]] = {}
     for node in graph.graph.find_nodes(op="call_function", target=F.linear):
-        x, weight, bias = (*node.args, None, None, None)[:3]
+        given: Any = (*node.args, None, None, None)
+        x, weight, bias = given[:3]
         is_plain = not node.kwargs and weight in weights and (bias is None or bias in weights)
         if is_plain and len(weights[weight]) <= WIDEST and len(weights[weight]) % 8 == 0 and not _is_returned(node):
             groups.setdefault((x, bias is None), []).append(node)

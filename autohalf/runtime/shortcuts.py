@@ -14,7 +14,7 @@ from . import activity, overflow, products, torch_private
 from .policy import PrecisionMode
 
 # As they were at import: a class that has been patched since takes the long way.
-_FORWARDS = {kind: kind.forward for kind in (nn.Linear, nn.Dropout)}
+_FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (nn.Linear, nn.Dropout)}
 
 
 def _is_plain_call(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> bool:

@@ -71,7 +71,8 @@ class _Step:
         return alive and recipe is self.recipe and self.identities == {i: id(value) for i, value in objects.items()}
 
     def first_call(self, function: Callable[..., Any], args: tuple) -> Any:
-        thread.step = called = {}
+        called: dict[nn.Module, None] = {}
+        thread.step = called
         try:
             result = function(*args)
         finally:
@@ -126,7 +127,7 @@ class _Step:
         parts = [part for model in models for part in model.modules()]
         step, thread.step = thread.step, None
         try:
-            result = self.compiled.call(parts, policy and WeightCopies(policy.low, groups), function, args)
+            result = self.compiled.call(parts, WeightCopies(policy.low, groups) if policy else None, function, args)
         except NotCompiled:
             thread.step = step
             return function(*args)

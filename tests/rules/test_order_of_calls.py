@@ -106,6 +106,7 @@ def test_a_lifted_step_returns_what_is_read_later_and_notes_keep_their_lines(pro
     [
         ("torch.jit.script(net)", {"level": "O3"}, "O2 instead of O3"),
         ("for p in net.parameters(): x.data = p", {"level": "O3"}, "O2 instead of O3"),
+        ("history.append(torch.tensor(net.weight))", {"level": "O3"}, "O2 instead of O3"),
         ("loss.backward(retain_graph=True)", {"compile": "whole"}, "nothing is compiled"),
     ],
 )

@@ -130,6 +130,22 @@ def test_a_late_surprise_is_recomputed(surprise):
     assert replays == 5 and "differentiated twice" in notes
 
 
+def test_a_model_that_writes_into_its_batch_runs_eagerly():
+    class Annotating(nn.Linear):
+        def forward(self, batch):
+            batch["total"] = batch["x"].sum()
+            return super().forward(batch["x"])
+
+    autohalf.configure(dtype="bf16", graphs=True)
+    model = Annotating(4, 4).cuda()
+    for step in range(9):
+        batch = {"x": torch.full((2, 4), float(step)).cuda()}
+        with autohalf.autocast():
+            autohalf.backward(model(batch).sum())
+        assert batch["total"] == 8 * step
+    assert "changes a list or a dict" in autohalf.report()["notes"][0]
+
+
 def count_calls(self, h):
     self.calls += 1
     return h * (1 + self.calls % 2)

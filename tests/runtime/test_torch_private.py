@@ -58,3 +58,29 @@ def test_multi_tensor_ops(device):
     assert tensors[0].tolist() == [1, 2] and copies[0].tolist() == [3, 6]
     torch_private.copy_(tensors, [copies[0] / 0])
     assert torch_private.unscale_(tensors, 0.5)
+
+
+def test_aliases_are_seen():
+    assert not torch_private.is_aliased(weight := nn.Parameter(torch.ones(4)))
+    part = weight.detach()[1:]
+    assert torch_private.is_aliased(weight) and torch_private.is_aliased(part)
+
+
+def test_all_parameters_are_found_once():
+    model = nn.Sequential(shared := nn.Linear(2, 2, bias=False), nn.Sequential(shared, nn.LayerNorm(2)))
+    model.add_module("absent", None)
+    assert sorted(map(id, torch_private.all_parameters(model))) == sorted(map(id, model.parameters()))
+
+
+def test_backward_passes_are_told_apart():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda _: seen.append((torch_private.accumulates_all_grads(), torch_private.backward_pass_id())))
+    y.backward(retain_graph=True)
+    torch.autograd.grad(y, x)
+    assert [accumulates for accumulates, _ in seen] == [True, False] and seen[0][1] != seen[1][1]
+
+
+def test_inductor_takes_the_settings_for_sizes_that_are_sums(device):
+    compiled = torch.compile(lambda x: x[1:].t(), backend=torch_private.inductor, dynamic=True)
+    assert torch.equal(compiled(x := torch.rand(5, 3, device=device)), x[1:].t())

@@ -10,6 +10,7 @@ from autohalf.conversion import Converter
 from autohalf.recipe import Recipe
 from autohalf.tuning.batching import batch_splits
 from autohalf.tuning.measurement import Measurement
+from autohalf.tuning.search import Space
 from autohalf.tuning.study import Study
 from autohalf.tuning.trials import Trial
 from autohalf.tuning.verdict import divergence
@@ -45,15 +46,22 @@ class ModelledRunner:
         found = self.outcome(candidate, name) if candidate.recipe else ORIGINAL
         if isinstance(found, str):
             return Trial(candidate, candidate.extra_arguments, found)
-        return Trial(candidate, candidate.extra_arguments, "ok", measurement=found, timings_ms=[found.step_ms])
+        return Trial(
+            candidate,
+            candidate.extra_arguments,
+            "ok",
+            measurement=found,
+            timings_ms=[found.step_ms],
+            startup_s=found.startup_s,
+        )
 
 
 @pytest.fixture
 def study(project):
     write({"train.py": SCRIPT})
 
-    def run(outcome, trials=20, **fixed):
-        (study := Study(ModelledRunner(project, outcome), Recipe(**fixed), lambda *_: None)).run(trials)
+    def run(outcome, trials=20, run_steps=None, **fixed):
+        (study := Study(ModelledRunner(project, outcome), Recipe(**fixed), lambda *_: None, run_steps)).run(trials)
         return study
 
     return run
@@ -85,6 +93,37 @@ def test_failures_cost_only_their_own_trial(study):
     done = study(outcome)
     assert {trial.status for trial in done.trials} == {"ok", "out-of-memory", "diverged"}
     assert done.best.candidate.recipe.level == "O1" and done.speedup == pytest.approx(5)
+
+
+@pytest.mark.parametrize(
+    ("run_steps", "unit", "payback"), [(None, "blocks", 334), (10**6, "blocks", 334), (500, "off", 0)]
+)
+def test_compiling_wins_only_in_a_run_that_pays_for_it(run_steps, unit, payback, study):
+    """Only the first trial that compiles meets a cold cache."""
+    cached = set()
+
+    def outcome(candidate, name):
+        how = candidate.recipe.compile
+        startup_s = 0 if how == "off" else 2 if how in cached else 30
+        cached.add(how)
+        return like_original(step_ms={"off": 20.0, "blocks": 10.0, "whole": 10.1}[how], startup_s=startup_s)
+
+    done = study(outcome, run_steps=run_steps)
+    assert (done.best.candidate.recipe.compile, done.payback_steps) == (unit, payback)
+
+
+def test_only_settings_that_the_script_can_use_are_searched(project):
+    def choices(script, **seen):
+        write({"train.py": script})
+        return Space.of(Recipe(), like_original(**seen), Converter("train.py")).choices
+
+    plain = choices(SCRIPT)
+    assert "O3" not in plain["level"] and plain["whole_step"] == plain["overlap"] == plain["channels_last"] == [False]
+    loop = "import torch\nfor x in loader:\n    loss = model(x.cuda())\n    loss.backward({})\n"
+    rich = choices(loop.format(""), has_adam=True, has_convolutions=True, has_loader_workers=True)
+    first = [rich[name][0] for name in ("level", "compile", "whole_step", "overlap", "channels_last")]
+    assert first == ["O3", "whole", True, True, True] and rich["workers"][-1] is None
+    assert choices(loop.format("retain_graph=True"))["compile"] == ["off"]
 
 
 def test_the_users_settings_hold_in_every_trial(study):

@@ -21,7 +21,7 @@ def callers_of(project: Project, source: Source, function: ast.AST) -> list[Call
     for owner, made in _calls_of_every_mention(project, cls.name):
         match owner.parent[made]:
             case ast.Assign([ast.Attribute(ast.Name("self"), name)]):
-                holder = next((node for node in owner.ancestors(made) if isinstance(node, ast.ClassDef)), None)
+                holder = next((node for node in owner.ancestors(made) if isinstance(node, ast.ClassDef)), owner.tree)
                 uses = [a for a in owner.all(ast.Attribute) if a.attr == name and holder in owner.ancestors(a)]
                 calls = _as_calls([(owner, use) for use in uses if isinstance(use.ctx, ast.Load)])
             case _:

@@ -9,6 +9,9 @@ from .source import Source, last_name
 _BYPASSING = {
     "torch.jit.": "TorchScript",
     "torch.compile": "the script's own torch.compile",
+    "torch.func.": "torch.func",
+    "functorch.": "functorch",
+    "torch.vmap": "vmap",
     "torch.export": "torch.export",
     "torch.onnx.": "ONNX export",
     "torch.cuda.graph": "the script's own CUDA graphs",
@@ -18,6 +21,7 @@ _BYPASSING = {
     "torch.nn.parallel.data_parallel": "data_parallel",
     "torch.nn.parallel.replicate": "replicate",
 }
+_CONSTRUCTORS = (".Parameter", ".Variable", "Tensor", ".tensor", ".as_tensor", ".asarray", ".from_dlpack", ".to_dlpack")
 _FACTORIES = ("empty", "zeros", "ones", "full", "tensor", "new_")
 _DIFFERENTIATING_TWICE = ("higher.", "learn2learn.", "torchopt.", "torch.autograd.functional.", "backpack.")
 
@@ -56,9 +60,9 @@ def raw_weight_access(project: Project) -> Hazard | None:
         for name in project.full_names(source, call.func):
             if user := next((user for prefix, user in _BYPASSING.items() if name.startswith(prefix)), None):
                 return Hazard(source, call, f"{user} may read the weights' memory directly")
-            wraps = name in ("torch.nn.Parameter", "torch.nn.parameter.Parameter", "torch.autograd.Variable")
+            wraps = name.startswith("torch.") and name.endswith(_CONSTRUCTORS)
             if wraps and call.args and _may_be_a_parameter(project, source, call.args[0]):
-                return Hazard(source, call, "a new tensor is made over a parameter's memory")
+                return Hazard(source, call, "a tensor is made straight from a parameter's memory")
     for source in project.sources.values():
         for assignment in source.all(ast.Assign):
             is_data = any(getattr(target, "attr", None) == "data" for target in assignment.targets)

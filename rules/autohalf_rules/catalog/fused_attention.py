@@ -42,7 +42,7 @@ def _finding(analysis: Analysis, source: Source, chain: Chain) -> Finding:
     if reason:
         return Finding(source, chain.product, f"this attention is not fused: {reason}", undo=undo, declined=True)
     fixed = len(chain.masks) == 1 and is_fixed(project, source, chain.masks[0])
-    edit = edits.wrap_expression(source, operand, "queries", ", fixed_mask=True" if fixed else "")
+    edit: edits.Edit | None = edits.wrap_expression(source, operand, "queries", ", fixed_mask=True" if fixed else "")
     if ours:
         edit = undo if bool(ours.keywords) != fixed else None  # the next pass wraps it again
     return Finding(source, chain.product, "this attention runs as one kernel", edit, undo)
