@@ -3,6 +3,7 @@ import os
 import pytest
 import torch
 
+import emulated_graphs
 from autohalf.runtime import activity, attention_kernel, gradients, overflow, policy, settings, whole_step
 
 
@@ -26,3 +27,10 @@ def fresh_runtime(monkeypatch):
     overflow.fp16_has_run = False
     policy.policy_for.cache_clear()
     policy.lists_for.cache_clear()
+
+
+@pytest.fixture
+def graph_device(device, monkeypatch):
+    if device == "cpu":
+        emulated_graphs.install(monkeypatch)
+    return device

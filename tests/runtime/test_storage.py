@@ -198,15 +198,14 @@ def test_a_tied_table_learns_as_in_fp32(device, monkeypatch):
     assert final_loss() == (pytest.approx(expected, rel=0.01), StoredParameter)
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("step", [None, accumulate])
 @pytest.mark.parametrize("habit", ["save", "resume", "look at gradients"])
-def test_graphs_go_on_after_a_use_outside(step, habit):
+def test_graphs_go_on_after_a_use_outside(step, habit, graph_device):
     def between(model, optimizer, number):
         return HABITS[habit](model, optimizer) if number % 25 == 9 else None
 
-    expected, _ = train("O3", "cuda", between, step=step, steps=40, kernels="autohalf")
-    found, stored = train("O3", "cuda", between, step=step, steps=40, kernels="autohalf", graphs=True)
+    expected, _ = train("O3", graph_device, between, step=step, steps=40, kernels="autohalf")
+    found, stored = train("O3", graph_device, between, step=step, steps=40, kernels="autohalf", graphs=True)
     torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-6)
     events = autohalf.report()["events"]
     assert stored == ALL and events["CUDA graphs captured"] == 1 and events["CUDA graph replays"] >= 33

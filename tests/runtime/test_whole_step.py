@@ -158,27 +158,27 @@ def test_the_step_is_replayed_with_dropout_and_a_short_batch(recipe):
     assert (events["CUDA graphs captured"], events["CUDA graph replays"], notes) == (2, 23, "")
 
 
-@pytest.mark.gpu
-def test_a_setting_that_changes_after_capture_is_followed():
+def test_a_setting_that_changes_after_capture_is_followed(graph_device):
     def anneal(model, options, step):
         options.weight = 1.0 if step < 10 else 0.5
 
-    assert compare("cuda", {"graphs": True}, 20, 1e-4, meddle=anneal)[0]["CUDA graphs captured"] == 2
+    assert compare(graph_device, {"graphs": True}, 20, 1e-4, meddle=anneal)[0]["CUDA graphs captured"] == 2
 
 
-@pytest.mark.gpu
-def test_a_setting_that_always_changes_leaves_the_model_its_own_graphs():
+def test_a_setting_that_always_changes_leaves_the_model_its_own_graphs(graph_device):
     def anneal(model, options, step):
         options.weight = 1 / (1 + step)
 
-    events, notes = compare("cuda", {"graphs": True}, 30, 1e-3, meddle=anneal)
+    events, notes = compare(graph_device, {"graphs": True}, 30, 1e-3, meddle=anneal)
     assert events["CUDA graph replays"] > 10 and "compute_loss runs without CUDA graphs" in notes
 
 
-@pytest.mark.gpu
-def test_the_cache_of_shapes_is_bounded(monkeypatch):
+def test_the_cache_of_shapes_is_bounded(monkeypatch, graph_device):
     monkeypatch.setattr("autohalf.runtime.graphs.MOST_SHAPES", 3)
-    assert compare("cuda", {"graphs": True}, 40, 1e-4, rows=lambda step: 1 + step % 6)[0]["CUDA graphs captured"] == 3
+    assert (
+        compare(graph_device, {"graphs": True}, 40, 1e-4, rows=lambda step: 1 + step % 6)[0]["CUDA graphs captured"]
+        == 3
+    )
 
 
 def test_a_discarded_model_is_freed(device):
