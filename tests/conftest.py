@@ -1,18 +1,20 @@
 import os
 
+import hypothesis
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+
+from autohalf.runtime import activity, attention_kernel, gradients, overflow, policy, settings, whole_step
 
 # The kernels run in Triton's interpreter where there is no GPU. Scripts that tests start do not inherit this.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 torch.set_num_threads(1)
 
-settings.register_profile(
-    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+hypothesis.settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(hypothesis.HealthCheck)
 )
-settings.load_profile("seeded")
+hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
@@ -33,3 +35,25 @@ def project(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture(autouse=True)
+def fresh_runtime(monkeypatch):
+    monkeypatch.setattr("autohalf.runtime.graphs.SPARE_MEMORY", 0)  # the card may be shared
+    torch.manual_seed(0)
+    yield
+    settings.recipe = None
+    os.environ.pop("AUTOHALF_RECIPE", None)
+    for store in (
+        activity.notes,
+        activity.events,
+        gradients._scales,
+        overflow.models,
+        whole_step._changes,
+        attention_kernel.causal_masks.verdicts,
+    ):
+        store.clear()
+    overflow.search(False)
+    overflow.fp16_has_run = False
+    policy.policy_for.cache_clear()
+    policy.lists_for.cache_clear()

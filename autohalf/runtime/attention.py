@@ -17,6 +17,7 @@ from torch import Tensor
 from . import activity, settings, torch_private
 from . import attention_layouts as layouts
 from .attention_kernel import Attention, attend, can_fuse
+from .thread_state import thread
 
 LARGEST_FILL = -1e4  # it leaves a weight of exactly zero
 _OPERATORS = {"__add__": "add", "__radd__": "add", "__mul__": "mul", "__rmul__": "mul", "true_divide": "div"}
@@ -125,7 +126,7 @@ class Scores:
 
     def like(self) -> Tensor:
         """For an op that only takes the type and the device from it."""
-        return torch.empty(0, dtype=torch.float32, device=self.device)
+        return torch.empty(0, dtype=self.dtype, device=self.device)
 
     @property
     def shape(self) -> torch.Size:
@@ -133,7 +134,8 @@ class Scores:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32
+        """As the original's would be."""
+        return torch.float32 if thread.mode is not None else self.noted.query.dtype
 
     @property
     def device(self) -> torch.device:

@@ -70,8 +70,23 @@ def attend(noted: Attention, value: Tensor) -> Tensor | None:
     if not torch.compiler.is_compiling():
         activity.events["fused attention"] += 1
     result = result.reshape(*noted.shape[:-1], -1) if len(noted.shape) < 4 else result
-    # The kernel keeps its result for the backward pass, and inside a model `.view` is guarded against its strides.
-    return result if mode is not None else result.clone(memory_format=torch.contiguous_format)
+    if mode is None:  # and so `.view` is not guarded against the kernel's strides
+        return result.clone(memory_format=torch.contiguous_format)
+    if torch.compiler.is_compiling() or (mode.survey is None and mode.policy.only_reads_attention):
+        return result
+    # The kernel keeps its result for the backward pass, and a product does not.
+    result = result.clone()
+    if mode.survey is not None:
+        mode.attention_results.append(result)
+    return result
+
+
+def learn_whether_results_are_written(mode: Any) -> None:
+    """After a surveyed pass. One write means copies from then on."""
+    if not mode.attention_results:
+        return
+    is_written = any(map(torch_private.version_of, mode.attention_results))
+    mode.policy.only_reads_attention = not is_written and mode.policy.only_reads_attention is not False
 
 
 def _with_heads(tensor: Tensor) -> Tensor:

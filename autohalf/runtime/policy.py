@@ -89,6 +89,7 @@ class Policy:
         self.recipe, self.lists, self.device_type, self.low = recipe, lists, device_type, low
         self.input_verdicts: dict[tuple, bool] = {}
         self.wide_weights: set[int] = set()  # by id, for compiled code: those whose input failed its verdict
+        self.only_reads_attention: bool | None = None  # None until a pass has shown it
         self.channels_last = recipe.channels_last
         self.attention_shapes: set[tuple] = set()
         self.handlers = self._with_lists(_handlers(low, narrow_activations=recipe.level != "O1"))
@@ -134,6 +135,7 @@ class PrecisionMode(TorchFunctionMode):
         self.called: dict[int, nn.Module] = {}
         self.biases: dict[tuple, Any] = {}
         self.copied_views: list[tuple[Tensor, int]] = []
+        self.attention_results: list[Tensor] = []
         self.last_input: tuple[Tensor, int, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:

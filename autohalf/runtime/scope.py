@@ -24,6 +24,7 @@ from . import (
     torch_private,
     weight_use,
 )
+from .attention_kernel import learn_whether_results_are_written
 from .escapes import note_own_16_bit_attributes, own_16_bit, widen_attributes, widen_for_hooks, widen_result
 from .policy import Policy, PrecisionMode, active, call_in_fp32, policy_for, suspended
 from .shortcuts import SHORTCUTS
@@ -49,7 +50,8 @@ class autocast:
         self._armed = settings.recipe is not None
         if self._armed:
             thread.blocks += 1
-            self._outer_logits, thread.logits = thread.logits, self._logits
+            frame = id(sys._getframe(1)) if self._logits and not torch.compiler.is_compiling() else 0
+            self._outer_logits, thread.logits = thread.logits, frame
 
     def __exit__(self, *error: object) -> None:
         if self._armed:
@@ -92,7 +94,8 @@ def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
         result = run(*args, **kwargs)
     if policy is None:
         return result
-    logits = output_layer.as_logits(result, policy.low) if thread.logits and not _parallel_calls else None
+    # The promise covers the block's own statements, not a wrapper that calls the model on their behalf.
+    logits = output_layer.as_logits(result, policy.low) if thread.logits == id(sys._getframe(2)) else None
     return widen_result(result, policy.low) if logits is None else logits
 
 
@@ -200,6 +203,7 @@ def _run_model(recipe: Recipe, policy: Policy | None, module: nn.Module, args: t
     if mode.survey:
         mode.survey.end_pass()
         layouts.check_copied_views(mode)
+        learn_whether_results_are_written(mode)
     widen_attributes(mode.called.values(), policy.low)
     return result
 

@@ -8,7 +8,7 @@ class ThreadState(threading.local):
     def __init__(self) -> None:
         self.blocks = 0
         self.mode: Any = None  # the PrecisionMode of the running model
-        self.logits = False  # the innermost block's results go to a cross-entropy
+        self.logits = 0  # the id of the frame whose block says that its results go to a cross-entropy
         self.step: Any = None  # inside a `whole_step` that is watched or captured: the models that it has called
         self.substituted = False  # the models' weights may be 16-bit stand-ins
 

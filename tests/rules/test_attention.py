@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import autohalf
-from autohalf.runtime import activity, settings
+from autohalf.runtime import activity
 from helpers import convert, write
 
 SCRIPT = """
@@ -118,14 +118,6 @@ DECLINED = {
 }
 
 
-@pytest.fixture(autouse=True)
-def fresh_runtime(monkeypatch):
-    monkeypatch.setattr(settings, "recipe", None)
-    monkeypatch.setenv("AUTOHALF_RECIPE", "{}")
-    activity.events.clear()
-    activity.notes.clear()
-
-
 def write_script(body):
     inner = "p = dropout((q @ k.mT).softmax(-1))\nreturn p @ v, p" if "inner" in body else "pass"
     texts = {"body": textwrap.dedent(body).strip(), "inner": inner}
@@ -192,6 +184,18 @@ def test_dropout_keeps_its_rate(project, device):
     weights = outcome(device)[0]
     assert activity.events["fused attention"] == 1
     assert 0.15 < (weights == 0).float().mean() < 0.35 and weights.max().item() == pytest.approx(1 / 6 / 0.75)
+
+
+@pytest.mark.parametrize("level", ["O0", "O2"])
+def test_the_result_can_be_written_in_place_at_every_pass(level, project, device):
+    write_script("out = ((q @ k.mT).softmax(-1) @ v).transpose(1, 2).contiguous()\nout *= 2\nreturn out")
+    convert(level=level, dtype="bf16")
+    model, x = runpy.run_path("train.py")["Attention"]().to(device), torch.randn(3, 6, 16, device=device)
+    grads = []
+    for _ in range(4):
+        with autohalf.autocast():
+            grads += torch.autograd.grad(model(x, torch.ones(3, 6)).sum(), model.qkv.weight)
+    torch.testing.assert_close(grads[-1], grads[0], rtol=0.02, atol=0.02)
 
 
 def test_a_hook_gets_the_weights(project):

@@ -34,6 +34,7 @@ WAITING = {
     "waits at every step anyway": "total += loss.item()\nprint(loss.item())",
     "not a plain local": "total += loss.item()\ndef show(): return total",
     "pinned memory of its own": "total += loss.item()\nstage = torch.empty(3, pin_memory=True)",
+    "always set before": "if epoch > 5: extra = 0\nfor _ in range(2):\n    net(x).sum().backward()\n    if epoch > 5: extra += loss.item()",
     "not just added": "net.last = loss.item()",
 }
 

@@ -89,3 +89,17 @@ def test_cross_entropy_reads_16_bit_logits(loss, inside, device, monkeypatch):
         assert ("fused cross-entropy" in autohalf.report()["events"]) == fused
     torch.testing.assert_close(found[1][:-2], found[0][:-2])
     torch.testing.assert_close(found[1][-2:], found[0][-2:], rtol=0.02, atol=0.01)
+
+
+def test_a_wrapper_that_calls_the_model_gets_fp32_logits_to_write_to(device, monkeypatch):
+    def without_first_class(x):
+        logits = model(x)
+        logits[:, 0] = -1e9
+        return logits
+
+    monkeypatch.setattr(output_layer, "MANY_LOGITS", 100)
+    model = nn.Linear(8, 101).to(device)
+    autohalf.configure(dtype="bf16")
+    with autohalf.autocast(logits=True):
+        out = without_first_class(torch.randn(4, 8, device=device))
+    assert (out[:, 0] == -1e9).all()

@@ -111,14 +111,17 @@ def _obstacle(analysis: Analysis, source: Source, loop: Any, read: ast.Call, tot
     scope, uses = source.scope_of(loop), _uses(analysis, source, total)
     bindings = analysis.project.bindings(source, total)
     is_list = not isinstance(source.parent[total], ast.AugAssign)
+    # One in a branch may not have run, and the line that settles the total would then fail.
+    blocks = [node for node in (loop, *source.enclosing(loop)) if isinstance(node, ast.stmt) and node is not scope]
+    certain = {earlier for block in blocks for earlier in source.earlier_siblings(block)}
     fresh = [
-        getattr(binding.node, "lineno", 0)
+        source.statement_of(binding.node)
         for binding in bindings
         if binding.kind == "value" and isinstance(binding.value, ast.List if is_list else ast.Constant)
     ]
-    start = max((line for line in fresh if line < loop.lineno), default=None)
+    start = max((statement.lineno for statement in fresh if statement in certain), default=None)
     if start is None or any(source.scope_of(node) is not scope for node in (*uses, *(b.node for b in bindings))):
-        return f"{total.id} is not a plain local {'list' if is_list else 'number'}"
+        return f"{total.id} is not a plain local {'list' if is_list else 'number'} that is always set before the loop"
     if scope is source.tree and source is not analysis.project.entry:
         return f"other files can read {total.id}"
     if is_list and any(start < use.lineno < loop.lineno for use in uses):
