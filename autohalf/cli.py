@@ -89,6 +89,9 @@ def _parser() -> argparse.ArgumentParser:
     )
     tune.add_argument("--allow-unprotected", action="store_true", help="go on where the kernel cannot enforce that")
 
+    doctor = commands.add_parser("doctor", help="name what keeps this machine from its expected speed")
+    doctor.set_defaults(run=_doctor)
+
     rules = commands.add_parser("rules", help="list the rules, or explain some")
     rules.set_defaults(run=_rules)
     rules.add_argument("names", nargs="*", metavar="RULE")
@@ -173,6 +176,12 @@ def _tune(arguments: argparse.Namespace) -> None:
         run_steps=arguments.run_steps,
     )
     tune(_converter(arguments), request, as_json=arguments.json, write=arguments.write)
+
+
+def _doctor(arguments: argparse.Namespace) -> None:
+    from .doctor import doctor
+
+    doctor()
 
 
 def _rules(arguments: argparse.Namespace) -> None:

@@ -4,8 +4,6 @@ import hypothesis
 import pytest
 import torch
 
-from autohalf.runtime import activity, attention_kernel, gradients, overflow, policy, settings, whole_step
-
 # The kernels run in Triton's interpreter where there is no GPU. Scripts that tests start do not inherit this.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -39,6 +37,9 @@ def project(tmp_path, monkeypatch):
 
 @pytest.fixture(autouse=True)
 def fresh_runtime(monkeypatch):
+    # Not at the top: this may import Triton, which reads TRITON_INTERPRET once.
+    from autohalf.runtime import activity, attention_kernel, gradients, overflow, policy, settings, whole_step
+
     monkeypatch.setattr("autohalf.runtime.graphs.SPARE_MEMORY", 0)  # the card may be shared
     torch.manual_seed(0)
     yield

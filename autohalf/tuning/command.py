@@ -16,6 +16,8 @@ from .sandbox.launch import choose_protection
 from .study import Study
 from .trials import TrialRunner
 
+UNSTEADY = 1.25
+
 
 @dataclass(frozen=True)
 class Request:
@@ -59,6 +61,7 @@ def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) 
         write=write,
         best=study.best.as_dict(),
         speedup=study.speedup,
+        speedup_range=study.speedup_range,
         payback_steps=study.payback_steps,
         device=study.original.measurement.device,
         trials=[trial.as_dict() for trial in study.trials],
@@ -74,6 +77,12 @@ def _summarise(study: Study, request: Request, script: str) -> None:
         say("The original is fastest: no recipe that trains the same beat it by more than noise.")
     else:
         say(f"Best: {best.candidate.summary()}, {study.speedup:.2f}x as fast as the original on {device}.")
+        say("Single runs give between {:.2f}x and {:.2f}x.".format(*study.speedup_range))
+    if max(timings := study.original.timings_ms) > UNSTEADY * min(timings):
+        say(
+            f"The original's own runs took between {min(timings):.1f} and {max(timings):.1f} ms a step, so the timings "
+            "are unreliable. Is something else running? `autohalf doctor` may tell."
+        )
     if study.payback_steps and (extra_s := best.startup_s - study.original.startup_s) >= 1:
         advice = "" if request.run_steps else " For a shorter run, give its length with --run-steps."
         say(f"It takes {extra_s:.0f} s longer to start, which pays back after {study.payback_steps:,} steps.{advice}")

@@ -44,6 +44,13 @@ class Study:
         return self.original.step_ms / self.best.step_ms
 
     @property
+    def speedup_range(self) -> tuple[float, float]:
+        """From the least to the most favourable pair of runs."""
+        assert self.best
+        before, after = self.original.timings_ms, self.best.timings_ms
+        return (1.0, 1.0) if self.best is self.original else (min(before) / max(after), max(before) / min(after))
+
+    @property
     def payback_steps(self) -> int | None:
         """After how many steps the winner has made up for its slower start."""
         assert self.best and self.best.step_ms and self.original.step_ms

@@ -126,6 +126,11 @@ def test_only_settings_that_the_script_can_use_are_searched(project):
     assert choices(loop.format("retain_graph=True"))["compile"] == ["off"]
 
 
+def test_the_speed_up_comes_with_its_range(study):
+    done = study(lambda candidate, name: like_original(step_ms=25.0 if "again" in name else 20.0), trials=1)
+    assert done.speedup_range == (4, 5) and done.speedup == pytest.approx(100 / 22.5)
+
+
 def test_the_users_settings_hold_in_every_trial(study):
     recipes = [trial.candidate.recipe for trial in study(modelled, dtype="fp16", black_list=("exp",)).trials[1:]]
     assert all(recipe.level == "O0" or (recipe.dtype == "fp16" and "exp" in recipe.black_list) for recipe in recipes)
