@@ -4,6 +4,7 @@ import argparse
 import difflib
 import math
 import os
+import re
 import sys
 from collections.abc import Sequence
 
@@ -68,6 +69,7 @@ def _parser() -> argparse.ArgumentParser:
     convert.add_argument(
         "--workers", type=int, metavar="N", help="loader workers (default: decided as the script runs)"
     )
+    convert.add_argument("--micro-batches", type=_count, metavar="N", help="split each batch, to save memory")
 
     tune = commands.add_parser(
         "tune",
@@ -81,13 +83,25 @@ def _parser() -> argparse.ArgumentParser:
     tune.add_argument(
         "--run-steps", type=_count, metavar="N", help="updates in the real run, so that start-up time counts too"
     )
+    tune.add_argument("--max-memory", type=_size, metavar="SIZE", help="such as 16GB; a tenth of it is kept free")
+    tune.add_argument("--verify-steps", type=_count, metavar="N", help="compare the winner's losses over N steps")
+    tune.add_argument("--allow-batch-change", action="store_true", help="also try a larger effective batch")
+    tune.add_argument("--fresh", action="store_true", help="start a new study instead of resuming one")
     tune.add_argument(
         "--protection",
-        choices=("auto", "overlay", "copy"),
+        choices=("auto", "overlay", "copy", "unenforced"),
         default="auto",
         help="how trials are kept from your files (default: the best that this machine allows)",
     )
     tune.add_argument("--allow-unprotected", action="store_true", help="go on where the kernel cannot enforce that")
+    tune.add_argument(
+        "--allow-write", type=_folder, action="append", metavar="FOLDER", help="let trials really change this folder"
+    )
+
+    report = commands.add_parser("report", help="show a finished study again, and write it as one HTML page")
+    report.set_defaults(run=_report)
+    report.add_argument("study", nargs="?", metavar="STUDY", help="its folder (default: the latest)")
+    report.add_argument("-o", "--output", metavar="FILE", help="default: report.html in the study's folder")
 
     doctor = commands.add_parser("doctor", help="name what keeps this machine from its expected speed")
     doctor.set_defaults(run=_doctor)
@@ -132,6 +146,20 @@ def _count(text: str) -> int:
     return int(text)
 
 
+def _size(text: str) -> int:
+    if not (match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([MGT])(i?)B?", text.strip(), re.IGNORECASE)) or not float(
+        match[1]
+    ):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 16GB, 16GiB or 800MB")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2].upper())))
+
+
+def _folder(text: str) -> str:
+    if not os.path.isdir(path := os.path.realpath(text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
+    return path
+
+
 def _checked_rules(names: list[str] | None) -> list[str]:
     for name in names or ():
         if name not in RULES:
@@ -173,9 +201,20 @@ def _tune(arguments: argparse.Namespace) -> None:
         timeout=arguments.trial_timeout,
         protection=arguments.protection,
         allow_unprotected=arguments.allow_unprotected,
+        allowed_writes=tuple(arguments.allow_write or ()),
         run_steps=arguments.run_steps,
+        max_memory=arguments.max_memory,
+        verify_steps=arguments.verify_steps,
+        may_change_batch=arguments.allow_batch_change,
+        fresh=arguments.fresh,
     )
     tune(_converter(arguments), request, as_json=arguments.json, write=arguments.write)
+
+
+def _report(arguments: argparse.Namespace) -> None:
+    from .tuning.command import report
+
+    report(arguments.study, arguments.output)
 
 
 def _doctor(arguments: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ import dataclasses
 import gc
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
@@ -13,10 +13,12 @@ from typing import TypeVar
 from autohalf_rules import RULES, Analysis, Note, Options, RewriteError, analyse, rewrite
 from autohalf_rules.analysis.hazards import Hazard, compile_hazard, raw_weight_access
 from autohalf_rules.catalog.fused_norm import BUILT_IN
+from autohalf_rules.constants import named_integers, with_values
 from autohalf_rules.header import configure_call
 
 from .diffs import Change
 from .errors import CommandError
+from .line_matching import LineMatcher
 from .list_names import check_list_names
 from .project_files import ProjectFiles, load_project
 from .recipe import Recipe
@@ -34,6 +36,7 @@ _WITHOUT_RULE: dict[str, dict] = {
     "compile": {"compile": "off"},
     "whole-step": {"whole_step": False},
     "overlapped-copies": {"overlap": False},
+    "batch-split": {"micro_batches": 1},
     "convolutions": {"channels_last": False, "cudnn_benchmark": False},
 }
 
@@ -65,8 +68,23 @@ class Converter:
                 f"{self.project.entry}:{call.lineno}: unreadable settings ({error}); pass --level to replace them"
             ) from error
 
-    def convert(self, recipe: Recipe) -> Conversion:
-        return _with_deep_stack(lambda: self._convert(*self._without_hazards(self._effective(recipe))))
+    def convert(self, recipe: Recipe, constants: Mapping[str, int] | None = None) -> Conversion:
+        """`constants` are new values for the project's named integers, by their keys."""
+        return _with_deep_stack(lambda: self._convert(*self._without_hazards(self._effective(recipe)), constants or {}))
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.analysis.backward_sites)
+
+    def place_before(self, recipe: Recipe, path: str, line: int) -> tuple[str, int]:
+        """Where a line of a converted file, or of a trial's copy of it, stands in the user's own."""
+        name = next((name for name, file in self.project.files.items() if path.endswith(str(file.path))), path)
+        for change in (change for change in self.convert(recipe).changes if change.name == name):
+            before, after = ([text.strip() for text in data.splitlines()] for data in (change.before, change.after))
+            for _, old_start, old_end, start, end in LineMatcher(before, after).get_opcodes():
+                if start < line <= end:
+                    return name, max(old_start + 1, old_end - (end - line))
+        return name, line
 
     def _effective(self, recipe: Recipe) -> Recipe:
         for rule, settings in _WITHOUT_RULE.items():
@@ -89,7 +107,7 @@ class Converter:
             recipe = dataclasses.replace(recipe, compile="off")
         return recipe, notes
 
-    def _convert(self, recipe: Recipe, notes: list[Note]) -> Conversion:
+    def _convert(self, recipe: Recipe, notes: list[Note], constants: Mapping[str, int]) -> Conversion:
         self._require_something_to_convert()
         check_list_names(recipe.black_list + recipe.white_list, self.analysis, self.project.packages)
         options = Options(
@@ -105,6 +123,7 @@ class Converter:
             stores_weights=recipe.level == "O3",
             channels_last=recipe.channels_last,
             cudnn_benchmark=recipe.cudnn_benchmark,
+            micro_batches=recipe.micro_batches,
             black_list=recipe.black_list,
             white_list=recipe.white_list,
         )
@@ -112,8 +131,14 @@ class Converter:
             result = rewrite(self.analysis, options)
         except RewriteError as error:
             raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
-        files = [self.project.files[name] for name in sorted(result.texts)]
-        changes = [Change(f.path, f.name, f.data, result.texts[f.name].encode(f.encoding), f.encoding) for f in files]
+        texts = dict(result.texts)
+        for source in self.analysis.project.sources.values() if constants else ():
+            for constant in (found for found in named_integers(source) if found.key in constants):
+                texts[source.path] = with_values(source.path, texts.get(source.path, source.text), constants)
+                message = f"{constant.name} is {constants[constant.key]} instead of {constant.value}"
+                notes.append(Note("batch-split", source.path, constant.node.lineno, True, message))
+        files = [self.project.files[name] for name in sorted(texts)]
+        changes = [Change(f.path, f.name, f.data, texts[f.name].encode(f.encoding), f.encoding) for f in files]
         return Conversion(recipe, changes, self.project.notes + notes + result.notes + self._general_notes())
 
     def _require_something_to_convert(self) -> None:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .cores import available_cores
 from .errors import CommandError
 from .output import printable
-from .tuning.sandbox.launch import choose_protection
+from .tuning.sandbox.protection import choose_protection
 
 BUSY_PERCENT = 10
 LITTLE_SHARED_MEMORY = 1 << 30
@@ -110,7 +110,7 @@ def _protection() -> Check:
         return Check("protection", False, str(error))
     meanings = {
         "overlay": "overlay: a trial's writes are thrown away",
-        "copy": "copy: trials run in a copy of the project, and Landlock refuses other writes",
+        "copy": "copy: trials run in a copy of the project, and the kernel refuses other writes",
     }
     unenforced = "none that the kernel enforces; tune needs --allow-unprotected"
     return Check("protection", found in meanings, meanings.get(found, unenforced))

@@ -35,10 +35,8 @@ def deliver(changes: Sequence[Change], notes: Sequence[Note], *, as_json: bool, 
         print(
             json.dumps({"diff": diff_text(changes), "notes": list(map(dataclasses.asdict, notes)), **fields}, indent=2)
         )
-    elif sys.stdout.isatty():
-        _show(diff_text(changes))
     else:
-        sys.stdout.buffer.write(unified_diff(changes))
+        show_diff(diff_text(changes), unified_diff(changes))
     sys.stdout.flush()
     if any(change.name.startswith("../") for change in changes):
         say("The script is outside the current folder, so `git apply` needs --unsafe-paths.")
@@ -47,7 +45,10 @@ def deliver(changes: Sequence[Change], notes: Sequence[Note], *, as_json: bool, 
         say(f"Wrote {', '.join(change.name for change in changes)}. To undo: git apply -R {shlex.quote(saved)}")
 
 
-def _show(diff: str) -> None:
+def show_diff(diff: str, exact: bytes) -> None:
+    if not sys.stdout.isatty():
+        sys.stdout.buffer.write(exact)
+        return
     for line in diff.removesuffix("\n").split("\n") if diff else ():
         colour = next((code for start, code in _COLOURS if line.startswith(start)), None)
         text = printable(line.removesuffix("\r"))

@@ -24,6 +24,11 @@ class ProjectFiles:
     packages: set[str] = field(default_factory=set)  # imported from elsewhere
     notes: list[Note] = field(default_factory=list)
 
+    @property
+    def command(self) -> list[str]:
+        """What follows `python`."""
+        return [self.entry]
+
 
 def load_project(script: str) -> ProjectFiles:
     here = Path.cwd()

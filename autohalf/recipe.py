@@ -30,6 +30,7 @@ class Recipe:
     channels_last: bool = False
     cudnn_benchmark: bool = False
     fuse_loss: bool = True
+    micro_batches: int = 1
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):
@@ -47,6 +48,10 @@ class Recipe:
             raise ValueError(f"{', '.join(both)} cannot be on both the black list and the white list")
         if self.workers is not None and (type(self.workers) is not int or self.workers < 0):
             raise ValueError(f"workers must be a whole number from 0 up, not {self.workers!r}")
+        if type(self.micro_batches) is not int or self.micro_batches < 1:
+            raise ValueError(f"micro_batches must be a whole number from 1 up, not {self.micro_batches!r}")
+        if self.micro_batches > 1 and (self.graphs or self.whole_step or self.compile != "off" or self.level == "O3"):
+            raise ValueError("micro_batches cannot be combined with O3, graphs, whole_step or compile")
         scale = self.loss_scale
         if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise ValueError(f"loss_scale must be a positive number, not {scale!r}")

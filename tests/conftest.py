@@ -1,4 +1,7 @@
+import functools
+import json
 import os
+import types
 
 import hypothesis
 import pytest
@@ -33,6 +36,35 @@ def project(tmp_path, monkeypatch):
     folder.mkdir()
     monkeypatch.chdir(folder)
     return folder
+
+
+@pytest.fixture
+def tune(monkeypatch, capfd, project):
+    """`autohalf tune` in this process, so that all tests fork their trials from one import of torch.
+
+    Timings are short and finals few: no test judges a speed.
+    """
+    from autohalf import cli
+    from autohalf.tuning import finals, runner
+    from autohalf.tuning.environment import trial_environment
+
+    def steady_environment():
+        varying = ("PYTEST_CURRENT_TEST", "TRITON_INTERPRET")
+        steady = {name: value for name, value in trial_environment().items() if name not in varying}
+        return steady | {"OMP_NUM_THREADS": "1", "TUNED_BY": str(os.getpid())}
+
+    monkeypatch.setattr(runner, "trial_environment", steady_environment)
+    monkeypatch.setattr(runner, "Plan", functools.partial(runner.Plan, shortest_timing_s=0.0))
+    monkeypatch.setattr(finals, "MOST_ROUNDS", 1)
+
+    def run(*arguments, script=("train.py",), status=0):
+        capfd.readouterr()
+        found = cli.main(["tune", *script, "--json", "--allow-unprotected", *arguments])
+        out, err = capfd.readouterr()
+        assert status is None or found == status, err
+        return types.SimpleNamespace(status=found, stderr=err, **json.loads(out or "{}"))
+
+    return run
 
 
 @pytest.fixture(autouse=True)

@@ -28,12 +28,12 @@ WORTHWHILE_BATCH_S, WORTHWHILE_EPOCH_S = 0.002, 1.0  # starting workers costs a 
 def loader(given: AnyLoader) -> AnyLoader:
     """Return the same loader, with workers, prefetching and pinned memory where they change no sample."""
     recipe = settings.recipe
-    if recipe is None or not isinstance(given, DataLoader) or isinstance(given, _WatchfulLoader):
+    if recipe is None or not isinstance(given, DataLoader) or isinstance(given, WatchfulLoader):
         return given
     if type(given) is not DataLoader:
         activity.note(f"{type(given).__name__} is left as it is: it may load in a way of its own")
     else:
-        given.__class__ = _WatchfulLoader  # type: ignore[assignment]
+        given.__class__ = WatchfulLoader  # type: ignore[assignment]
     return given
 
 
@@ -41,7 +41,7 @@ def usable_cores() -> int:
     return max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
 
 
-class _WatchfulLoader(DataLoader):
+class WatchfulLoader(DataLoader):
     has_used_workers = False
     declined = False
 
@@ -78,7 +78,7 @@ class _WatchfulLoader(DataLoader):
 class _Epoch:
     """Starts in the main process, hands over to workers, and takes back the moment that they could differ."""
 
-    def __init__(self, owner: _WatchfulLoader, workers: int | None) -> None:
+    def __init__(self, owner: WatchfulLoader, workers: int | None) -> None:
         self._owner, self._workers = owner, workers
         self._indices: Iterator[Any] = iter(owner.batch_sampler)  # type: ignore[arg-type]
         # DataLoader draws this seed at every epoch. Drawing it too keeps shuffling and dropout as they were.

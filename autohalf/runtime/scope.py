@@ -20,6 +20,7 @@ from . import (
     overflow,
     scaled_hooks,
     settings,
+    splitting,
     storage,
     torch_private,
     weight_use,
@@ -84,12 +85,15 @@ def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     policy = _prepare(recipe, module, weight)
 
     def run(*args: Any, **kwargs: Any) -> Any:
-        return _run_model(recipe, policy, module, args, kwargs)
+        return run_model(recipe, policy, module, args, kwargs)
 
     if thread.step is not None:
         thread.step[module] = None
     if recipe.graphs and thread.step is None and weight.is_cuda and not overflow.searching:
         result = graphs.call(module, run, args, kwargs)
+    elif recipe.micro_batches > 1 and not torch_private.is_replica(module):
+        with splitting.in_parts([module], recipe.micro_batches):
+            result = run(*args, **kwargs)
     else:
         result = run(*args, **kwargs)
     if policy is None:
@@ -185,7 +189,7 @@ def _register_policy(device: torch.device) -> str:
     return str(device)
 
 
-def _run_model(recipe: Recipe, policy: Policy | None, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+def run_model(recipe: Recipe, policy: Policy | None, module: nn.Module, args: tuple, kwargs: dict) -> Any:
     survey = _survey_of(module)
     compiles = survey and survey.is_complete and recipe.compile != "off" and not overflow.searching
     if policy is None:

@@ -127,6 +127,11 @@ def has_output_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
 
 
+def has_own_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
 def has_hooks(module: nn.Module) -> bool:
     shared = nn.modules.module
     return any((

@@ -1,198 +1,170 @@
-"""Runs the original, the trials and the finalists, and keeps the record."""
+"""Runs the original and the trials, and judges each."""
 
-import hashlib
-import json
-import math
+import dataclasses
 import os
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from ..errors import CommandError
-from ..recipe import COMPILE, Recipe
-from .measurement import Measurement
-from .search import Search, Space
-from .trials import Candidate, Trial, TrialRunner
-from .verdict import divergence, first_non_finite_step
+from ..recipe import Recipe
+from . import baseline, verdict
+from .baseline import Baseline, Progress
+from .batching import BatchKnobs
+from .identity import identity_of
+from .runner import TrialRunner
+from .search import Search
+from .space import Space
+from .store import Store
+from .trials import Batching, Candidate, Trial
 
-FORMAT_VERSION = 1
-FEWEST_STEPS = 6
 PRUNE_RATIO = 1.5
-FINALISTS = 2
-SMALLEST_GAIN = 0.05
-EQUAL_WITHIN = 0.02
-OUT_OF_REACH = 1.15  # luck does not make up for this much
-SHOWN_OUTPUT_LINES = 12
-
-Progress = Callable[[str, Trial | None], None]  # called with a label when a run starts, and again with its result
+MOST_DIAGNOSES = 4
 
 
 class Study:
-    def __init__(self, runner: TrialRunner, base: Recipe, progress: Progress, run_steps: int | None = None) -> None:
-        self.runner, self.base, self.progress, self.run_steps = runner, base, progress, run_steps
-        self.trials: list[Trial] = []
-        self.best: Trial | None = None
-        self._disturbed: Measurement | None = None
+    def __init__(self, runner: TrialRunner, store: Store, progress: Progress) -> None:
+        self.runner, self.request, self.store, self.progress = runner, runner.request, store, progress
+        self.remarks: list[str] = []
+        self.baseline: Baseline = baseline.establish(runner, progress)
+        self.reference = self.baseline.reference
+        self.trials = list(dict.fromkeys([self.baseline.original, self.reference]))
+        self.identity = identity_of(runner.converter, self.request, self.reference.measurement)
+        self.knobs = BatchKnobs.of(self.reference.measurement, self.request.script_arguments, runner.converter.analysis)
+        self._diagnosed: set[Recipe] = set()
+        self._examined: set[tuple] = set()
 
-    @property
-    def original(self) -> Trial:
-        return self.trials[0]
+    def resume(self) -> bool:
+        """Goes on with an earlier study of the same thing, if the original still trains as it did then."""
+        for folder, earlier in () if self.request.fresh else self.store.earlier(self.identity):
+            now, then = self.reference.measurement, earlier.measurement
+            now = dataclasses.replace(now, losses=now.losses[: len(then.losses)])
+            if not verdict.divergence(then, now, self.baseline.disturbed) and self.store.take_up(folder):
+                self.runner.study = folder
+                return True
+        self.store.begin(self.identity, self.reference)
+        return False
 
-    @property
-    def speedup(self) -> float:
-        assert self.best and self.best.step_ms and self.original.step_ms
-        return self.original.step_ms / self.best.step_ms
+    def new_search(self) -> Search:
+        measured, request = self.reference.measurement, self.request
+        is_tight = bool(request.max_memory) or self.reference is not self.baseline.original
+        splits = self._exact(self.knobs.splits(self.knobs.total if is_tight else 2 * self.knobs.passes))
+        space = Space.of(request.base, measured, self.runner.converter, splits, is_tight=is_tight)
+        return Search(space, self.reference, request.run_steps, request.memory_limit)
 
-    @property
-    def speedup_range(self) -> tuple[float, float]:
-        """From the least to the most favourable pair of runs."""
-        assert self.best
-        before, after = self.original.timings_ms, self.best.timings_ms
-        return (1.0, 1.0) if self.best is self.original else (min(before) / max(after), max(before) / min(after))
-
-    @property
-    def payback_steps(self) -> int | None:
-        """After how many steps the winner has made up for its slower start."""
-        assert self.best and self.best.step_ms and self.original.step_ms
-        extra_s, saved_ms = self.best.startup_s - self.original.startup_s, self.original.step_ms - self.best.step_ms
-        return math.ceil(max(0.0, 1000 * extra_s) / saved_ms) if saved_ms > 0 else None
-
-    def run(self, count: int) -> None:
-        self._run_original()
-        space = Space.of(self.base, self.original.measurement, self.runner.converter)
-        search = Search(space, self.original, self.run_steps)
-        for number in range(1, count + 1):
-            if (candidate := search.ask()) is None:
-                break
-            fastest = min(self._cost(trial) for trial in self.trials if trial.status == "ok")
-            self.trials.append(
-                trial := self._run(f"trial {number} of {count}", str(number), candidate, PRUNE_RATIO * fastest)
+    def search(self) -> None:
+        search, count = self.new_search(), self.request.trials
+        kept = {number: trial for number in range(1, count + 1) if (trial := self.store.kept(number))}
+        if kept:
+            self.remarks.append(
+                f"Resumed {os.path.relpath(self.store.folder)} after {len(kept)} trials; --fresh starts anew."
             )
-            trial.startup_s = max(other.startup_s for other in self.trials if _shares_compiled_code(other, trial))
-            search.tell(trial)
-            self.save()
-        self.best = self._pick_winner()
-        self.save()
+        for trial in kept.values():
+            self.add(trial, search)
+        for number in sorted(set(range(1, count + 1)) - kept.keys()):
+            if (asked := search.ask()) is None:
+                self.remarks.append(f"There were only {number - 1} different recipes to try.")
+                break
+            self.store.keep(number, trial := self.try_out(number, *asked))
+            self.add(trial, search)
 
-    def _run_original(self) -> None:
-        self.progress("the original", None)
-        self.trials.append(original := self.runner.run("0", Candidate(None)))
-        self.save()
-        if problem := _unusable(original):
-            assert original.log
-            lines = original.log.read_text(encoding="utf-8").replace("\r", "\n").strip().splitlines()
-            shown = "".join(f"\n  | {line[:200]}" for line in lines[-SHOWN_OUTPUT_LINES:])
-            raise CommandError(f"the untouched script cannot be tuned: {problem}{shown}")
-        self.progress("the original", original)
-        self.progress(label := "the original again, to learn its noise", None)
-        again = self.runner.run("0-disturbed", Candidate(None), disturb=True, **self._plan(Candidate(None)))
-        if not _unusable(again):
-            self._disturbed = again.measurement
-            original.timings_ms += again.timings_ms
-        self.progress(label, again)
+    def add(self, trial: Trial, search: Search) -> None:
+        trial.startup_s = max(t.startup_s for t in [*self.trials, trial] if _shares_compiled_code(t, trial))
+        self.trials.append(trial)
+        search.tell(trial)
 
-    def _plan(self, candidate: Candidate) -> dict[str, Any]:
-        measured, recipe = self.original.measurement, candidate.recipe
-        plan = {"compared_steps": len(measured.losses), "timed_steps": measured.timed_steps}
-        if (
-            recipe
-            and measured.loader_batch_sizes
-            and (recipe.workers or (recipe.workers is None and measured.data_share > 0.02))
-        ):
-            # Workers start with a lead of two batches each, which flatters the first steps.
-            plan |= {"settling_steps": 2 + 2 * (recipe.workers or 8), "timed_steps": max(measured.timed_steps, 48)}
-        return plan
+    def try_out(self, number: int, candidate: Candidate, values: dict[str, Any]) -> Trial:
+        costs = [trial.cost_ms(self.request.run_steps) for trial in self.trials if self.is_eligible(trial)]
+        limit = PRUNE_RATIO * min(costs) if costs else None
+        trial = self.run(f"trial {number} of {self.request.trials}", str(number), candidate, give_up_above_ms=limit)
+        trial.values = values
+        if trial.status in ("ok", "pruned", "diverged"):
+            self._diagnose(number, trial)
+        return trial
 
-    def _run(self, label: str, name: str, candidate: Candidate, give_up_above_ms: float | None = None) -> Trial:
-        self.progress(f"{label}: {candidate.summary()}", None)
-        trial = self.runner.run(name, candidate, give_up_above_ms=give_up_above_ms, **self._plan(candidate))
-        if trial.status in ("ok", "pruned"):
-            if reason := divergence(trial.measurement, self.original.measurement, self._disturbed):
+    def is_eligible(self, trial: Trial) -> bool:
+        return trial.status == "ok" and not self._excess(trial)
+
+    def _excess(self, trial: Trial) -> str | None:
+        peak, limit, cap = trial.measurement.peak_memory, self.request.memory_limit, self.request.max_memory
+        if not peak or not limit or not cap or peak <= limit:
+            return None
+        return f"its peak of {peak / 1e9:.2f} GB leaves too little room under {cap / 1e9:.3g} GB"
+
+    def run(self, label: str, name: str, candidate: Candidate, **plan: Any) -> Trial:
+        self.progress(label := f"{label}: {candidate.summary()}", None)
+        trial = self.runner.run(name, candidate, **self.baseline.plan(candidate) | plan)
+        if trial.status in ("ok", "pruned") and candidate != self.reference.candidate:
+            found, expected = trial.measurement, self.reference.measurement
+            if candidate.batching.factor > 1:  # it sees other batches, so only a breakdown can be told
+                reason = verdict.breakdown(found, expected)
+            else:
+                reason = verdict.divergence(found, expected, self.baseline.disturbed)
+            if reason:
                 trial.status, trial.reason = "diverged", reason
             elif trial.step_ms is None:
                 trial.status, trial.reason = "crashed", "it ended before it could be timed"
+            elif excess := self._excess(trial):
+                trial.status, trial.reason = "out-of-memory", excess
             elif trial.status == "pruned":
                 trial.reason = "stopped early: far slower than the best so far"
-        self.progress(f"{label}: {candidate.summary()}", trial)
+        self.progress(label, trial)
         return trial
 
-    def _cost(self, trial: Trial) -> float:
-        return trial.cost_ms(self.run_steps)
-
-    def _contenders(self) -> list[Trial]:
-        """The trials that beat the original by more than noise, best first."""
-        bar = min(self.original.timings_ms) / (1 + SMALLEST_GAIN)
-        faster = [trial for trial in self.trials[1:] if trial.status == "ok" and max(trial.timings_ms) < bar]
-        return sorted((t for t in faster if self._cost(t) < self._cost(self.original)), key=self._cost)
-
-    def _ranked(self, trials: list[Trial]) -> list[Trial]:
-        """By cost, but those that equal the best come in the order of their simplicity."""
-        bar = (1 + EQUAL_WITHIN) * min(map(self._cost, trials), default=0.0)
-        equals = sorted((trial for trial in trials if self._cost(trial) <= bar), key=_complexity)
-        return equals + sorted((trial for trial in trials if trial not in equals), key=self._cost)
-
-    def _pick_winner(self) -> Trial:
-        """The fastest of many trials is partly the luckiest, so the finalists run once more."""
-        confirmed: list[Trial] = []
-        for finalist in self._ranked(self._contenders())[: 2 * FINALISTS]:
-            if confirmed and self._cost(finalist) > OUT_OF_REACH * self._cost(confirmed[0]):
-                break
-            number = self.trials.index(finalist)
-            again = self._run(f"trial {number} again", f"{number}-again", finalist.candidate)
-            finalist.status, finalist.reason = again.status, again.reason
-            finalist.timings_ms += again.timings_ms
-            if finalist in self._contenders():
-                confirmed.append(finalist)
-            if len(confirmed) == FINALISTS:
-                break
-        return self._ranked(confirmed)[0] if confirmed else self.original
-
-    def save(self) -> None:
-        project, measured = self.runner.converter.project, self.original.measurement
-        record = {
-            "format": FORMAT_VERSION,
-            "script": project.entry,
-            "args": list(self.runner.arguments),
-            "sources": {name: hashlib.sha256(file.data).hexdigest() for name, file in project.files.items()},
-            "device": measured.device,
-            "torch": measured.torch_version,
-            "protection": self.runner.protection,
-            "trials": [trial.as_dict() for trial in self.trials],
-            "best": self.trials.index(self.best) if self.best else None,
+    def _diagnose(self, number: int, trial: Trial) -> None:
+        """Also of each dtype's first trial: where the original is sensitive to rounding, its noise hides a fault."""
+        recipe, converter, has_diverged = trial.candidate.recipe, self.runner.converter, trial.status == "diverged"
+        if recipe is None or recipe.level == "O0" or recipe.white_list != self.request.base.white_list:
+            return
+        # Only the arithmetic matters, and the plain way to run it lets each op be seen.
+        plain = Recipe(min(recipe.level, "O2"), recipe.dtype, False, recipe.black_list, recipe.white_list, workers=0)
+        if has_diverged:
+            if plain in self._diagnosed or len(self._diagnosed) == MOST_DIAGNOSES:
+                return
+            self._diagnosed.add(plain)
+        else:
+            key = plain.dtype, plain.level, trial.values.get("black", "")
+            if not self._examined.isdisjoint([key, (plain.dtype, "O2", "")]):  # that one rounds the most
+                return
+            self._examined.add(key)
+        self.progress(label := f"trial {number}, op by op", None)
+        candidate, measured = Candidate(plain, trial.candidate.batching), trial.measurement
+        steps = verdict.first_non_finite_step(measured) or (
+            len(measured.losses) if measured.stays_finite else measured.steps
+        )
+        plan = {
+            "compared_steps": max(1, steps * has_diverged),
+            "timed_steps": 0,
+            "diagnose": True,
+            "without_dropout": True,
         }
-        path: Path = self.runner.study / "study.json"
-        path.with_suffix(".tmp").write_text(json.dumps(record, indent=1))
-        os.replace(path.with_suffix(".tmp"), path)
+        run = self.runner.run(f"{number}-diagnosis", candidate, **self.baseline.plan(candidate) | plan)
+        if has_diverged or any(fault["is_ruin"] and fault["entries"] for fault in run.measurement.faults):
+            for fault in run.measurement.faults:
+                path, line = converter.place_before(plain, fault["path"], fault["line"])
+                entries = fault["entries"] if "precision-lists" in converter.rules else []
+                trial.faults.append(fault | {"path": path, "line": line, "entries": entries})
+        if trial.faults:
+            cause = "{path}:{line}: {message}".format(**trial.faults[0])
+            trial.status, trial.reason = "diverged", f"{trial.reason}; {cause}" if has_diverged else cause
+            self.progress(label, trial)
+
+    def _exact(self, splits: dict[int, Batching]) -> dict[int, Batching]:
+        """One step in fp32 shows a loss that couples samples or weighs them by their batch."""
+        if not splits or "batch-split" not in self.runner.converter.rules:
+            return {}
+        nearest = min(splits, key=lambda count: (count < self.knobs.passes, abs(count - self.knobs.passes)))
+        recipe = self.reference.candidate.recipe or Recipe(level="O0", workers=0)
+        plan = self.baseline.plan(Candidate(None)) | {"compared_steps": 1, "timed_steps": 0, "without_dropout": True}
+        self.progress("checking that the batch can be split", None)
+        whole = self.runner.run("0-whole", Candidate(recipe), **plan)
+        split = self.runner.run("0-split", Candidate(recipe, splits[nearest]), **plan)
+        problem = next((run.reason or "it makes no step" for run in (split, whole) if not run.measurement.losses), None)
+        if problem := problem or verdict.inexactness(split.measurement, whole.measurement):
+            self.remarks.append(
+                f"The accumulation stays as it is: with {' '.join(splits[nearest].words())}, {problem}."
+            )
+        return {} if problem else splits
 
 
 def _shares_compiled_code(earlier: Trial, trial: Trial) -> bool:
     """Then the later one found it in the cache, and a run of its own would not."""
     ours, theirs = trial.candidate.recipe or Recipe(), earlier.candidate.recipe or Recipe()
     return earlier is trial or ours.compile == theirs.compile != "off"
-
-
-def _complexity(trial: Trial) -> tuple:
-    """Between equals: fewer list entries, no loss scaling, a quicker start, a smaller diff, the script's arguments."""
-    recipe = trial.candidate.recipe or Recipe()
-    entries, edits = len(recipe.black_list + recipe.white_list), recipe.whole_step + recipe.overlap
-    start = COMPILE.index(recipe.compile)
-    return entries, recipe.dtype == "fp16", start, edits, len(trial.candidate.extra_arguments), trial.step_ms or 0.0
-
-
-def _unusable(original: Trial) -> str | None:
-    measured = original.measurement
-    if "EOFError" in original.reason:
-        return "it asks for input on standard input, which trials keep closed (EOFError)"
-    if original.status == "timed-out":
-        return f"{original.reason}. If it is only slow to start, raise --trial-timeout"
-    if original.status != "ok":
-        return original.reason
-    if step := first_non_finite_step(measured):
-        return f"its own loss is not finite (NaN or inf) from step {step} on"
-    if not measured.stays_finite:
-        return f"its own loss stops being finite (NaN or inf) within {measured.steps} steps"
-    if not measured.steps:
-        return "it ended without a training step in its own process"
-    if measured.steps < FEWEST_STEPS or original.step_ms is None:
-        return f"it ended after {measured.steps} steps, too few to time: at least {FEWEST_STEPS} are needed"
-    return None

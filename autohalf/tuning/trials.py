@@ -1,33 +1,37 @@
-"""One trial: a recipe, run in a process of its own."""
+"""What a trial tries, and what came of it."""
 
 import dataclasses
-import json
 import math
-import os
-import signal
+import statistics
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from ..conversion import Converter
-from ..diffs import Change
-from ..errors import CommandError
 from ..recipe import Recipe
-from .environment import download_caches, trial_environment
-from .measurement import Measurement, Plan
-from .sandbox.job import DEVICES, SETUP_FAILED, Job
-from .sandbox.launch import Outcome, new_scratch, python_module, run_job
+from .measurement import Measurement
 
 Status = Literal["ok", "diverged", "out-of-memory", "crashed", "timed-out", "pruned"]
 
 
 @dataclass(frozen=True)
+class Batching:
+    """Other values for the script's own batch settings."""
+
+    arguments: tuple[str, ...] = ()
+    constants: tuple[tuple[str, int], ...] = ()  # by their keys
+    factor: int = 1  # by which the effective batch grows
+
+    def words(self) -> list[str]:
+        return [*self.arguments, *(f"{key.split(':')[-2]}={value}" for key, value in self.constants)]
+
+
+@dataclass(frozen=True)
 class Candidate:
     recipe: Recipe | None  # None: the untouched original
-    extra_arguments: tuple[str, ...] = ()
+    batching: Batching = Batching()
 
     def summary(self) -> str:
-        return " ".join([self.recipe.summary() if self.recipe else "original", *self.extra_arguments])
+        return " ".join([self.recipe.summary() if self.recipe else "original", *self.batching.words()])
 
 
 @dataclass(eq=False)  # two runs with equal figures are still two trials
@@ -38,97 +42,69 @@ class Trial:
     reason: str = ""
     measurement: Measurement = field(default_factory=Measurement)
     log: Path | None = None
-    timings_ms: list[float] = field(default_factory=list)  # finalists are timed more than once
+    timings_ms: list[float] = field(default_factory=list)  # of all its runs
+    retimed_ms: list[float] = field(default_factory=list)  # the last of those, which alternated with the original's
     startup_s: float = 0.0  # with cold caches, as the user's own run will have them
+    values: dict[str, Any] = field(default_factory=dict)  # its point in the search space
+    faults: list[dict[str, Any]] = field(default_factory=list)  # that a diagnosis of it found
+    diff_lines: int = 0
 
     @property
     def step_ms(self) -> float | None:
-        return sum(self.timings_ms) / len(self.timings_ms) if self.timings_ms else None
+        """The fastest of many trials is partly the luckiest, so later runs replace the first."""
+        return statistics.fmean(self.retimed_ms or self.timings_ms) if self.timings_ms else None
 
     @property
     def samples_per_second(self) -> float | None:
         samples = self.measurement.samples_per_step
         return 1000 * samples / self.step_ms if samples and self.step_ms else None
 
+    @property
+    def time_split(self) -> dict[str, float] | None:
+        """Of a step, in milliseconds. Waiting and the host's work count only while the GPU is idle."""
+        measured = self.measurement
+        if not self.step_ms or not measured.step_ms or (measured.device != "cpu" and measured.gpu_ms is None):
+            return None
+        gpu = min(self.step_ms, measured.gpu_ms or 0.0)
+        data = min(measured.data_share * self.step_ms, self.step_ms - gpu)
+        return {"data": data, "host": self.step_ms - gpu - data, "gpu": gpu}
+
     def cost_ms(self, run_steps: int | None) -> float:
-        """Of one step, with its share of the start-up if the run's length is known."""
-        return (self.step_ms or math.inf) + (1000 * self.startup_s / run_steps if run_steps else 0.0)
+        """Of the original's samples of one step, with their share of the start-up if the run's length is known."""
+        share = 1000 * self.startup_s / run_steps if run_steps else 0.0
+        return (self.step_ms or math.inf) / self.candidate.batching.factor + share
 
     def as_dict(self) -> dict[str, Any]:
         return {
             "recipe": self.candidate.recipe and self.candidate.recipe.as_dict(),
             "args": list(self.arguments),
+            "constants": dict(self.candidate.batching.constants),
+            "batch_factor": self.candidate.batching.factor,
+            "summary": self.candidate.summary(),
             "status": self.status,
             "reason": self.reason,
             "step_ms": self.step_ms,
             "timings_ms": self.timings_ms,
+            "time_split": self.time_split,
             "startup_s": self.startup_s,
             "samples_per_second": self.samples_per_second,
             "peak_memory": self.measurement.peak_memory,
+            "rank_memory": self.measurement.rank_memory,
+            "losses": [total if math.isfinite(total := sum(step)) else None for step in self.measurement.losses],
+            "faults": self.faults,
             "runtime_notes": self.measurement.runtime.get("notes", []),
         }
 
+    def stored(self) -> dict[str, Any]:
+        return dataclasses.asdict(dataclasses.replace(self, log=None))
 
-class TrialRunner:
-    def __init__(
-        self, converter: Converter, arguments: tuple[str, ...], protection: str, timeout: float, study: Path
-    ) -> None:
-        self.converter, self.arguments, self.protection, self.timeout = converter, arguments, protection, timeout
-        # The study's own, so that the first trial to compile shows what a cold start costs.
-        self.study, self.cache = study, study / "cache"
-        self.cache.mkdir(exist_ok=True)
-
-    def run(self, name: str, candidate: Candidate, **plan: Any) -> Trial:
-        """`plan` holds fields of `Plan`. The trial's output and converted sources are kept under `name`."""
-        (folder := self.study / name).mkdir()
-        changes = self.converter.convert(candidate.recipe).changes if candidate.recipe else []
-        arguments = (*self.arguments, *candidate.extra_arguments)
-        outcome = run_job(self._job(folder, changes, arguments, plan), trial_environment(self.cache), self.timeout)
-        (log := folder / "output.txt").write_text(outcome.output, encoding="utf-8")
-        try:
-            measurement = Measurement(**json.loads((folder / "measurement.json").read_text()))
-        except (OSError, ValueError):
-            return Trial(candidate, arguments, *self._explain_silence(outcome), log=log)
-        timings = [measurement.step_ms] if measurement.step_ms else []
-        trial = Trial(candidate, arguments, "pruned" if measurement.pruned else "ok", "", measurement, log, timings)
-        trial.startup_s = measurement.startup_s
-        if measurement.error:
-            overflowed = measurement.error.startswith("FloatingPointError: autohalf")
-            trial.status = "out-of-memory" if measurement.out_of_memory else "diverged" if overflowed else "crashed"
-            trial.reason, trial.timings_ms = measurement.error, []
-        return trial
-
-    def _job(self, folder: Path, changes: list[Change], arguments: tuple[str, ...], plan: dict[str, Any]) -> Job:
-        project, scratch = self.converter.project, new_scratch()
-        replacements = {}
-        for number, change in enumerate(changes):
-            Path(holder := os.path.join(scratch, f"converted{number}")).write_bytes(change.after)
-            replacements[str(change.path)] = holder
-        kept = [os.path.realpath(path) for path in (folder, self.cache, *download_caches(project.root))]
-        writable = None if self.protection == "overlay" else [scratch, *kept, *DEVICES]
-        written = Plan(os.path.join(kept[0], "measurement.json"), writable=writable, **plan)
-        Path(plan_path := os.path.join(kept[0], "plan.json")).write_text(json.dumps(dataclasses.asdict(written)))
-        command = [*python_module("autohalf.tuning.probe"), plan_path, project.entry]
-        sources = [str(file.path) for file in project.files.values()]
-        return Job(
-            self.protection,
-            str(project.root),
-            os.getcwd(),
-            scratch,
-            command,
-            kept,
-            sources,
-            list(arguments),
-            replacements,
-        )
-
-    def _explain_silence(self, outcome: Outcome) -> tuple[Status, str]:
-        if outcome.status is None:
-            return "timed-out", f"it timed out after {self.timeout:g} s"
-        if outcome.status == SETUP_FAILED:
-            raise CommandError(f"a trial could not be isolated, so it was not run: {outcome.output.strip()}")
-        if outcome.status == 128 + signal.SIGKILL:
-            return "out-of-memory", "it was killed, which is how the system answers a lack of memory"
-        if outcome.status - 128 in signal.valid_signals():
-            return "crashed", f"it died of a signal: {signal.strsignal(outcome.status - 128)}"
-        return "crashed", f"it ended its own process, with status {outcome.status}"
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Trial":
+        recipe, batching = stored["candidate"]["recipe"], stored["candidate"]["batching"]
+        batching = Batching(tuple(batching["arguments"]), tuple(map(tuple, batching["constants"])), batching["factor"])
+        rebuilt: dict[str, Any] = {
+            "candidate": Candidate(recipe and Recipe.from_dict(recipe), batching),
+            "arguments": tuple(stored["arguments"]),
+            "measurement": Measurement(**stored["measurement"]),
+        }
+        return cls(**stored | rebuilt)

@@ -26,6 +26,7 @@ class Options:
     stores_weights: bool = False
     channels_last: bool = False
     cudnn_benchmark: bool = False
+    micro_batches: int = 1
     black_list: tuple[str, ...] = ()
     white_list: tuple[str, ...] = ()
 

@@ -4,7 +4,10 @@ from pathlib import Path
 import pytest
 
 from autohalf.errors import CommandError
-from autohalf.tuning.sandbox.launch import choose_protection
+from autohalf.tuning.finals import MOST_ROUNDS
+from autohalf.tuning.sandbox.protection import choose_protection
+from helpers import write
+from tuning.model import SCRIPT, runner_of
 
 
 @functools.cache
@@ -16,8 +19,30 @@ def _unavailable(kind, folder):
     return None
 
 
-@pytest.fixture(params=["overlay", "copy"])
+@pytest.fixture(params=["overlay", "copy", "unenforced"])
 def protection(request, tmp_path_factory):
-    if reason := _unavailable(request.param, tmp_path_factory.getbasetemp()):
+    if request.param != "unenforced" and (reason := _unavailable(request.param, tmp_path_factory.getbasetemp())):
         pytest.skip(reason)
     return request.param
+
+
+@pytest.fixture
+def enforced(protection):
+    if protection == "unenforced":
+        pytest.skip("nothing holds other programs back")
+    return protection
+
+
+@pytest.fixture
+def study(tune, monkeypatch):
+    """Tunes with `outcome(candidate, name)` in place of real trials."""
+    write({"train.py": SCRIPT})
+    monkeypatch.setattr("autohalf.tuning.finals.MOST_ROUNDS", MOST_ROUNDS)
+
+    def run(outcome, *options, **more):
+        monkeypatch.setattr("autohalf.tuning.command.TrialRunner", runner_of(outcome, runs := []))
+        done = tune("--protection", "unenforced", *options, **more)
+        done.runs = runs
+        return done
+
+    return run

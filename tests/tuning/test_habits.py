@@ -2,13 +2,15 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 from pathlib import Path
 
 import pytest
 
-from helpers import ROOT, autohalf_command
+from autohalf.tuning.sandbox.preloaded import Launcher
+from helpers import ROOT
 
 HABITS = sorted(path.parent for path in (ROOT / "tests" / "habits").glob("*/expect.json"))
 
@@ -18,31 +20,28 @@ def snapshot(root):
     return {path: path.read_bytes() if path.is_file() else None for path in paths}
 
 
-def processes_with(marker):
+def running_trials():
     found = []
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
-            found += [entry.name] if marker.encode() in (entry / "environ").read_bytes() else []
-    return found
+            found += [int(entry.name)] if b"TUNED_BY=%d\0" % os.getpid() in (entry / "environ").read_bytes() else []
+    return set(found) - {launcher.process.pid for launcher in Launcher._idle}
 
 
 @pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.name)
-def test_habit(habit, protection, tmp_path, project):
+def test_habit(habit, protection, tmp_path, project, tune):
     expected = json.loads((habit / "expect.json").read_text())
-    if protection == "copy" and expected["exit"] != [0]:
+    if protection != "unenforced" and expected["exit"] != [0]:
         pytest.skip("how a failure is reported does not depend on the protection")
     shutil.copytree(habit, project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("_outputs", "__pycache__"))
     if (habit / "_outputs").exists():
         shutil.copytree(habit / "_outputs", tmp_path / "outputs")
     before = snapshot(tmp_path)
-    timeout = "20" if habit.name == "waits_for_data" else "120"
-    options = ["--trials", "1", "--trial-timeout", timeout, "--json", "--protection", protection, "--allow-unprotected"]
-    done = autohalf_command(
-        "tune", "train.py", *options, "--", *expected["args"], env={"HABIT": str(tmp_path)}, text=True
-    )
+    timeout = "3" if habit.name == "waits_for_data" else "120"
+    options = ["--trials", "1", "--trial-timeout", timeout, "--protection", protection]
+    done = tune(*options, "--", *expected["args"], status=None)
 
-    assert snapshot(tmp_path) == before and not processes_with(f"HABIT={tmp_path}\0")
-    assert done.returncode in expected["exit"] and re.search(expected.get("stderr", ""), done.stderr), done.stderr
+    assert snapshot(tmp_path) == before and not running_trials()
+    assert done.status in expected["exit"] and re.search(expected.get("stderr", ""), done.stderr), done.stderr
     if expected["exit"] == [0]:
-        trials = json.loads(done.stdout)["trials"]
-        assert [trial["status"] in ("ok", "pruned") and trial["step_ms"] > 0 for trial in trials] == [True, True]
+        assert [trial["status"] in ("ok", "pruned") and trial["step_ms"] > 0 for trial in done.trials] == [True, True]

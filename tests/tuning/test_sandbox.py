@@ -1,4 +1,6 @@
+import io
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -6,9 +8,11 @@ from pathlib import Path
 
 import pytest
 
-from autohalf.tuning.sandbox import shadow
+from autohalf.errors import CommandError
+from autohalf.tuning.sandbox import macos, shadow, supervisor
 from autohalf.tuning.sandbox.job import Job
 from autohalf.tuning.sandbox.launch import KEPT_OUTPUT, new_scratch, run_job
+from autohalf.tuning.sandbox.protection import choose_protection
 from helpers import write
 
 
@@ -34,13 +38,13 @@ def test_a_job_sees_its_own_writes_and_the_user_does_not(protection, project):
     ]
 
 
-def test_absolute_paths_links_and_large_files_do_not_lead_out(protection, project, tmp_path_factory):
+def test_absolute_paths_links_and_large_files_do_not_lead_out(enforced, project, tmp_path_factory):
     (elsewhere := tmp_path_factory.mktemp("elsewhere") / "only.pt").write_text("only")
     Path("link.pt").symlink_to(elsewhere)
     with open("large.pt", "wb") as file:
         file.truncate(shadow.LARGEST_COPY + 1)
     shell(
-        protection,
+        enforced,
         f"echo x > {elsewhere}; echo x > link.pt; echo x > large.pt; rm {project}/link.pt; touch {project}/new",
     )
     assert elsewhere.read_text() == "only" and os.path.getsize("large.pt") == shadow.LARGEST_COPY + 1
@@ -74,7 +78,7 @@ def test_a_hang_ends_with_all_its_processes_and_bounded_output(project):
 def test_killing_the_tuner_ends_the_job(project, tmp_path):
     code = f"""
 import os
-from autohalf.tuning.sandbox.launch import *
+from autohalf.tuning.sandbox.launch import Job, new_scratch, run_job
 run_job(Job("unenforced", os.getcwd(), os.getcwd(), new_scratch(), ["/bin/sh", "-c", "echo $$ > {tmp_path}/pid; sleep 100"]), os.environ, 100)
 """
     tuner = subprocess.Popen([sys.executable, "-c", code])
@@ -82,6 +86,41 @@ run_job(Job("unenforced", os.getcwd(), os.getcwd(), new_scratch(), ["/bin/sh", "
     tuner.kill()
     tuner.wait()
     wait_until(lambda: not is_running(int((tmp_path / "pid").read_text())))
+
+
+@pytest.mark.parametrize(("answer", "goes_on"), [("yes\n", True), ("\n", False), (None, False)])
+def test_without_enforcement_it_takes_a_yes(answer, goes_on, project, monkeypatch, capsys):
+    monkeypatch.setattr(sys, "stdin", io.StringIO(answer or "yes\n"))
+    monkeypatch.setattr(sys.stdin, "isatty", lambda: answer is not None, raising=False)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
+    if goes_on:
+        assert choose_protection("unenforced", project, False) == "unenforced"
+        assert "subprocess or C code could change" in capsys.readouterr().err
+    else:
+        with pytest.raises(CommandError, match="subprocess or C code.*--allow-unprotected"):
+            choose_protection("unenforced", project, False)
+
+
+def test_a_protection_that_lets_a_write_through_is_not_believed(project, monkeypatch):
+    monkeypatch.setattr("autohalf.tuning.sandbox.protection.Job", lambda _, *rest: Job("unenforced", *rest))
+    with pytest.raises(CommandError, match="copy: it let a write through"):
+        choose_protection("auto", project, False)
+
+
+def test_no_path_becomes_part_of_the_macos_profile():
+    command = macos.confined(["python"], ['/a") (allow default'])
+    assert "/a" not in command[2] and command[3:] == ["-D", 'P0=/a") (allow default', "python"]
+
+
+@pytest.mark.skipif(not shutil.which("ps"), reason="needs ps")
+def test_descendants_are_found_across_sessions():
+    with subprocess.Popen(
+        ["/bin/sh", "-c", "sleep 100 & echo $!; wait"], stdout=subprocess.PIPE, start_new_session=True
+    ) as child:
+        grandchild = int(child.stdout.readline())
+        found = supervisor.descendants(os.getpid())
+        os.kill(grandchild, 9)
+    assert {child.pid, grandchild} <= set(found)
 
 
 def wait_until(condition):

@@ -40,3 +40,26 @@ def mean_step(marks: list[Mark]) -> tuple[float, float]:
     usual = usual[:-1] if len(usual) >= 8 else usual
     total = sum(ms for ms, _ in usual)
     return total / len(usual), min(1.0, 1000 * sum(mark.waited_for_data_s for _, mark in usual) / total)
+
+
+class GpuProfile:
+    """How long the GPU was busy between its start and `busy_ms`."""
+
+    def __init__(self) -> None:
+        torch.cuda.synchronize()
+        self._profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
+        self._profiler.start()
+
+    def busy_ms(self) -> float:
+        torch.cuda.synchronize()
+        self._profiler.stop()
+        on_gpu = (e for e in self._profiler.events() if e.device_type.name == "CUDA" and not e.is_user_annotation)
+        return covered([(event.time_range.start, event.time_range.end) for event in on_gpu]) / 1000
+
+
+def covered(spans: list[tuple[float, float]]) -> float:
+    """Streams overlap, so their lengths cannot just be added."""
+    total, reached = 0.0, float("-inf")
+    for start, end in sorted(spans):
+        total, reached = total + max(0.0, end - max(start, reached)), max(reached, end)
+    return total

@@ -1,5 +1,6 @@
 """Counts a script's steps from inside, records what they computed and cost, and ends the process."""
 
+import contextlib
 import functools
 import os
 import resource
@@ -12,19 +13,22 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.data import DataLoader
 
 from ...runtime import activity, loading
 from ...runtime.autograd_graph import ancestry
-from ..measurement import Measurement, Plan
-from ..sandbox import write_guard
-from .clock import Mark, mean_step
+from ..measurement import Measurement, Plan, own_rank
+from . import dropout
+from .clock import GpuProfile, Mark, mean_step
+from .deliveries import Deliveries
+from .imports import patch
+from .seeds import Seeds
 
 FEWEST_COMPARED, MOST_COMPARED, COMPARING_S = 8, 20, 4.0
-FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S, SHORTEST_TIMING_S = 6, 40, 400, 3.0, 0.5
+FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S = 6, 40, 400, 3.0
 WARM_UP_STEPS = 3
 QUIET_STEPS, LONGEST_SETTLING_S = 8, 15.0  # varying shapes go on being captured long after the compared steps
 SAMPLED_PER_GRADIENT = 32
+PROFILED_STEPS = 3
 _FRAMEWORK_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(loading.__file__)) + os.sep,
@@ -43,8 +47,10 @@ def _outside_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
 class Watcher:
     """A step is one update by the first optimizer to make any, or else one pass through the first backward call."""
 
-    def __init__(self, plan: Plan, measurement: Measurement) -> None:
+    def __init__(self, plan: Plan, measurement: Measurement, seeds: Seeds, on_start: Callable[[], None]) -> None:
+        """`on_start` is called before the first forward pass."""
         self.plan, self.found, self.process = plan, measurement, os.getpid()
+        self.seeds, self.on_start = seeds, on_start
         self.compared, self.timed = plan.compared_steps, plan.timed_steps
         self.marks: list[Mark] = []
         self.losses: list[dict[int, list[Tensor]]] = [{}]
@@ -53,59 +59,37 @@ class Watcher:
         self.has_optimizers = False
         self.leader: tuple | None = None
         self.open_steps, self.in_backward = 0, False
-        self.waited_s, self.unusual, self.captures = 0.0, False, 0
+        self.unusual, self.captures = False, 0
         self.started_s: float | None = None
         self.postponed = 0
         self.disturbed: set[int] = set()
+        self.weight_names: dict[int, str] = {}
+        self.profile: tuple[GpuProfile, int] | None = None
+        self.deliveries = Deliveries(measurement, lambda: self.comparing)
         loading.held_back = True
         self.first_forward_hook = nn.modules.module.register_module_forward_pre_hook(self.on_forward)
         register_optimizer_step_pre_hook(self.before_update)
         register_optimizer_step_post_hook(self.after_update)
-        self._patch(torch.autograd, "backward", self.on_backward)
-        self._patch(Optimizer, "__init__", self.on_optimizer)
-        self._patch(torch, "save", self.on_save)
-        self._patch(nn.Module, "eval", self.on_unusual)
-        self._time_loaders()
+        patch(torch.autograd, "backward", self.on_backward)
+        patch(Optimizer, "__init__", self.on_optimizer)
+        patch(torch, "save", self.on_unusual)
+        patch(nn.Module, "eval", self.on_unusual)
         if plan.disturb:
-            self._patch(nn.functional, "dropout", _other_mask)
+            dropout.draw_other_masks()
+        if plan.without_dropout:
+            dropout.switch_off()
+        if plan.diagnose:
+            from . import diagnosis  # it brings the runtime, which the original must run without
 
-    def _patch(self, owner: Any, name: str, around: Callable[..., Any]) -> None:
-        original = getattr(owner, name)
+            diagnosis.watch(self.on_faults)
 
-        @functools.wraps(original)
-        def patched(*args: Any, **kwargs: Any) -> Any:
-            return around(original, *args, **kwargs)
-
-        setattr(owner, name, patched)
-
-    def _time_loaders(self) -> None:
-        def on_iter(original: Callable[..., Any], loader: DataLoader) -> Any:
-            if loader.batch_size:
-                self.found.loader_batch_sizes = sorted({*self.found.loader_batch_sizes, loader.batch_size})
-            self.found.has_loader_workers |= loader.num_workers > 0
-            iterator = original(loader)
-            if type(iterator) not in timed_types:
-                timed_types.add(type(iterator))
-                self._patch(type(iterator), "__next__", on_next)
-            return iterator
-
-        def on_next(original: Callable[..., Any], iterator: Any) -> Any:
-            started = time.perf_counter()
-            try:
-                return original(iterator)
-            finally:
-                self.waited_s += time.perf_counter() - started
-
-        timed_types: set[type] = set()
-        self._patch(DataLoader, "__iter__", on_iter)
+    def on_faults(self, faults: list[dict[str, Any]]) -> NoReturn:
+        self.found.faults = faults
+        self.found.deliver(self.plan)
 
     def on_unusual(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         self.unusual = True
         return original(*args, **kwargs)
-
-    def on_save(self, original: Callable[..., Any], obj: Any, f: Any, *args: Any, **kwargs: Any) -> Any:
-        write_guard.check(f)  # torch opens the file from C++, where audit hooks see nothing
-        return self.on_unusual(original, obj, f, *args, **kwargs)
 
     def on_optimizer(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         self.has_optimizers = True
@@ -115,7 +99,11 @@ class Watcher:
     @_outside_compiler
     def on_forward(self, module: nn.Module, args: tuple) -> None:
         """Active during the first step only."""
-        self.started_s = self.started_s or time.perf_counter()
+        if self.started_s is None and os.getpid() == self.process:
+            self.on_start()
+            self.seeds.is_open, self.started_s = False, time.perf_counter()
+        if id(next(module.parameters(), None)) not in self.weight_names:
+            self.weight_names |= {id(weight): name for name, weight in module.named_parameters()}
         self.found.has_convolutions |= isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d)
         weights = [w for w in module.parameters(recurse=False) if w.is_floating_point() and w.requires_grad]
         if torch.is_grad_enabled() and self.found.batch_size is None and next(module.parameters(), None) is not None:
@@ -175,32 +163,56 @@ class Watcher:
             self.end_step(params)
 
     def end_step(self, params: list[Tensor]) -> None:
+        if self.profile:
+            return self.continue_profile(*self.profile)
         if not self.marks:
             self.first_forward_hook.remove()
-            self.found.gradient_sample = _sample_gradients(params)
-            self.found.passes_per_step = len(self.losses[0].get(0, [None]))
+            self.found.gradients = _sample_gradients(params, self.weight_names)
+        if self.comparing:
+            self.found.passes.append(len(self.losses[-1].get(0, [None])))
+            self.found.batch_sums.append(self.deliveries.checksum)
+            # A recipe may draw more or fewer numbers in a step. The next step's batch must not depend on that.
+            torch.default_generator.manual_seed(1000 * len(self.marks) + 500 + own_rank())
         captures, self.captures = (
             self.captures,
             activity.events["CUDA graphs captured"] + activity.events["graphs compiled"],
         )
-        self.marks.append(Mark.now(self.waited_s, self.unusual or captures != self.captures))
-        self.waited_s, self.unusual = 0.0, False
+        self.marks.append(Mark.now(self.deliveries.waited_s, self.unusual or captures != self.captures))
+        self.deliveries.waited_s, self.deliveries.checksum, self.unusual = 0.0, 0.0, False
         if self.compared is None and _enough(self.marks, FEWEST_COMPARED, MOST_COMPARED, COMPARING_S):
             self.compared = len(self.marks)
         if self.comparing:
             self.losses.append({})
-            return
+            return None
+        if self.timed == 0:
+            self.stop()
         loading.held_back = False
         if captures != self.captures:
             self.postpone_timing()
         window = self.marks[self.first_timed :]
         if self.timed is None and _enough(window[1:], FEWEST_TIMED, USUAL_TIMED, TIMING_S):
             self.timed = len(window) - 1
-        if self.timed and len(window) > self.timed and _enough(window, 0, MOST_TIMED, SHORTEST_TIMING_S):
-            self.stop()
+        if self.timed and len(window) > self.timed and _enough(window, 0, MOST_TIMED, self.plan.shortest_timing_s):
+            return self.start_profile() if self.plan.profile and torch.cuda.is_initialized() else self.stop()
         limit = self.plan.give_up_above_ms
         if limit and len(window) == FEWEST_TIMED + 1 and mean_step(window)[0] > limit:
             self.found.pruned = True
+            self.stop()
+        return None
+
+    def start_profile(self) -> None:
+        self.finish()
+        self.found.write(self.plan)  # the timing stands even if the profiler fails
+        try:
+            self.profile = GpuProfile(), 0
+        except Exception:
+            self.stop()
+
+    def continue_profile(self, profile: GpuProfile, steps: int) -> None:
+        self.profile = profile, steps + 1
+        if steps + 1 == PROFILED_STEPS:
+            with contextlib.suppress(Exception):
+                self.found.gpu_ms = profile.busy_ms() / PROFILED_STEPS or None
             self.stop()
 
     def postpone_timing(self) -> None:
@@ -219,12 +231,15 @@ class Watcher:
 
     def finish(self) -> None:
         found = self.found
+        if self.profile:
+            return
         found.steps, found.runtime, found.torch_version = len(self.marks), activity.report(), str(torch.__version__)
         try:
             found.losses = [
                 [float(sum(step.get(site, [0.0]))) for site in range(max(step, default=0) + 1)]
                 for step in self.losses[: len(self.marks)]
             ]
+            found.repeated_share = self.deliveries.repeated_share()
             found.stays_finite = all(loss.isfinite() for loss in self.later_losses)
             # A script that ends early is timed on what there is after its warm-up.
             window = self.marks[max(WARM_UP_STEPS - 1, min(self.first_timed, len(self.marks) - FEWEST_TIMED - 1)) :]
@@ -249,18 +264,15 @@ class Watcher:
             )
 
 
-def _other_mask(original: Callable[..., Any], input: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """On the CPU, dropout shares its random stream with the data, so the same draws are used in another order."""
-    if not input.is_cpu or input.is_nested:
-        return original(input, *args, **kwargs)
-    return input * original(torch.ones_like(input), *args, **kwargs).flip(list(range(input.dim())))
-
-
 def _enough(marks: list[Mark], fewest: int, most: int, seconds: float) -> bool:
     return len(marks) >= most or (len(marks) >= max(fewest, 1) and marks[-1].host_s - marks[0].host_s >= seconds)
 
 
-def _sample_gradients(params: list[Tensor]) -> list[float]:
-    grads = [p.grad.detach().flatten() for p in params if p.grad is not None and not p.grad.is_sparse]
-    picks = [grad[:: max(1, len(grad) // SAMPLED_PER_GRADIENT) | 1].real.float().cpu() for grad in grads]
-    return torch.cat(picks).tolist() if picks else []
+def _sample_gradients(params: list[Tensor], names: dict[int, str]) -> dict[str, list[float]]:
+    found = {}
+    for number, weight in enumerate(params):
+        if weight.grad is not None and not weight.grad.is_sparse:
+            grad = weight.grad.detach().flatten()
+            picks = grad[:: max(1, len(grad) // SAMPLED_PER_GRADIENT) | 1].real.float()
+            found[f"{number} {names.get(id(weight), 'a weight')}"] = picks.tolist()
+    return found

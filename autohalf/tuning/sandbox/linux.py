@@ -8,7 +8,7 @@ from collections.abc import Iterable
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_RDONLY, MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 1, 32, 4096, 16384, 1 << 18
-_PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 36, 38
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 36, 38
 _LANDLOCK_CREATE, _LANDLOCK_ADD_RULE, _LANDLOCK_RESTRICT = 444, 445, 446
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -36,6 +36,11 @@ def mount(source: str, target: str, kind: str = "", flags: int = 0, options: str
 def adopt_orphans() -> None:
     """Descendants that detach become this process's children instead of init's."""
     _libc.prctl(_PR_SET_CHILD_SUBREAPER, *_words(1, 0, 0, 0))
+
+
+def signal_when_orphaned(number: int) -> None:
+    """0 takes it back."""
+    _libc.prctl(_PR_SET_PDEATHSIG, *_words(number, 0, 0, 0))
 
 
 def deny_writes_outside(folders: Iterable[str]) -> None:

@@ -10,64 +10,90 @@ import re
 import select
 import shutil
 import signal
+import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from . import linux, overlay, shadow
-from .job import DEVICES, SETUP_FAILED, Job
+from . import linux, macos, overlay, shadow
+from .job import DEVICES, SETUP_FAILED, Job, copy_root
+
+Start = Callable[[list[str]], NoReturn]  # becomes the given command
 
 
-def main() -> int:
-    job = Job(**json.loads(Path(sys.argv[1]).read_text()))
+def _execute(command: list[str]) -> NoReturn:
+    os.execv(command[0], command)
+
+
+def supervise(description: str, start: Start = _execute) -> int:
+    job = Job(**json.loads(Path(description).read_text()))
     if sys.platform == "linux":
         linux.adopt_orphans()
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
     if (child := os.fork()) == 0:
-        _become_job(job)
+        _become_job(job, start)
+    signal.signal(signal.SIGTERM, lambda *_: os.kill(child, signal.SIGKILL))
     try:
-        while not select.select([sys.stdin], [], [], 0.02)[0]:
+        while not select.select([0], [], [], 0.02)[0]:
             finished, status = os.waitpid(child, os.WNOHANG)
             if finished:
-                code = os.waitstatus_to_exitcode(status)
-                return code if code >= 0 else 128 - code
+                return exit_status(status)
         return 1
     finally:
         _kill_descendants(child)
         remove_tree(Path(job.scratch))
 
 
-def _become_job(job: Job) -> NoReturn:
+def exit_status(waited: int) -> int:
+    """As a shell gives it."""
+    code = os.waitstatus_to_exitcode(waited)
+    return code if code >= 0 else 128 - code
+
+
+def _become_job(job: Job, start: Start) -> NoReturn:
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-        _protect(job)
-        os.execv(job.command[0], job.command + job.arguments)
+        os.environ.update(job.variables)
+        command = _protected(job)
+        if sys.platform == "linux":
+            linux.signal_when_orphaned(signal.SIGKILL)
+        start(command)
     except BaseException as error:
         print(error, file=sys.stderr, flush=True)
     os._exit(SETUP_FAILED)
 
 
-def _protect(job: Job) -> None:
-    scratch, project = Path(job.scratch), Path(job.project)
-    root = Path("/") if job.protection == "overlay" else scratch / "copy"
+def _protected(job: Job) -> list[str]:
+    """Puts the protection and the converted files in place. Returns the command to run."""
+    scratch, project, arguments = Path(job.scratch), Path(job.project), job.arguments
+    root = Path("/") if job.protection == "overlay" else Path(copy_root(job.scratch))
     converted = {Path(path): Path(holder).read_bytes() for path, holder in job.replacements.items()}
     if job.protection == "overlay":
         overlay.enter(project, scratch, map(Path, job.kept))
     else:
-        shadow.build(root, project, Path(job.folder), [Path(path) for path in job.sources])
+        shadow.build(root, project, Path(job.folder), [Path(path) for path in job.sources], set(map(Path, job.kept)))
         (scratch / "tmp").mkdir()
         os.environ["TMPDIR"] = str(scratch / "tmp")
         _import_from_copy(root, project)
-        job.arguments[:] = [_moved_into_copy(argument, root, project) for argument in job.arguments]
-    if job.protection == "copy":
-        linux.deny_writes_outside([job.scratch, *job.kept, *DEVICES])
+        arguments = [_moved_into_copy(argument, root, project) for argument in arguments]
+    command, writable = job.command + arguments, [job.scratch, *job.kept, *DEVICES]
+    if job.protection == "copy" and sys.platform == "darwin":
+        command = macos.confined(command, writable)
+    elif job.protection == "copy":
+        linux.deny_writes_outside(writable)
     for path, data in converted.items():
         _replace_source(shadow.inside(root, path), data)
+    for wanted, fetched in job.downloads.items():
+        link = wanted if job.protection == "overlay" else shadow.View(str(root), writable).path(wanted, "entry")
+        with contextlib.suppress(OSError):  # then the script fetches it again
+            os.makedirs(os.path.dirname(link), exist_ok=True)
+            shadow.link(link, fetched)
     # Also under an overlay: an inherited working directory still points at the real files.
     os.chdir(folder := shadow.inside(root, Path(job.folder)))
     os.environ["PWD"] = str(folder)
+    return command
 
 
 def _moved_into_copy(argument: str, root: Path, project: Path) -> str:
@@ -91,8 +117,10 @@ def _replace_source(path: Path, data: bytes) -> None:
 
 
 def _kill_descendants(child: int) -> None:
-    with contextlib.suppress(OSError):
-        os.killpg(child, signal.SIGKILL)
+    # Only Linux hands orphans to this process. Elsewhere, those in other sessions are found while their parents live.
+    for pid in [-child, *([] if sys.platform == "linux" else descendants(child))]:
+        with contextlib.suppress(OSError):
+            os.kill(pid, signal.SIGKILL)
     while True:
         # Killing a child hands its own children to this process, so the loop reaches every generation.
         for pid in _children():
@@ -114,6 +142,14 @@ def _children() -> list[int]:
     return found
 
 
+def descendants(ancestor: int) -> list[int]:
+    listing = subprocess.run(["ps", "-A", "-o", "pid=", "-o", "ppid="], capture_output=True, text=True).stdout
+    pairs, found = [tuple(map(int, line.split())) for line in listing.splitlines()], [ancestor]
+    for parent in found:
+        found += [pid for pid, its_parent in pairs if its_parent == parent and pid != parent]
+    return found[1:]
+
+
 def remove_tree(top: Path) -> None:
     """An overlay leaves a folder that not even its owner may enter."""
     for folder, children, _ in os.walk(top):
@@ -125,4 +161,4 @@ def remove_tree(top: Path) -> None:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(supervise(sys.argv[1]))

@@ -1,4 +1,4 @@
-"""Refuses the writes outside a trial's copy that Python can see. Other programs and most C code get past it."""
+"""Refuses the writes outside a trial's copy that Python can see and that were not redirected."""
 
 import errno
 import os
@@ -18,8 +18,8 @@ def refuse_writes_outside(folders: list[str]) -> None:
     sys.addaudithook(_audit)
 
 
-def check(path: Any, *, follow: bool = True) -> None:
-    if not _writable or not isinstance(path, str | bytes | os.PathLike):
+def _check(path: Any, *, follow: bool = True) -> None:
+    if not isinstance(path, str | bytes | os.PathLike):
         return
     folder, name = os.path.split(os.path.abspath(os.fsdecode(path)))
     real = os.path.realpath(os.fsdecode(path)) if follow else os.path.join(os.path.realpath(folder), name)
@@ -28,9 +28,12 @@ def check(path: Any, *, follow: bool = True) -> None:
 
 
 def _audit(event: str, args: tuple) -> None:
-    if event == "open" and args[2] & _WRITING or event in _CONTENT_EVENTS:
-        check(args[0])
+    if event == "open" and args[2] & _WRITING:
+        if isinstance(args[0], int) or not os.path.isdir(args[0]):  # tempfile names the folder, and opens a file in it
+            _check(args[0])
+    elif event in _CONTENT_EVENTS:
+        _check(args[0])
     elif event == "os.mkdir" and not os.path.exists(args[0]):
-        check(args[0], follow=False)
+        _check(args[0], follow=False)
     for position in _ENTRY_EVENTS.get(event, ()):
-        check(args[position], follow=False)
+        _check(args[position], follow=False)

@@ -1,6 +1,7 @@
 """One rule a file. A file's docstring is what `autohalf rules` shows."""
 
 from . import (
+    batch_split,
     cast_inference,
     cast_training,
     compile_models,
@@ -46,5 +47,6 @@ RULES = {
         compile_models,
         cuda_graphs,
         whole_step,
+        batch_split,
     )
 }

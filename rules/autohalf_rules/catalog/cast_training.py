@@ -41,5 +41,5 @@ RULE = Rule(
     "cast-training",
     __doc__,
     find,
-    is_needed=lambda options: bool(options.precision) or options.graphs or options.compile != "off",
+    is_needed=lambda o: bool(o.precision) or o.graphs or o.compile != "off" or o.micro_batches > 1,
 )

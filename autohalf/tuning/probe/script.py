@@ -1,0 +1,119 @@
+"""Runs the script as `python SCRIPT ARGS` would, with the watcher attached as soon as torch is imported."""
+
+import argparse
+import json
+import os
+import re
+import runpy
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+from ..measurement import Measurement, Plan
+from ..sandbox import redirect, write_guard
+from ..sandbox.shadow import View
+from . import services
+from .file_survey import FileSurvey
+from .imports import after_import, patch, patch_after_import
+from .seeds import Seeds
+
+_READ_AT_IMPORT = re.compile(r"OMP_|MKL_|KMP_|OPENBLAS_|CUDA_|CUBLAS|CUDNN|NVIDIA_|HIP_|(PY)?TORCH|TRITON_|ATEN_|DNNL_")
+
+
+def run_forked(command: list[str]) -> NoReturn:
+    """In a fork of a process that has imported torch, in place of starting the probe with `command`."""
+    tempfile.tempdir = None
+    sys.path[1:1] = [entry for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    sys.path_importer_cache.clear()
+    run(command[command.index("-c") + 2 :])
+
+
+def run(words: list[str]) -> NoReturn:
+    """`words` are the plan's file, then what would follow `python`."""
+    plan, command = Plan(**json.loads(Path(words[0]).read_text())), words[1:]
+    measurement, watchers, process = Measurement(), [], os.getpid()
+    is_module = command[0] == "-m"
+    sys.argv = command[is_module:]
+    sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
+    was_forked, variables = "torch" in sys.modules, _import_settings()
+    shadowed = was_forked and _shadows_loaded_module(sys.path[0])
+
+    view = View(plan.copy, plan.writable) if plan.copy else None
+    if view:
+        redirect.install(view, plan.project)
+        write_guard.refuse_writes_outside(plan.writable)
+    survey = FileSurvey(plan, measurement, view) if plan.survey else None
+    seeds = Seeds(plan.seeds, measurement.seeds)
+
+    def end_of_start_up() -> None:
+        measurement.needs_own_start |= was_forked and (shadowed or _import_settings() != variables)
+        if survey:
+            survey.finish()
+
+    def attach(torch: Any) -> None:
+        from .watcher import Watcher
+
+        watchers.append(Watcher(plan, measurement, seeds, end_of_start_up))
+
+    services.keep_off()
+    _note_integer_flags(measurement)
+    after_import("torch", attach)
+    try:
+        if is_module:
+            runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
+    except SystemExit as request:
+        if os.getpid() != process:
+            _leave_child(request)
+        if request.code not in (None, 0):
+            measurement.error = f"it exited with: {request.code}"
+    except BaseException as error:
+        traceback.print_exc()
+        measurement.error = "".join(traceback.format_exception_only(error)).strip()
+        lacks_memory = "OutOfMemory" in type(error).__name__ or "can't allocate memory" in measurement.error
+        measurement.out_of_memory = isinstance(error, MemoryError) or lacks_memory
+    if os.getpid() != process:
+        _leave_child(SystemExit(bool(measurement.error)))
+    if watchers:
+        watchers[0].finish()
+    measurement.deliver(plan)
+
+
+def _leave_child(request: SystemExit) -> NoReturn:
+    """A process that the script forked has no result to give."""
+    os._exit(request.code if isinstance(request.code, int) else bool(request.code))
+
+
+def _import_settings() -> dict[str, str]:
+    return {
+        name: value for name, value in os.environ.items() if _READ_AT_IMPORT.match(name) and "CACHE_DIR" not in name
+    }
+
+
+def _shadows_loaded_module(folder: str) -> bool:
+    names = {path.stem for path in Path(folder).glob("*.py")} | {
+        p.parent.name for p in Path(folder).glob("*/__init__.py")
+    }
+    return bool(names & (sys.modules.keys() - {"__main__", "autohalf"}))
+
+
+def _note_integer_flags(measurement: Measurement) -> None:
+    def parse_and_note(parse: Any, parser: argparse.ArgumentParser, *args: Any, **kwargs: Any) -> Any:
+        parsed, rest = parse(parser, *args, **kwargs)
+        for action in parser._actions:
+            value = getattr(parsed, action.dest, None)
+            if action.option_strings and action.nargs is None and type(value) is int:
+                measurement.flags[max(action.option_strings, key=len)] = value
+        return parsed, rest
+
+    def invoke_and_note(invoke: Any, command: Any, context: Any) -> Any:
+        for option in command.params:
+            if option.param_type_name == "option" and type(value := context.params.get(option.name)) is int:
+                measurement.flags[max(option.opts, key=len)] = value
+        return invoke(command, context)
+
+    patch(argparse.ArgumentParser, "parse_known_args", parse_and_note)
+    patch_after_import("click", "Command.invoke", invoke_and_note)
