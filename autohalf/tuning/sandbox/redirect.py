@@ -6,6 +6,7 @@ import functools
 import os
 import shutil
 import sys
+import tempfile
 from collections.abc import Callable
 from typing import Any
 
@@ -134,6 +135,7 @@ def install(view: View, project: str) -> None:
     wrappers.append(_Redirected(view, shutil.rmtree, _always((0, "path", "change"))))
     wrappers.append(_RedirectedScan(view, os.scandir, _always((0, "path", "read"))))
     _replace_everywhere(wrappers)
+    _replace_defaults(tempfile, wrappers)
     for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         abilities.update([wrapper for wrapper in wrappers if wrapper.function in abilities])
     for name, functions in _LIBRARIES.items():
@@ -155,6 +157,15 @@ def _replace_everywhere(wrappers: list[_Redirected]) -> None:
             for key, value in list(members.items()):
                 if id(value) in by_identity and isinstance(members, dict):
                     members[key] = by_identity[id(value)]
+
+
+def _replace_defaults(module: Any, wrappers: list[_Redirected]) -> None:
+    """Methods that may run as Python shuts down hold them as default arguments."""
+    by_identity = {id(wrapper.function): wrapper for wrapper in wrappers}
+    for cls in (value for value in vars(module).values() if isinstance(value, type)):
+        for method in vars(cls).values():
+            if defaults := getattr(method, "__defaults__", None):
+                method.__defaults__ = tuple(by_identity.get(id(value), value) for value in defaults)
 
 
 def _finder_in_copy(view: View, project: str, entry: str) -> Any:
