@@ -2,43 +2,29 @@
 
 import ast
 import dataclasses
-import gc
-import sys
-import threading
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any
 
-from autohalf_rules import RULES, Analysis, Note, Options, RewriteError, analyse, rewrite
-from autohalf_rules.analysis.hazards import Hazard, compile_hazard, raw_weight_access
-from autohalf_rules.catalog.fused_norm import BUILT_IN
+from autohalf_rules import RULES, Analysis, Note, Options, Rewrite, RewriteError, analyse, rewrite, rewrite_plainly
+from autohalf_rules.analysis.apex_uses import stated_settings
 from autohalf_rules.constants import named_integers, with_values
+from autohalf_rules.engine import with_texts
 from autohalf_rules.header import configure_call
 
+from .deep_stack import with_deep_stack
 from .diffs import Change
 from .errors import CommandError
+from .fitting import Fitting
 from .line_matching import LineMatcher
 from .list_names import check_list_names
 from .project_files import ProjectFiles, load_project
 from .recipe import Recipe
-from .source_files import MAX_DEPTH
 
-Result = TypeVar("Result")
 
-# What leaving a rule out means for the settings.
-_WITHOUT_RULE: dict[str, dict] = {
-    "tf32": {"tf32": False},
-    "cuda-graphs": {"graphs": False},
-    "precision-lists": {"black_list": (), "white_list": ()},
-    "fused-norm": {"fuse_norms": False},
-    "fused-loss": {"fuse_loss": False},
-    "compile": {"compile": "off"},
-    "whole-step": {"whole_step": False},
-    "overlapped-copies": {"overlap": False},
-    "batch-split": {"micro_batches": 1},
-    "convolutions": {"channels_last": False, "cudnn_benchmark": False},
-}
+class NothingToConvert(CommandError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -51,11 +37,28 @@ class Conversion:
 class Converter:
     """Reads and analyses a project once, for any number of recipes."""
 
-    def __init__(self, script: str, rules: frozenset[str] = frozenset(RULES)) -> None:
-        self.rules = rules
-        self.project: ProjectFiles = _with_deep_stack(lambda: load_project(script))
+    def __init__(
+        self,
+        script: str,
+        rules: frozenset[str] = frozenset(RULES),
+        *,
+        is_module: bool = False,
+        also: Sequence[str] = (),
+        plain: bool = False,
+    ) -> None:
+        self.rules, self.plain = rules, plain
+        self.project: ProjectFiles = with_deep_stack(lambda: load_project(script, is_module=is_module, also=also))
         texts = {name: file.text for name, file in self.project.files.items()}
-        self.analysis: Analysis = _with_deep_stack(lambda: analyse(texts, self.project.entry, self.project.links))
+        self.analysis: Analysis = with_deep_stack(lambda: analyse(texts, self.project.entry, self.project.links))
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.analysis.backward_sites or self.analysis.drivers)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether casting is left to PyTorch's own autocast."""
+        return self.plain or bool(self.analysis.drivers)
 
     def earlier_recipe(self) -> Recipe | None:
         """The settings that the script has from an earlier conversion."""
@@ -68,94 +71,100 @@ class Converter:
                 f"{self.project.entry}:{call.lineno}: unreadable settings ({error}); pass --level to replace them"
             ) from error
 
+    def recipe_for(self, stated: Mapping[str, Any]) -> Recipe:
+        """Any stated setting replaces all of an earlier conversion's."""
+        earlier = None if stated else self.earlier_recipe()
+        from_apex = stated_settings(self.analysis.project) if "apex" in self.rules and not self.plain else {}
+        if from_apex.get("level") == "O3" and stated.get("micro_batches", 1) > 1:
+            from_apex["level"] = "O2"
+        return earlier or Recipe(**{**from_apex, **stated})
+
     def convert(self, recipe: Recipe, constants: Mapping[str, int] | None = None) -> Conversion:
         """`constants` are new values for the project's named integers, by their keys."""
-        return _with_deep_stack(lambda: self._convert(*self._without_hazards(self._effective(recipe)), constants or {}))
-
-    @property
-    def trains(self) -> bool:
-        return bool(self.analysis.backward_sites)
+        return with_deep_stack(lambda: self._convert(recipe, constants or {}))
 
     def place_before(self, recipe: Recipe, path: str, line: int) -> tuple[str, int]:
         """Where a line of a converted file, or of a trial's copy of it, stands in the user's own."""
         name = next((name for name, file in self.project.files.items() if path.endswith(str(file.path))), path)
-        for change in (change for change in self.convert(recipe).changes if change.name == name):
-            before, after = ([text.strip() for text in data.splitlines()] for data in (change.before, change.after))
-            for _, old_start, old_end, start, end in LineMatcher(before, after).get_opcodes():
-                if start < line <= end:
-                    return name, max(old_start + 1, old_end - (end - line))
-        return name, line
+        if (text := with_deep_stack(lambda: self._rewrite(self._fitted(recipe).recipe)).texts.get(name)) is not None:
+            before, after = (
+                [row.strip() for row in t.encode().splitlines()] for t in (self.project.files[name].text, text)
+            )
+            matches = LineMatcher(before, after).get_opcodes()
+            line = next((max(a + 1, b - (end - line)) for _, a, b, start, end in matches if start < line <= end), line)
+        note = self._in_its_cell(Note("", name, line, False, ""))
+        return f"{name}:cell {note.cell}" if note.cell else name, note.line
 
-    def _effective(self, recipe: Recipe) -> Recipe:
-        for rule, settings in _WITHOUT_RULE.items():
-            if rule not in self.rules:
-                recipe = dataclasses.replace(recipe, **settings)
-        # Built-in norms are fused without an edit, so a comment on one can only switch that off for all.
-        if any(source.is_ignored("fused-norm", call) for source, call in self.analysis.project.calls_to(*BUILT_IN)):
-            recipe = dataclasses.replace(recipe, fuse_norms=False)
-        return recipe
+    def _fitted(self, recipe: Recipe) -> Fitting:
+        return Fitting(self.analysis, self.rules, recipe, plain=self.plain)
 
-    def _without_hazards(self, recipe: Recipe) -> tuple[Recipe, list[Note]]:
-        notes = []
-        if recipe.level == "O3" and "stored-weights" not in self.rules:
-            recipe = dataclasses.replace(recipe, level="O2")
-        if recipe.level == "O3" and (hazard := raw_weight_access(self.analysis.project)):
-            notes.append(_declined("stored-weights", hazard, "O2 instead of O3"))
-            recipe = dataclasses.replace(recipe, level="O2")
-        if recipe.compile != "off" and (hazard := compile_hazard(self.analysis.project)):
-            notes.append(_declined("compile", hazard, "nothing is compiled"))
-            recipe = dataclasses.replace(recipe, compile="off")
-        return recipe, notes
-
-    def _convert(self, recipe: Recipe, notes: list[Note], constants: Mapping[str, int]) -> Conversion:
+    def _convert(self, wanted: Recipe, constants: Mapping[str, int]) -> Conversion:
         self._require_something_to_convert()
+        recipe, notes = (fitting := self._fitted(wanted)).recipe, fitting.notes
         check_list_names(recipe.black_list + recipe.white_list, self.analysis, self.project.packages)
-        options = Options(
-            rules=self.rules,
-            configure_arguments=recipe.arguments(),
-            precision="" if recipe.level == "O0" else f"{recipe.level}, {recipe.dtype}",
-            may_be_fp16=recipe.level != "O0" and recipe.dtype != "bf16",
-            tf32=recipe.tf32,
-            graphs=recipe.graphs,
-            whole_step=recipe.whole_step,
-            compile=recipe.compile,
-            overlap=recipe.overlap,
-            stores_weights=recipe.level == "O3",
-            channels_last=recipe.channels_last,
-            cudnn_benchmark=recipe.cudnn_benchmark,
-            micro_batches=recipe.micro_batches,
-            black_list=recipe.black_list,
-            white_list=recipe.white_list,
-        )
-        try:
-            result = rewrite(self.analysis, options)
-        except RewriteError as error:
-            raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
+        result = self._rewrite(recipe)
         texts = dict(result.texts)
         for source in self.analysis.project.sources.values() if constants else ():
             for constant in (found for found in named_integers(source) if found.key in constants):
                 texts[source.path] = with_values(source.path, texts.get(source.path, source.text), constants)
                 message = f"{constant.name} is {constants[constant.key]} instead of {constant.value}"
                 notes.append(Note("batch-split", source.path, constant.node.lineno, True, message))
-        files = [self.project.files[name] for name in sorted(texts)]
-        changes = [Change(f.path, f.name, f.data, texts[f.name].encode(f.encoding), f.encoding) for f in files]
-        return Conversion(recipe, changes, self.project.notes + notes + result.notes + self._general_notes())
+        changes = [self._change(name, texts[name]) for name in sorted(texts)]
+        notes = [*map(self._in_its_cell, self.project.notes + notes + result.notes + self._general_notes())]
+        return Conversion(recipe, changes, notes + self._unread_cells())
+
+    def _rewrite(self, recipe: Recipe) -> Rewrite:
+        try:
+            if not self.plain:
+                return rewrite(self.analysis, _options(recipe, self.rules))
+            undone = rewrite(self.analysis, _options(Recipe(), frozenset())).texts
+            result = rewrite_plainly(with_texts(self.analysis, undone), _options(recipe, self.rules))
+            return Rewrite(undone | result.texts, result.notes)
+        except RewriteError as error:
+            raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
+
+    def _change(self, name: str, text: str) -> Change:
+        file = self.project.files[name]
+        pairs = zip(file.notebook.cells, file.notebook.sources(text), strict=True) if file.notebook else ()
+        cells = tuple((cell.number, cell.source, new) for cell, new in pairs if new != cell.source)
+        return Change(file.path, name, file.data, file.encoded(text), file.encoding, cells)
+
+    def _in_its_cell(self, note: Note) -> Note:
+        entry = self.project.files[self.project.entry]
+        if (notebook := entry.notebook) is None:
+            return note
+        own_lines = r"|(?<=\bline )(\d+)" if note.path == entry.name else ""
+
+        def placed(match: re.Match) -> str:
+            cell, line = notebook.place(int(match[0]))
+            return f"cell {cell}:{line}" if match[1] else f"{line} of cell {cell}"
+
+        message = re.sub(rf"(?<={re.escape(entry.name)}:)(\d+){own_lines}", placed, note.message)
+        cell, line = notebook.place(note.line) if note.path == entry.name else (None, note.line)
+        return dataclasses.replace(note, message=message, cell=cell, line=line)
+
+    def _unread_cells(self) -> list[Note]:
+        entry = self.project.files[self.project.entry]
+        numbers = entry.notebook.unread if entry.notebook else []
+        return [Note("notebook", entry.name, 1, False, "left alone: this cell is not valid Python", n) for n in numbers]
 
     def _require_something_to_convert(self) -> None:
-        analysis, driver = self.analysis, self.analysis.existing_precision
-        if driver and driver.is_framework and not any(site.kind != "foreign" for site in analysis.backward_sites):
-            raise CommandError(f"nothing to convert: {driver.reason}")
-        if not analysis.backward_sites and not analysis.other_model_calls:
+        if not self.trains and not self.analysis.other_model_calls:
             skipped = "".join(f"\n{note.path}:{note.line}: {note.message}" for note in self.project.notes)
-            raise CommandError(
+            raise NothingToConvert(
                 f"no training (a backward call) or inference (a model call) found in {self.project.entry} or the local "
-                f"files that it imports. Files outside the current folder are not read.{skipped}"
+                "files that it imports. Files outside the current folder are not read, and --include names those that "
+                f"are loaded by a computed name.{skipped}"
             )
 
     def _general_notes(self) -> list[Note]:
         dynamic = self.analysis.project.calls_to("importlib.import_module", "builtins.__import__")
-        unseen = "left alone: a file that is imported by a computed name is not followed"
-        return [Note("imports", source.path, call.lineno, False, unseen) for source, call in dynamic] + [
+        unseen = "left alone: a file that is imported by a computed name is not followed; --include names it"
+        return [
+            Note("imports", source.path, call.lineno, False, unseen)
+            for source, call in dynamic
+            if (source.path, call.lineno) not in self.project.followed
+        ] + [
             Note("comments", source.path, line, False, f"no rule is called {name!r}; see `autohalf rules`")
             for source in self.analysis.project.sources.values()
             for line, names in source.ignore_comments.items()
@@ -164,30 +173,13 @@ class Converter:
         ]
 
 
-def _declined(rule: str, hazard: Hazard, outcome: str) -> Note:
-    return Note(rule, hazard.source.path, hazard.node.lineno, False, f"{outcome}: {hazard.what}")
-
-
-def _with_deep_stack(work: Callable[[], Result]) -> Result:
-    """Valid code can nest deeper than the default stack lets a tree visitor go."""
-    outcome: Future[Result] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    collecting = gc.isenabled()
-    gc.disable()  # syntax trees are many small objects that all stay alive, and collecting would double the time
-    limit, size = sys.getrecursionlimit(), threading.stack_size(128 << 20)
-    sys.setrecursionlimit(max(limit, 20 * MAX_DEPTH))
-    try:
-        (thread := threading.Thread(target=run, daemon=True)).start()
-        thread.join()
-        return outcome.result()
-    finally:
-        threading.stack_size(size)
-        sys.setrecursionlimit(limit)
-        if collecting:
-            gc.enable()
+def _options(recipe: Recipe, rules: frozenset[str]) -> Options:
+    alike = {field.name for field in dataclasses.fields(Options)} & vars(recipe).keys()
+    return Options(
+        rules=rules,
+        configure_arguments=recipe.arguments(),
+        precision="" if recipe.level == "O0" else f"{recipe.level}, {recipe.dtype}",
+        may_be_fp16=recipe.level != "O0" and recipe.dtype != "bf16",
+        stores_weights=recipe.level == "O3",
+        **{name: getattr(recipe, name) for name in alike},
+    )

@@ -18,6 +18,7 @@ class Change:
     before: bytes
     after: bytes
     encoding: str
+    cells: tuple[tuple[int, str, str], ...] = ()  # of a notebook, those that change: number, old and new source
 
 
 def unified_diff(changes: Iterable[Change]) -> bytes:
@@ -32,6 +33,22 @@ def diff_text(changes: Iterable[Change]) -> str:
         text = body.decode(change.encoding.removesuffix("-sig"), errors="replace")
         pieces += [os.fsdecode(old), "\n", os.fsdecode(new), "\n", text]
     return "".join(pieces)
+
+
+def readable_diff(changes: Iterable[Change]) -> str:
+    """With a notebook's code cell by cell, which is not a patch."""
+    parts = []
+    for change in changes:
+        cells = [
+            Change(change.path, f"{change.name}, cell {number}", _as_file(old), _as_file(new), "utf-8")
+            for number, old, new in change.cells
+        ]
+        parts.append(diff_text(cells or [change]))
+    return "".join(parts)
+
+
+def _as_file(source: str) -> bytes:
+    return f"{source}\n".encode(errors="replace")
 
 
 def _file_diff(change: Change) -> bytes:

@@ -1,6 +1,6 @@
 """The diff on standard output, and everything else on standard error."""
 
-import dataclasses
+import collections
 import json
 import os
 import re
@@ -11,9 +11,10 @@ from typing import Any
 
 from autohalf_rules import Note
 
-from .diffs import Change, diff_text, unified_diff
+from .diffs import Change, diff_text, readable_diff, unified_diff
 from .writing import write_changes
 
+MOST_REPEATS = 3
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 _COLOURS = (("+++", "1"), ("---", "1"), ("@@", "36"), ("+", "32"), ("-", "31"))
 
@@ -29,20 +30,33 @@ def say(message: str) -> None:
 
 def deliver(changes: Sequence[Change], notes: Sequence[Note], *, as_json: bool, write: bool, **fields: Any) -> None:
     """Print first: a result that took long to find should survive a failed write."""
-    for note in notes:
-        say(f"{note.path}:{note.line}: {'+' if note.applied else '-'} {note.rule}: {note.message}")
+    _say_notes(notes)
     if as_json:
-        print(
-            json.dumps({"diff": diff_text(changes), "notes": list(map(dataclasses.asdict, notes)), **fields}, indent=2)
-        )
+        listed = [{name: value for name, value in vars(note).items() if value is not None} for note in notes]
+        print(json.dumps({"diff": diff_text(changes), "notes": listed, **fields}, indent=2))
     else:
-        show_diff(diff_text(changes), unified_diff(changes))
+        show_diff(readable_diff(changes), unified_diff(changes))
+    if (notebooks := [change for change in changes if change.cells]) and (as_json or not sys.stdout.isatty()):
+        say(readable_diff(notebooks).rstrip("\n"))
     sys.stdout.flush()
     if any(change.name.startswith("../") for change in changes):
         say("The script is outside the current folder, so `git apply` needs --unsafe-paths.")
     if write and changes:
         saved = os.path.relpath(write_changes(changes))
         say(f"Wrote {', '.join(change.name for change in changes)}. To undo: git apply -R {shlex.quote(saved)}")
+
+
+def _say_notes(notes: Sequence[Note]) -> None:
+    """A reason that holds all over a project is given a few times, and then counted."""
+    seen: collections.Counter[tuple] = collections.Counter()
+    for note in notes:
+        seen[note.rule, note.message] += not note.applied
+        if seen[note.rule, note.message] <= MOST_REPEATS:
+            place = f"{note.path}:{f'cell {note.cell}:' if note.cell else ''}{note.line}"
+            say(f"{place}: {'+' if note.applied else '-'} {note.rule}: {note.message}")
+    for (rule, message), count in seen.items():
+        if count > MOST_REPEATS:
+            say(f"{count - MOST_REPEATS} more places, which --json lists: - {rule}: {message}")
 
 
 def show_diff(diff: str, exact: bytes) -> None:

@@ -31,6 +31,8 @@ class Recipe:
     cudnn_benchmark: bool = False
     fuse_loss: bool = True
     micro_batches: int = 1
+    ddp: bool = False
+    compress_gradients: bool = False
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):

@@ -12,8 +12,9 @@ from pathlib import Path
 from autohalf_rules.analysis import trees
 
 from .errors import UnusableInput
+from .notebooks import Notebook
 
-MAX_BYTES = 2_000_000
+MAX_BYTES, MAX_NOTEBOOK_BYTES = 2_000_000, 200_000_000
 MAX_DEPTH = 1000  # levels of the syntax tree: a chain of `elif`s or of `+` counts one each
 
 _PYTHON_2 = re.compile(
@@ -29,21 +30,40 @@ class SourceFile:
     encoding: str
     text: str  # with its own line ends
     tree: ast.Module
+    notebook: Notebook | None = None  # then `text` is its code
+
+    def encoded(self, text: str) -> bytes:
+        """The file with this in place of `text`."""
+        return (self.notebook.with_python(text) if self.notebook else text).encode(self.encoding)
 
 
 def read_source(path: Path, name: str) -> SourceFile:
     try:
         if not path.is_file():
             raise UnusableInput(f"{name} is not a file" if path.exists() else f"{name} does not exist")
-        if (size := path.stat().st_size) > MAX_BYTES:
-            raise UnusableInput(f"{name} is too large: {size / 1e6:.1f} MB, and the limit is {MAX_BYTES // 10**6} MB")
+        _check_size(name, path.stat().st_size, MAX_NOTEBOOK_BYTES if path.suffix == ".ipynb" else MAX_BYTES)
         data = path.read_bytes()
     except OSError as error:
         raise UnusableInput(f"{name} cannot be read: {error.strerror}") from error
     if path.suffix == ".ipynb":
-        raise UnusableInput(f"{name} is a notebook; export it as a .py script first")
+        return _read_notebook(path, name, data)
     encoding, text = _decode(data, name)
     return SourceFile(path, name, data, encoding, text, _parse(text, name))
+
+
+def _check_size(name: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise UnusableInput(f"{name} is too large: {size / 1e6:.1f} MB, and the limit is {limit // 10**6} MB")
+
+
+def _read_notebook(path: Path, name: str, data: bytes) -> SourceFile:
+    encoding = "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
+    try:
+        notebook = Notebook(data.decode(encoding), name)
+    except UnicodeDecodeError as error:
+        raise UnusableInput(f"{name} is not a notebook: it is not UTF-8") from error
+    _check_size(f"the code of {name}", len(notebook.python), MAX_BYTES)
+    return SourceFile(path, name, data, encoding, notebook.python, _parse(notebook.python, name), notebook)
 
 
 def _decode(data: bytes, name: str) -> tuple[str, str]:

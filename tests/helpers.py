@@ -1,12 +1,14 @@
 """Converting and running scripts from tests."""
 
 import collections
+import concurrent.futures
 import contextlib
 import io
 import json
 import multiprocessing
 import os
 import runpy
+import socket
 import subprocess
 import sys
 import textwrap
@@ -34,9 +36,9 @@ def write(files):
         Path(name).write_text(textwrap.dedent(text).lstrip("\n"), encoding="utf-8")
 
 
-def convert(script="train.py", rules=RULES, **settings):
+def convert(script="train.py", rules=RULES, plain=False, also=(), **settings):
     """Convert the files in place."""
-    conversion = Converter(script, frozenset(rules)).convert(Recipe(**settings))
+    conversion = Converter(script, frozenset(rules), plain=plain, also=also).convert(Recipe(**settings))
     for change in conversion.changes:
         change.path.write_bytes(change.after)
     return conversion
@@ -104,6 +106,21 @@ def run(script="train.py", *arguments, **environment):
         process.join()
     assert isinstance(outcome, Run), outcome
     return outcome
+
+
+def run_ranks(script="train.py", *arguments, count=2):
+    """As torchrun would start them, on the CPU and the loopback interface."""
+    with socket.socket() as free:
+        free.bind(("127.0.0.1", 0))
+        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "CUDA_VISIBLE_DEVICES": ""}
+    with concurrent.futures.ThreadPoolExecutor(count) as pool:
+        ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+        return list(pool.map(lambda rank: run(script, *arguments, **shared, **rank), ranks))
+
+
+def declined(conversion):
+    return "\n".join(note.message for note in conversion.notes if not note.applied)
 
 
 def figures(outcome):

@@ -154,7 +154,7 @@ class Scores:
     add_, mul_, div_ = _method_in_place("add"), _method_in_place("mul"), _method_in_place("div")
     masked_fill, masked_fill_ = _method("masked_fill"), _method_in_place("masked_fill")
     softmax, matmul, bmm, contiguous = _method("softmax"), _method("matmul"), _method("bmm"), _method("contiguous")
-    float, to, type_as = _method("float"), _method("to"), _method("type_as")
+    float, to, type, type_as = _method("float"), _method("to"), _method("type"), _method("type_as")
 
 
 def _as_written(op: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
@@ -189,7 +189,7 @@ _NOT_FIRST = ("add", "mul", "where", "einsum")
 def _follow(name: str, noted: Attention, args: tuple, others: list, kwargs: dict) -> Tensor | bool | None:
     """Note one op in `noted`. The result if it is the last one, and otherwise whether it could be noted."""
     given = [*others, *kwargs.values()]
-    if name in ("float", "contiguous", "to", "type_as"):
+    if name in ("float", "contiguous", "to", "type_as") or (name == "type" and args[1:]):
         return False not in [_keeps_the_type(value) for value in given]
     if noted.normalised:
         if name == "dropout":

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import activity, overflow, replay_gradients, scaled_hooks, settings, torch_private
+from . import activity, exchange, overflow, ranks, replay_gradients, scaled_hooks, settings, torch_private
 from .autograd_graph import Ancestry, ancestry
 from .escapes import is_widening, original_edge
 from .loss_scale import HEADROOM, SMALLEST, LossScale
@@ -26,8 +26,13 @@ def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not isinstance(loss, Tensor):
         return loss.backward(*args, **kwargs)
     with suspended():
-        if _needs_scaling():
-            return _scaled_backward(_scale_of_caller(), [loss], *args, **kwargs)
+        scale = _scale_of_caller() if _needs_scaling() else None
+        if ranks.size and not torch_private.in_backward():
+            weighed = exchange.weighed(loss)
+            _scaled_backward(scale, [weighed], *args, **kwargs) if scale else weighed.backward(*args, **kwargs)
+            return exchange.average(loss)
+        if scale:
+            return _scaled_backward(scale, [loss], *args, **kwargs)
         if settings.recipe is None or args or kwargs or not loss.is_cuda or torch.compiler.is_compiling():
             return loss.backward(*args, **kwargs)
         # With one card, handing the pass to another thread only costs time.

@@ -20,6 +20,8 @@ AnyLoader = TypeVar("AnyLoader")
 
 # While true, no workers start. The tuner compares losses on the original's own random stream.
 held_back = False
+# Accelerate builds its own loader from the options of the one that it is given, so they have to be set at once.
+loaders_are_rebuilt = False
 
 MOST_WORKERS = 12
 WORTHWHILE_BATCH_S, WORTHWHILE_EPOCH_S = 0.002, 1.0  # starting workers costs a few tenths of a second an epoch
@@ -32,9 +34,30 @@ def loader(given: AnyLoader) -> AnyLoader:
         return given
     if type(given) is not DataLoader:
         activity.note(f"{type(given).__name__} is left as it is: it may load in a way of its own")
+    elif loaders_are_rebuilt:
+        if recipe.workers and not given.num_workers and suits_workers(given.dataset, given.collate_fn):
+            given.num_workers, given.prefetch_factor = recipe.workers, 2
     else:
         given.__class__ = WatchfulLoader  # type: ignore[assignment]
     return given
+
+
+def suits_workers(dataset: Any, collate: Any) -> bool:
+    """For a loader that cannot be watched as it runs. A trial worker fetches a batch, so that nothing changes here."""
+    state, problem = Snapshot(dataset, collate), None
+    if isinstance(dataset, IterableDataset):
+        problem = "each worker would deliver the whole iterable dataset"
+    elif not (problem := worker_safety.dataset_hazard(state) or worker_safety.process_hazard(DataLoader(dataset))):
+        options: dict[str, Any] = {"batch_size": None, "collate_fn": as_delivered, "generator": torch.Generator()}
+        try:
+            problem = next(
+                iter(DataLoader(InWorker(dataset, len, None), sampler=[[0]], num_workers=1, **options))
+            ).problem
+        except Exception as error:
+            problem = f"a worker failed ({type(error).__name__})"
+    if problem:
+        activity.note(f"the loader of {type(dataset).__name__} gets no workers: {problem}")
+    return not problem
 
 
 def usable_cores() -> int:

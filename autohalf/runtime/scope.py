@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 import sys
+import weakref
 from typing import Any
 
 import torch
@@ -14,10 +15,12 @@ from . import (
     activity,
     autograd_functions,
     compiling,
+    exchange,
     graphs,
     layouts,
     output_layer,
     overflow,
+    ranks,
     scaled_hooks,
     settings,
     splitting,
@@ -34,6 +37,7 @@ from .thread_state import thread
 
 _plain_call = nn.Module.__call__
 _WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
+_mostly_cast: weakref.WeakKeyDictionary[nn.Module, bool] = weakref.WeakKeyDictionary()
 _parallel_calls: list[nn.Module] = []  # DataParallel calls made from a block and still running
 
 
@@ -82,6 +86,8 @@ def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     weight = first_weight(module)
     if recipe is None or weight is None or torch.jit.is_tracing():
         return _plain_call(module, *args, **kwargs)
+    if ranks.size and torch.is_grad_enabled():
+        exchange.enrol(module)
     policy = _prepare(recipe, module, weight)
 
     def run(*args: Any, **kwargs: Any) -> Any:
@@ -106,7 +112,9 @@ def _call_outermost(module: nn.Module, args: tuple, kwargs: dict) -> Any:
 @torch.compiler.disable
 def _prepare(recipe: Recipe, module: nn.Module, weight: torch.Tensor) -> Policy | None:
     policy = policy_for(recipe, weight.device)
-    if policy and (not _is_fp32(weight, policy) or torch.is_autocast_enabled(weight.device.type)):
+    if policy and (
+        not _is_fp32(weight, policy) or _is_mostly_cast(module) or torch.is_autocast_enabled(weight.device.type)
+    ):
         activity.note(f"{type(module).__name__} keeps its own precision: it is not an fp32 model")
         policy = None
     if policy and policy.lists.names_modules:
@@ -117,6 +125,16 @@ def _prepare(recipe: Recipe, module: nn.Module, weight: torch.Tensor) -> Policy 
         scaled_hooks.install()
         overflow.watch_steps()
     return policy
+
+
+def _is_mostly_cast(module: nn.Module) -> bool:
+    """Hand-made mixed precision often leaves the first layers in fp32. A model is looked at once."""
+    if thread.substituted or torch_private.is_replica(module):
+        return False
+    if module not in _mostly_cast:
+        weights = [w for w in module.parameters() if w.is_floating_point() and not nn.parameter.is_lazy(w)]
+        _mostly_cast[module] = sum(w.numel() * (-1 if w.dtype == torch.float32 else 1) for w in weights) > 0
+    return _mostly_cast[module]
 
 
 def _is_fp32(weight: torch.Tensor, policy: Policy) -> bool:
@@ -141,6 +159,8 @@ def _call_wrapper(module: nn.Module, args: tuple, kwargs: dict) -> Any:
         storage.step_down("the model runs on several devices, which exchange fp32 weights or gradients")
     if isinstance(module, nn.parallel.DistributedDataParallel):
         overflow.process_group = module.process_group
+        if settings.recipe and settings.recipe.compress_gradients:
+            exchange.compress(module)
         return _plain_call(module, *args, **kwargs)
     _parallel_calls.append(module)
     try:

@@ -39,4 +39,8 @@ def configure(**settings: Any) -> None:
         recipe = None
         return
     recipe = _adopt(chosen)
+    if chosen.ddp:
+        from . import ranks
+
+        ranks.join()
     os.environ[_INHERITED] = json.dumps(chosen.changes())

@@ -48,7 +48,7 @@ def _is_numpy_global(generator: Any) -> bool:
 
 
 def sampler_hazard(loader: DataLoader) -> str | None:
-    sampler: Any = loader.batch_sampler
+    sampler: Any = getattr(loader.batch_sampler, "whole", loader.batch_sampler)  # behind a rank's share
     while type(sampler) is BatchSampler:
         sampler = sampler.sampler
     own = not type(sampler).__module__.startswith("torch.utils.data")

@@ -1,12 +1,12 @@
 """Runs the untouched script, and learns what trials are compared with."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from ..errors import CommandError
-from ..recipe import Recipe
 from .measurement import Measurement
 from .runner import TrialRunner
 from .trials import Candidate, Trial
@@ -55,7 +55,7 @@ def establish(runner: TrialRunner, progress: Progress) -> Baseline:
         runner.downloads = {}
         original = run("the original, without them", "0", Candidate(None))
     reference = original
-    for candidate in _leaner() if original.status == "out-of-memory" else ():
+    for candidate in _leaner(runner) if original.status == "out-of-memory" else ():
         reference = run(f"in place of the original: {candidate.summary()}", "0-leaner", candidate)
         if reference.status != "out-of-memory":
             break
@@ -76,10 +76,11 @@ def _may_be_the_forks_fault(original: Trial) -> bool:
     return original.status in ("crashed", "timed-out") and "EOFError" not in original.reason
 
 
-def _leaner() -> Iterator[Candidate]:
+def _leaner(runner: TrialRunner) -> Iterator[Candidate]:
     """fp32 first, so that 16 bits have something to be judged by."""
-    yield from (Candidate(Recipe(level="O0", workers=0, micro_batches=count)) for count in PARTS)
-    yield from (Candidate(Recipe(level="O2", workers=0, micro_batches=count)) for count in (1, 4, 32))
+    settings = [("O0", count) for count in PARTS] + [("O2", count) for count in (1, 4, 32)]
+    for level, count in [("O1", 1)] if runner.converter.is_stock else settings:
+        yield Candidate(dataclasses.replace(runner.request.base, level=level, workers=0, micro_batches=count))
 
 
 def _require_usable(original: Trial, reference: Trial) -> None:

@@ -109,7 +109,7 @@ def _length_is_independent(accumulation: Knob, batches_come_from_loader: bool, a
             return True
         if "range(" in counted or isinstance(loop, ast.While):
             return False
-    return batches_come_from_loader
+    return batches_come_from_loader or bool(analysis.drivers)  # the frameworks count updates
 
 
 def _is_divided(size: Knob, accumulation: Knob, analysis: Analysis) -> bool:

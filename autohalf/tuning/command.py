@@ -1,17 +1,24 @@
 """`autohalf tune` and `autohalf report`."""
 
+import contextlib
 import os
 import time
 from pathlib import Path
+from typing import Any
+
+from autohalf_rules.analysis.division import own_process_group
 
 from ..conversion import Conversion, Converter
-from ..diffs import diff_text, unified_diff
+from ..diffs import readable_diff, unified_diff
 from ..errors import CommandError, UnusableInput
-from ..output import deliver, say, show_diff
+from ..output import say, show_diff
 from . import explanation, record
+from .database import Database, SharedLedger
+from .dispatch import Dispatch
 from .display import LiveProgress, new_console, show, trial_table
 from .finals import Finals
 from .intervals import speedup, speedup_interval
+from .ledger import Ledger
 from .page import page
 from .request import Request
 from .runner import TrialRunner
@@ -23,21 +30,28 @@ from .trials import Trial
 _IN_JSON = ("speedup", "speedup_range", "payback_steps", "device", "reference", "contributions", "findings", "trials")
 
 
-def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) -> None:
+def tune(converter: Converter, request: Request) -> tuple[Conversion, dict[str, Any]]:
+    """The winner's changes, and the fields that `--json` adds."""
     converter.convert(request.base)  # what cannot be converted should fail before anything runs
     if not converter.trains:
         raise CommandError("tune times training steps, and the script has no backward call; use convert for inference")
     for file in converter.project.files.values():
         # The converted text is written over the source, inside the protection.
-        if folder := next(filter(file.path.is_relative_to, request.allowed_writes), None):
+        if folder := next(filter(file.path.is_relative_to, request.allow_write), None):
             raise UnusableInput(f"--allow-write {folder} would let trials replace {file.name}; name a smaller folder")
     protection = choose_protection(request.protection, converter.project.root, request.allow_unprotected)
+    if request.nproc_per_node and not (
+        request.base.ddp or converter.analysis.drivers or own_process_group(converter.analysis)
+    ):
+        raise CommandError("the script runs as one process; `autohalf convert --ddp --write` prepares it for torchrun")
+    if request.storage and request.fresh:
+        raise UnusableInput("a shared study is never thrown away; --study-name starts another")
+    database = Database(request.storage) if request.storage else None
     progress = LiveProgress(console := new_console())
     with Store() as store:
         with progress.bar:
             study = Study(TrialRunner(converter, request, protection, store.folder, store.cache), store, progress)
-            study.resume()
-            study.search()
+            _search(study, database)
             try:
                 best = (finals := Finals(study)).winner()
             except CommandError:
@@ -45,13 +59,26 @@ def tune(converter: Converter, request: Request, *, as_json: bool, write: bool) 
                 raise
         recipe, constants = best.candidate.recipe, dict(best.candidate.batching.constants)
         conversion = converter.convert(recipe, constants) if recipe else Conversion(request.base, [], [])
-        found = _record(study, best) | {"verified": finals.verified, "diff": diff_text(conversion.changes)}
+        found = _record(study, best) | {"verified": finals.verified, "diff": readable_diff(conversion.changes)}
         (store.folder / "best.diff").write_bytes(unified_diff(conversion.changes))
         write_json(store.folder / record.NAME, found)
     show(console, found)
     say(f"Each trial's output is in {os.path.relpath(store.folder)}. `autohalf report` makes a page of this study.")
-    fields = {name: found[name] for name in _IN_JSON} | {"best": best.as_dict()}
-    deliver(conversion.changes, conversion.notes, as_json=as_json, write=write, **fields)
+    return conversion, {name: found[name] for name in _IN_JSON} | {"best": best.as_dict()}
+
+
+def _search(study: Study, database: Database | None) -> None:
+    request, store = study.request, study.store
+    if study.resume() and (kept := store.kept()):
+        study.remarks.append(f"Resumed {os.path.relpath(store.folder)} after {len(kept)} trials; --fresh starts anew.")
+    ledger = Ledger(store, request.trials)
+    if database:
+        ledger = SharedLedger(database, request.study_name, study.identity, store, request.trials)
+        study.remarks.append(f"The trials are shared as {ledger.name} in {database.shown}.")
+    with contextlib.closing(ledger):
+        (dispatch := Dispatch(study, ledger)).run()
+    if dispatch.is_exhausted:
+        study.remarks.append(f"There were only {sum(t.number > 0 for t in study.trials)} different recipes to try.")
 
 
 def _record(study: Study, best: Trial) -> record.Record:

@@ -92,7 +92,8 @@ def findings(study: Study, best: Trial) -> Iterator[str]:
     yield from (f"In a trial, {refusal}" for refusal in study.runner.refusals)
     yield from study.remarks
     if best.candidate.batching.arguments:
-        yield f"Run it with: {shlex.join(['python', *study.runner.converter.project.command, *best.arguments])}"
+        launcher = ["torchrun", f"--nproc-per-node={request.nproc_per_node}"] if request.nproc_per_node else ["python"]
+        yield f"Run it with: {shlex.join([*launcher, *study.runner.converter.project.command, *best.arguments])}"
     if device == "cpu":
         yield "This was measured on a CPU, and does not carry over to a GPU."
 

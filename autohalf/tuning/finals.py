@@ -102,7 +102,7 @@ class Finals:
     def _run_long(self, trial: Trial, steps: int, *, disturb: bool = False) -> Trial:
         study, number = self._study, self._study.trials.index(trial)
         plan = study.baseline.plan(trial.candidate) | {"compared_steps": steps, "timed_steps": 0, "disturb": disturb}
-        timeout = self._request.timeout + 3 * steps * max(trial.step_ms or 0, self._reference.step_ms or 0) / 1000
+        timeout = self._request.trial_timeout + 3 * steps * max(trial.step_ms or 0, self._reference.step_ms or 0) / 1000
         study.progress(label := f"{steps} steps of {trial.candidate.summary()}{', disturbed' * disturb}", None)
         run = study.runner.run(f"{number}-long{'-disturbed' * disturb}", trial.candidate, timeout=timeout, **plan)
         study.progress(label, run)
@@ -110,12 +110,14 @@ class Finals:
 
     def _with_larger_batch(self, best: Trial) -> Trial:
         study, start = self._study, best
-        for factor in LARGER_BATCHES if self._request.may_change_batch else ():
+        for factor in LARGER_BATCHES if self._request.allow_batch_change else ():
             if (batching := study.knobs.grown(start.measurement.passes_per_step, factor)) is None:
                 study.remarks.append("The batch stays as it is: no one flag or constant was found to set it.")
                 break
             candidate = dataclasses.replace(start.candidate, batching=batching)
-            candidate = dataclasses.replace(candidate, recipe=candidate.recipe or Recipe(level="O0"))
+            candidate = dataclasses.replace(
+                candidate, recipe=candidate.recipe or Recipe(level="O0", ddp=self._request.base.ddp)
+            )
             study.trials.append(trial := study.run(f"{factor} times the batch", f"batch-{factor}", candidate))
             expected = factor * (start.measurement.samples_per_step or 0)
             if trial.status == "ok" and trial.measurement.samples_per_step != expected:

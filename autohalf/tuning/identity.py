@@ -24,13 +24,25 @@ def identity_of(converter: Converter, request: Request, original: Measurement) -
         "inputs": {os.path.relpath(path, project.root): _fingerprint(path) for path in original.inputs},
         "settings": request.base.changes(),
         "rules": sorted(converter.rules),
-        "limits": [request.timeout, request.max_memory, request.allowed_writes],
+        "plain": converter.plain,
+        "ranks": request.nproc_per_node,
+        "memory": request.max_memory,
+        "limits": [request.trial_timeout, request.allow_write],
         "device": original.device,
+        "processor": _processor() if original.device == "cpu" else None,
         "torch": original.torch_version,
         "python": platform.python_version(),
         "autohalf": __version__,
     }
     return json.loads(json.dumps(identity))
+
+
+def _processor() -> str:
+    with contextlib.suppress(OSError), open("/proc/cpuinfo") as file:
+        return next(
+            (line.partition(":")[2].strip() for line in file if line.startswith("model name")), platform.machine()
+        )
+    return platform.machine()
 
 
 def _fingerprint(path: str) -> str | None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import json
 import os
+import signal
 import sys
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -92,8 +93,14 @@ class Measurement:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
+        if _is_under_torchrun() and (self.error or own_rank() == 0):
+            os.kill(os.getppid(), signal.SIGKILL)  # the other ranks would wait for this one
         os._exit(0)
 
 
+def _is_under_torchrun() -> bool:
+    return "AUTOHALF_TRIAL_RANKS" in os.environ
+
+
 def own_rank() -> int:
-    return int(os.environ.get("RANK", "0")) if "TORCHELASTIC_RUN_ID" in os.environ else 0
+    return int(os.environ.get("RANK", "0")) if _is_under_torchrun() else 0

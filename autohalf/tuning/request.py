@@ -1,6 +1,6 @@
 """What the user asked `tune` for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..recipe import Recipe
 
@@ -12,15 +12,19 @@ class Request:
     base: Recipe = Recipe()  # the settings that the user has fixed
     script_arguments: tuple[str, ...] = ()
     trials: int = 20
-    timeout: float = 300.0
+    trial_timeout: float = 300.0
     protection: str = "auto"
     allow_unprotected: bool = False
-    allowed_writes: tuple[str, ...] = ()
+    allow_write: tuple[str, ...] = ()
     run_steps: int | None = None  # of the real run, if the user gives it
     max_memory: int | None = None  # bytes
     verify_steps: int | None = None
-    may_change_batch: bool = False
+    allow_batch_change: bool = False
     fresh: bool = False
+    nproc_per_node: int | None = None
+    gpus: tuple[str, ...] = ()
+    storage: str | None = field(default=None, repr=False)  # it may hold a password
+    study_name: str | None = None
 
     @property
     def memory_limit(self) -> float | None:

@@ -68,6 +68,10 @@ class Search:
                 values[name] = self._random.choice(self._space.choices[name])
             yield values
 
+    def exclude(self, candidate: Candidate) -> None:
+        """Another worker is running it."""
+        self._scores.setdefault(candidate, None)
+
     def _teach(self, values: Values, score: float) -> None:
         self._study.add_trial(optuna.trial.create_trial(params=values, distributions=self._distributions, value=score))
 

@@ -20,6 +20,7 @@ _BLACK_LIST_OPS = ("softmax", "layer_norm", "matmul", "linear")
 _SPELLINGS = {"layer_norm": "layernorm", "matmul": " @ "}
 _PLAIN_SETTINGS = (
     "level", "graphs", "compile", "whole_step", "overlap", "channels_last", "cudnn_benchmark", "kernels", "workers",
+    "compress_gradients",
 )  # fmt: skip
 
 
@@ -37,7 +38,7 @@ class Space:
         """`is_tight`: memory may decide."""
         text = "\n".join(file.text for file in converter.project.files.values()).lower()
         rules = _applicable_rules(base, converter)
-        on_gpu = original.device != "cpu"
+        on_gpu, is_stock = original.device != "cpu", converter.is_stock
         dtypes = ["fp16"] if on_gpu and not original.native_bf16 else ["bf16", "fp16"]
 
         def entries(ops: tuple[str, ...]) -> list[str]:
@@ -53,17 +54,18 @@ class Space:
         last_layer = [f"module:{original.last_layer}"] if original.last_layer else []
         parts = [count for count in (2, 4, 8, 16, 32) if count <= (original.batch_size or 32)]
         choices = {
-            "level": levels if "cast-training" in rules else ["O0"],
+            "level": (["O1", "O0"] if is_stock else levels) if "cast-training" in rules else ["O0"],
             "dtype": dtypes if base.dtype == "auto" else [base.dtype],
             "tf32": switch("tf32", useful=original.native_bf16),
             "graphs": switch("cuda-graphs"),
-            "compile": [*units, "off"] if on_gpu and "compile" in rules else ["off"],
+            "compile": [*(["whole"] if is_stock else units), "off"] if on_gpu and "compile" in rules else ["off"],
             "whole_step": switch("whole-step"),
             "overlap": switch("overlapped-copies"),
-            "channels_last": switch("convolutions", useful=original.has_convolutions),
+            "channels_last": switch("convolutions", useful=original.has_convolutions and not is_stock),
             "cudnn_benchmark": switch("convolutions", useful=original.has_convolutions),
-            "kernels": ["autohalf", "torch"] if on_gpu else ["auto"],
+            "kernels": ["autohalf", "torch"] if on_gpu and not converter.plain else ["auto"],
             "workers": _worker_choices(original) if "loader-workers" in rules else [None],
+            "compress_gradients": [False, True] if original.ranks > 1 and "ddp" in rules else [False],
             "accumulation": [original.passes_per_step, *splits],
             "micro_batches": [1, *parts] if is_tight and {"batch-split", "cast-training"} <= rules else [1],
             "black": [NO_ENTRY, *entries(_BLACK_LIST_OPS), *last_layer] if "precision-lists" in rules else [NO_ENTRY],
@@ -107,6 +109,7 @@ class Space:
         eager = {"compile": "off"}
         changes: list[Values] = [eager, *({"compile": unit} for unit in self.choices["compile"][1:-1])]
         changes += [{"accumulation": self.choices["accumulation"][0]}, {"whole_step": False}]
+        changes += [{"compress_gradients": True}]
         changes += [{"workers": count} for count in self.choices["workers"][1:]]
         changes += [{name: False} for name in ("graphs", "overlap", "cudnn_benchmark")]
         changes += [{"level": "O2"}, eager | {"channels_last": False}, eager | {"kernels": "torch"}]
@@ -128,10 +131,15 @@ class Space:
 
 def _applicable_rules(base: Recipe, converter: Converter) -> frozenset[str]:
     """Without those that would change nothing in this project, whatever a trial asks for."""
-    settings = {"level": "O3", "graphs": True, "whole_step": True, "overlap": True, "compile": "whole"}
-    notes = converter.convert(dataclasses.replace(base, **settings)).notes  # type: ignore[arg-type]
-    idle = {"stored-weights", "whole-step", "overlapped-copies", "compile"} - {n.rule for n in notes if n.applied}
-    return converter.rules - idle - ({"cast-training"} if converter.analysis.existing_precision else set())
+    settings = {"level": "O3", "dtype": "bf16", "graphs": True, "whole_step": True, "overlap": True, "compile": "whole"}
+    conversion = converter.convert(dataclasses.replace(base, **settings))  # type: ignore[arg-type]
+    applied = {note.rule for note in conversion.notes if note.applied}
+    idle = {"stored-weights", "whole-step", "overlapped-copies", "cuda-graphs", "compile"} - applied
+    if "framework-options" in applied and conversion.recipe.compile != "off":
+        idle.discard("compile")
+    if conversion.recipe.level == "O0" or (converter.is_stock and not applied & {"cast-training", "framework-options"}):
+        idle |= {"cast-training", "precision-lists"}
+    return converter.rules - idle - ({"precision-lists", "batch-split", "ddp"} if converter.is_stock else set())
 
 
 def _worker_choices(original: Measurement) -> list[int | None]:

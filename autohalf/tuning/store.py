@@ -59,7 +59,7 @@ def _waiting_for(name: str) -> Iterator[None]:
         yield
 
 
-def taking_turns(card: str | None = None) -> contextlib.AbstractContextManager:
+def taking_turns(card: str | None) -> contextlib.AbstractContextManager:
     """Two tunes in one folder would otherwise time each other."""
     place = f"{os.uname().nodename} {card or os.environ.get('CUDA_VISIBLE_DEVICES')}"
     return _waiting_for(f"turn-{hashlib.sha256(place.encode()).hexdigest()[:8]}")
@@ -110,8 +110,9 @@ class Store(contextlib.AbstractContextManager):
         (self.folder / str(number)).mkdir(exist_ok=True)
         write_json(self.folder / str(number) / "trial.json", trial.stored())
 
-    def kept(self, number: int) -> Trial | None:
-        try:
-            return Trial.from_stored(read_json(self.folder / str(number) / "trial.json") or {})
-        except (KeyError, TypeError, ValueError):
-            return None
+    def kept(self) -> dict[int, Trial]:
+        found = {}
+        for number in sorted(int(path.name) for path in self.folder.iterdir() if path.name.isdecimal()):
+            with contextlib.suppress(KeyError, TypeError, ValueError):
+                found[number] = Trial.from_stored(read_json(self.folder / str(number) / "trial.json") or {})
+        return found

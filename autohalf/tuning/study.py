@@ -1,7 +1,6 @@
 """Runs the original and the trials, and judges each."""
 
 import dataclasses
-import os
 from typing import Any
 
 from ..recipe import Recipe
@@ -49,22 +48,6 @@ class Study:
         space = Space.of(request.base, measured, self.runner.converter, splits, is_tight=is_tight)
         return Search(space, self.reference, request.run_steps, request.memory_limit)
 
-    def search(self) -> None:
-        search, count = self.new_search(), self.request.trials
-        kept = {number: trial for number in range(1, count + 1) if (trial := self.store.kept(number))}
-        if kept:
-            self.remarks.append(
-                f"Resumed {os.path.relpath(self.store.folder)} after {len(kept)} trials; --fresh starts anew."
-            )
-        for trial in kept.values():
-            self.add(trial, search)
-        for number in sorted(set(range(1, count + 1)) - kept.keys()):
-            if (asked := search.ask()) is None:
-                self.remarks.append(f"There were only {number - 1} different recipes to try.")
-                break
-            self.store.keep(number, trial := self.try_out(number, *asked))
-            self.add(trial, search)
-
     def add(self, trial: Trial, search: Search) -> None:
         trial.startup_s = max(t.startup_s for t in [*self.trials, trial] if _shares_compiled_code(t, trial))
         self.trials.append(trial)
@@ -111,10 +94,16 @@ class Study:
     def _diagnose(self, number: int, trial: Trial) -> None:
         """Also of each dtype's first trial: where the original is sensitive to rounding, its noise hides a fault."""
         recipe, converter, has_diverged = trial.candidate.recipe, self.runner.converter, trial.status == "diverged"
-        if recipe is None or recipe.level == "O0" or recipe.white_list != self.request.base.white_list:
+        if (
+            recipe is None
+            or recipe.level == "O0"
+            or converter.is_stock
+            or recipe.white_list != self.request.base.white_list
+        ):
             return
         # Only the arithmetic matters, and the plain way to run it lets each op be seen.
         plain = Recipe(min(recipe.level, "O2"), recipe.dtype, False, recipe.black_list, recipe.white_list, workers=0)
+        plain = dataclasses.replace(plain, ddp=recipe.ddp)
         if has_diverged:
             if plain in self._diagnosed or len(self._diagnosed) == MOST_DIAGNOSES:
                 return
@@ -151,7 +140,7 @@ class Study:
         if not splits or "batch-split" not in self.runner.converter.rules:
             return {}
         nearest = min(splits, key=lambda count: (count < self.knobs.passes, abs(count - self.knobs.passes)))
-        recipe = self.reference.candidate.recipe or Recipe(level="O0", workers=0)
+        recipe = self.reference.candidate.recipe or Recipe(level="O0", workers=0, ddp=self.request.base.ddp)
         plan = self.baseline.plan(Candidate(None)) | {"compared_steps": 1, "timed_steps": 0, "without_dropout": True}
         self.progress("checking that the batch can be split", None)
         whole = self.runner.run("0-whole", Candidate(recipe), **plan)

@@ -33,6 +33,12 @@ class Candidate:
     def summary(self) -> str:
         return " ".join([self.recipe.summary() if self.recipe else "original", *self.batching.words()])
 
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Candidate":
+        recipe, given = stored["recipe"], stored["batching"]
+        batching = Batching(tuple(given["arguments"]), tuple(map(tuple, given["constants"])), given["factor"])
+        return cls(recipe and Recipe.from_dict(recipe), batching)
+
 
 @dataclass(eq=False)  # two runs with equal figures are still two trials
 class Trial:
@@ -48,6 +54,7 @@ class Trial:
     values: dict[str, Any] = field(default_factory=dict)  # its point in the search space
     faults: list[dict[str, Any]] = field(default_factory=list)  # that a diagnosis of it found
     diff_lines: int = 0
+    number: int = 0  # in the ledger
 
     @property
     def step_ms(self) -> float | None:
@@ -100,10 +107,8 @@ class Trial:
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Trial":
-        recipe, batching = stored["candidate"]["recipe"], stored["candidate"]["batching"]
-        batching = Batching(tuple(batching["arguments"]), tuple(map(tuple, batching["constants"])), batching["factor"])
         rebuilt: dict[str, Any] = {
-            "candidate": Candidate(recipe and Recipe.from_dict(recipe), batching),
+            "candidate": Candidate.from_stored(stored["candidate"]),
             "arguments": tuple(stored["arguments"]),
             "measurement": Measurement(**stored["measurement"]),
         }

@@ -43,7 +43,8 @@ def breakdown(trial: Measurement, original: Measurement) -> str | None:
     if len(trial.losses) < len(original.losses):
         return f"it ended after {trial.steps} steps, and the original did not"
     # Loss scaling skips a step now and then by design.
-    if (skipped := trial.runtime.get("skipped_steps", 0)) > trial.steps // 500:
+    skipped, usual = (run.runtime.get("skipped_steps", 0) for run in (trial, original))
+    if skipped > usual + bool(usual) + trial.steps // 500:
         return f"fp16 overflowed, and {skipped} of its first {trial.steps} steps were skipped"
     return None
 

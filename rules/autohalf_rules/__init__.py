@@ -5,6 +5,7 @@ from .analysis.project import ImportLinks
 from .catalog import RULES
 from .engine import Rewrite, analyse, rewrite
 from .findings import Note, Options, Rule
+from .plain import rewrite_plainly
 from .verify import RewriteError
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "Rule",
     "analyse",
     "rewrite",
+    "rewrite_plainly",
 ]

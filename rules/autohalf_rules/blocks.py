@@ -14,10 +14,8 @@ def block_finding(
     block = next((node for node in source.enclosing(call) if is_block(analysis, source, node)), None)
     undo = edits.unenclose(source, block) if isinstance(block, ast.With) and len(block.items) == 1 else None
     leader = source.line_leader(call)
-    if analysis.existing_precision:
-        refusal = analysis.existing_precision.reason
-    elif not refusal and block is None:
-        refusal = _obstacle(source, call, leader)
+    if not refusal and block is None:
+        refusal = obstacle(source, call, leader)
     if refusal:
         return Finding(source, call, f"stays as it is: {refusal}", undo=undo, declined=True)
     if isinstance(block, ast.With):
@@ -31,12 +29,15 @@ def is_block(analysis: Analysis, source: Source, node: ast.AST) -> bool:
     return any(analysis.project.is_call_to(source, item.context_expr, "autohalf.autocast") for item in items)
 
 
-def _obstacle(source: Source, call: ast.Call, leader: ast.stmt) -> str | None:
+def obstacle(source: Source, call: ast.Call, leader: ast.stmt) -> str | None:
     if isinstance(leader, Function | ast.ClassDef):
         return "the call shares its line with a definition; give it a line of its own"
     body = getattr(leader, "body", None)
     if body and not source.indent_of(body[0]).strip():
         return "the call is in the first line of a block; assign its result to a variable first"
+    following = source.next_sibling(leader)
+    if isinstance(leader, ast.Expr) and following and ast.unparse(following) == "__autohalf_cell__":
+        return "the cell shows this value, which it would not from inside a block"
     if any(isinstance(ancestor, ast.Lambda) for ancestor in source.enclosing(call)):
         return "a block cannot go inside a lambda"
     inside = (node for statement in source.statements_on_line(leader) for node in trees.walk(statement))

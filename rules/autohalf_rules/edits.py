@@ -29,6 +29,7 @@ class Enclose:
 
     statement: ast.stmt
     logits: bool = False
+    context: str | None = None  # in place of autohalf's own
 
 
 def apply(source: Source, edits: Iterable[Edit | Enclose]) -> str:
@@ -134,7 +135,22 @@ def function_to_method(call: cst.Call, name: str) -> cst.Call:
 
 def keyword(name: str, value: str) -> cst.Arg:
     tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
-    return cst.Arg(cst.Name(value), keyword=cst.Name(name), equal=tight)
+    return cst.Arg(cst.parse_expression(value), keyword=cst.Name(name), equal=tight)
+
+
+def add_keywords(source: Source, node: ast.Call, values: dict[str, str]) -> Edit:
+    """On the last argument's line."""
+
+    def change(call: cst.Call) -> cst.Call:
+        added, last = [keyword(name, value) for name, value in values.items()], call.args[-1:]
+        if last:
+            added[-1] = added[-1].with_changes(comma=last[0].comma, whitespace_after_arg=last[0].whitespace_after_arg)
+        ended = [
+            a.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=cst.SimpleWhitespace("")) for a in last
+        ]
+        return call.with_changes(args=[*call.args[:-1], *ended, *added])
+
+    return rewrite_call(source, node, change)
 
 
 def _blocks(source: Source, wanted: list[Enclose]) -> list[Edit]:
@@ -150,12 +166,13 @@ def _blocks(source: Source, wanted: list[Enclose]) -> list[Edit]:
             runs[-1] += line
         else:
             runs.append(line)
-    return [_enclose(source, run[0], run[-1], run[0] in with_logits) for run in runs]
+    return [_enclose(source, run[0], run[-1], run[0] in with_logits, wanted[0].context) for run in runs]
 
 
-def _enclose(source: Source, first: ast.stmt, last: ast.stmt, logits: bool) -> Edit:
+def _enclose(source: Source, first: ast.stmt, last: ast.stmt, logits: bool, context: str | None) -> Edit:
     def change(statements: list[cst.BaseStatement]) -> list[cst.BaseStatement]:
-        item = cst.WithItem(cst.Call(runtime_name(source, "autocast"), [keyword("logits", "True")] if logits else []))
+        ours = cst.Call(runtime_name(source, "autocast"), [keyword("logits", "True")] if logits else [])
+        item = cst.WithItem(cst.parse_expression(context) if context else ours)
         return [cst.With([item], cst.IndentedBlock(statements, indent=source.indent_step(first)))]
 
     return rewrite_statements(source, first, last, change)

@@ -40,14 +40,14 @@ def _settled(analysis: Analysis, options: Options) -> tuple[Analysis, list[Note]
     for _ in range(MAX_PASSES):
         if not changed:
             return analysis, notes
-        analysis = _with_texts(analysis, changed)
+        analysis = with_texts(analysis, changed)
         for path in changed:
             check_same_program(before[path], analysis.project.sources[path])
         changed, _ = _one_pass(analysis, options)
     raise RewriteError(f"converting {', '.join(changed)} does not settle")
 
 
-def _with_texts(analysis: Analysis, changed: dict[str, str]) -> Analysis:
+def with_texts(analysis: Analysis, changed: dict[str, str]) -> Analysis:
     for path, text in changed.items():
         check_compiles(path, text)
     project = analysis.project
@@ -56,9 +56,7 @@ def _with_texts(analysis: Analysis, changed: dict[str, str]) -> Analysis:
 
 def _lowered(analysis: Analysis) -> Analysis:
     planned = {source: list(lifting.lowerings(source)) for source in analysis.project.sources.values()}
-    return _with_texts(
-        analysis, {source.path: edits.apply(source, found) for source, found in planned.items() if found}
-    )
+    return with_texts(analysis, {source.path: edits.apply(source, found) for source, found in planned.items() if found})
 
 
 def _lifted(analysis: Analysis, options: Options) -> dict[str, str]:
@@ -69,7 +67,7 @@ def _lifted(analysis: Analysis, options: Options) -> dict[str, str]:
             if finding.edit and uses_runtime and not _why_off(rule, finding, options):
                 planned[finding.source].append(finding.edit)
     lifted = {source.path: edits.apply(source, found) for source, found in planned.items()}
-    again = _lowered(_with_texts(analysis, lifted)).project.sources if lifted else {}
+    again = _lowered(with_texts(analysis, lifted)).project.sources if lifted else {}
     for source in planned:
         check_same_program(source, again[source.path])
     return {path: source.text for path, source in analysis.project.sources.items()} | lifted
@@ -106,7 +104,7 @@ def _one_pass(analysis: Analysis, options: Options) -> tuple[dict[str, str], lis
             applied = not off and not finding.declined
             if applied and finding.edit and not rule.comes_last:
                 planned[source].append(finding.edit)
-                needs_runtime |= set() if rule.name == "non-blocking" else {source}
+                needs_runtime |= {source} if rule.needs_import else set()
             elif not applied and finding.undo:
                 undone[source][finding.undo.start] = finding.undo
             if rule.is_needed(options) or finding.undo:
@@ -115,7 +113,8 @@ def _one_pass(analysis: Analysis, options: Options) -> tuple[dict[str, str], lis
 
     project = analysis.project
     needs_runtime |= {source for source in project.sources.values() if header.runtime_uses(analysis, source)}
-    arguments = options.configure_arguments if needs_runtime or options.tf32 else None
+    is_used = needs_runtime or options.tf32 or any(note.applied and note.rule in ("apex", "ddp") for note in notes)
+    arguments = options.configure_arguments if is_used else None
     if arguments:
         line = header.configure_anchor(analysis).lineno
         notes.append(Note("configure", project.entry.path, line, True, f"the settings are {arguments}"))

@@ -17,6 +17,8 @@ class Options:
     rules: frozenset[str]  # the selected ones
     configure_arguments: str
     precision: str = ""  # such as "O1, bf16"; empty at O0
+    dtype: str = "auto"
+    workers: int | None = None
     may_be_fp16: bool = False
     tf32: bool = False
     graphs: bool = False
@@ -27,6 +29,8 @@ class Options:
     channels_last: bool = False
     cudnn_benchmark: bool = False
     micro_batches: int = 1
+    ddp: bool = False
+    compress_gradients: bool = False
     black_list: tuple[str, ...] = ()
     white_list: tuple[str, ...] = ()
 
@@ -38,6 +42,7 @@ class Note:
     line: int
     applied: bool
     message: str
+    cell: int | None = None  # of a notebook; `line` is then in that cell
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,7 @@ class Rule:
     explanation: str  # its first line is the summary
     find: Callable[["Analysis", Options], Iterator[Finding]]
     is_needed: Callable[[Options], bool] = lambda options: True
+    needs_import: bool = True  # its edits name the runtime
     comes_last: bool = False  # its edits are made once, after all others have settled
 
     @property

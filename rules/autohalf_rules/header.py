@@ -33,7 +33,7 @@ def header_edits(
     analysis: Analysis, source: Source, *, uses_runtime: bool, arguments: str | None
 ) -> Iterator[edits.Edit]:
     """`arguments` are those of the `configure` line, for the one file that should have it."""
-    alias, newline = source.runtime_alias, source.newline
+    alias = source.runtime_alias
     imported = next((s for s in source.all(ast.Import) if any(a.name == "autohalf" for a in s.names)), None)
     existing = configure_call(analysis) if source is analysis.project.entry else None
     line = f"{alias}.configure({arguments})"
@@ -47,14 +47,15 @@ def header_edits(
     lines = [] if imported or not (uses_runtime or arguments) else [_import_line(alias)]
     lines += ["", line] if arguments is not None else []
     if lines:
-        last = (
-            source.line_leader(imported)
-            if imported and imported in source.tree.body
-            else _last_of_header(analysis, source)
-        )
-        offset = source.end_of_line(source.statements_on_line(last)[-1]) if last else _top(source)
-        separator = newline if offset and source.text[offset - 1] not in "\r\n" else ""
-        yield edits.insert(offset, separator + "".join(text + newline for text in lines))
+        is_at_top = imported is not None and imported in source.tree.body
+        yield below_imports(analysis, source, lines, source.line_leader(imported) if imported and is_at_top else None)
+
+
+def below_imports(analysis: Analysis, source: Source, lines: list[str], last: ast.stmt | None = None) -> edits.Edit:
+    last, newline = last or _last_of_header(analysis, source), source.newline
+    offset = source.end_of_line(source.statements_on_line(last)[-1]) if last else _top(source)
+    separator = newline if offset and source.text[offset - 1] not in "\r\n" else ""
+    return edits.insert(offset, separator + "".join(text + newline for text in lines))
 
 
 def _import_line(alias: str) -> str:

@@ -7,7 +7,7 @@ from typing import Any
 from .analysis.source import Source
 
 _ADDED_KEYWORDS = ("non_blocking", "set_to_none")
-_WRAPPERS = ("fuse", "loader", "queries", "overlapped")
+_WRAPPERS = ("fuse", "loader", "queries", "overlapped", "framework", "sharded", "on_rank_0", "after_rank_0")
 
 
 class RewriteError(Exception):
@@ -59,7 +59,13 @@ class _Comparison:
         return None
 
     def _unwrapped(self, node: Any) -> Any:
-        return node.args[0] if type(node) is ast.Call and self._ours(node) in _WRAPPERS and node.args else node
+        while type(node) is ast.Call and self._ours(node) in _WRAPPERS and node.args:
+            node = node.args[0]
+        if type(node) is ast.ImportFrom:
+            return ast.ImportFrom((node.module or "").removeprefix("autohalf."), node.names, node.level)
+        if type(node) is ast.alias and (name := node.name.removeprefix("autohalf.")).partition(".")[0] == "apex":
+            return ast.alias(name, node.asname) if node.asname not in (None, "apex") else ast.alias("apex", None)
+        return node
 
     def _own_items(self, items: list[Any]) -> list[Any]:
         """The user's statements, decorators or arguments."""

@@ -123,8 +123,8 @@ def test_descendants_are_found_across_sessions():
     assert {child.pid, grandchild} <= set(found)
 
 
-def wait_until(condition):
-    deadline = time.monotonic() + 60
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline
         time.sleep(0.05)

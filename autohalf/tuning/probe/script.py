@@ -11,12 +11,13 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
-from ..measurement import Measurement, Plan
+from ..measurement import Measurement, Plan, own_rank
 from ..sandbox import redirect, write_guard
 from ..sandbox.shadow import View
 from . import services
 from .file_survey import FileSurvey
 from .imports import after_import, patch, patch_after_import
+from .notebook import run_notebook
 from .seeds import Seeds
 
 _READ_AT_IMPORT = re.compile(r"OMP_|MKL_|KMP_|OPENBLAS_|CUDA_|CUBLAS|CUDNN|NVIDIA_|HIP_|(PY)?TORCH|TRITON_|ATEN_|DNNL_")
@@ -37,6 +38,7 @@ def run(words: list[str]) -> NoReturn:
     is_module = command[0] == "-m"
     sys.argv = command[is_module:]
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
+    sys.path += [os.path.abspath("src")] if is_module else []
     was_forked, variables = "torch" in sys.modules, _import_settings()
     shadowed = was_forked and _shadows_loaded_module(sys.path[0])
 
@@ -44,8 +46,8 @@ def run(words: list[str]) -> NoReturn:
     if view:
         redirect.install(view, plan.project)
         write_guard.refuse_writes_outside(plan.writable)
-    survey = FileSurvey(plan, measurement, view) if plan.survey else None
-    seeds = Seeds(plan.seeds, measurement.seeds)
+    survey = FileSurvey(plan, measurement, view) if plan.survey and not own_rank() else None
+    seeds = Seeds([] if own_rank() else plan.seeds, measurement.seeds)
 
     def end_of_start_up() -> None:
         measurement.needs_own_start |= was_forked and (shadowed or _import_settings() != variables)
@@ -63,6 +65,8 @@ def run(words: list[str]) -> NoReturn:
     try:
         if is_module:
             runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+        elif command[0].endswith(".ipynb"):
+            run_notebook(command[0])
         else:
             runpy.run_path(os.path.abspath(command[0]), run_name="__main__")
     except SystemExit as request:

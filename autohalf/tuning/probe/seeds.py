@@ -5,9 +5,8 @@ import os
 import random
 from typing import Any
 
+from ..measurement import own_rank
 from .imports import after_import, patch
-
-SEED = 0
 
 
 class Seeds:
@@ -15,20 +14,20 @@ class Seeds:
 
     def __init__(self, replayed: list[int | None], chosen: list[int | None]) -> None:
         self._replayed, self._chosen, self._process = replayed, chosen, os.getpid()
-        self._unseeded = 0
+        self._first = self._latest = 1000 * own_rank()
         self.is_open = True
-        random.seed(SEED)
+        random.seed(self._first)
         patch(random, "seed", self._seed)
         after_import("numpy.random", self._on_numpy)
         after_import("torch", self._on_torch)
 
     def _on_numpy(self, module: Any) -> None:
-        module.seed(SEED)
+        module.seed(self._first)
         patch(module, "seed", self._seed)
         patch(module, "default_rng", self._seed)
 
     def _on_torch(self, torch: Any) -> None:
-        torch.manual_seed(SEED)
+        torch.manual_seed(self._first)
         self._seed_torch = torch.manual_seed
         patch(torch, "manual_seed", self._seed)
         patch(torch, "seed", lambda _: self._seed(self._seed_torch).initial_seed())
@@ -38,8 +37,8 @@ class Seeds:
         if os.getpid() != self._process or len(args) + len(kwargs) > 1:
             return seed_with(*args, **kwargs)
         if given is None:
-            self._unseeded += 1
-            return seed_with(SEED + self._unseeded)
+            self._latest += 1
+            return seed_with(self._latest)
         # Once training runs, how often the script seeds may depend on the recipe.
         if self.is_open:
             number = len(self._chosen)

@@ -28,7 +28,7 @@ FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S = 6, 40, 400, 3.0
 WARM_UP_STEPS = 3
 QUIET_STEPS, LONGEST_SETTLING_S = 8, 15.0  # varying shapes go on being captured long after the compared steps
 SAMPLED_PER_GRADIENT = 32
-PROFILED_STEPS = 3
+PROFILED_STEPS, MEMORY_EVERY = 3, 16
 _FRAMEWORK_FOLDERS = (
     os.path.dirname(torch.__file__) + os.sep,
     os.path.dirname(os.path.dirname(loading.__file__)) + os.sep,
@@ -61,7 +61,7 @@ class Watcher:
         self.open_steps, self.in_backward = 0, False
         self.unusual, self.captures = False, 0
         self.started_s: float | None = None
-        self.postponed = 0
+        self.postponed = self.first_seed = 0
         self.disturbed: set[int] = set()
         self.weight_names: dict[int, str] = {}
         self.profile: tuple[GpuProfile, int] | None = None
@@ -72,6 +72,7 @@ class Watcher:
         register_optimizer_step_post_hook(self.after_update)
         patch(torch.autograd, "backward", self.on_backward)
         patch(Optimizer, "__init__", self.on_optimizer)
+        patch(torch.amp.GradScaler, "update", self.on_scale_update)
         patch(torch, "save", self.on_unusual)
         patch(nn.Module, "eval", self.on_unusual)
         if plan.disturb:
@@ -167,12 +168,13 @@ class Watcher:
             return self.continue_profile(*self.profile)
         if not self.marks:
             self.first_forward_hook.remove()
+            self.first_seed = torch.initial_seed()  # ranks that draw alike go on doing so
             self.found.gradients = _sample_gradients(params, self.weight_names)
         if self.comparing:
             self.found.passes.append(len(self.losses[-1].get(0, [None])))
             self.found.batch_sums.append(self.deliveries.checksum)
             # A recipe may draw more or fewer numbers in a step. The next step's batch must not depend on that.
-            torch.default_generator.manual_seed(1000 * len(self.marks) + 500 + own_rank())
+            torch.default_generator.manual_seed((self.first_seed + 7919 * (len(self.marks) + 1)) % 2**63)
         captures, self.captures = (
             self.captures,
             activity.events["CUDA graphs captured"] + activity.events["graphs compiled"],
@@ -183,7 +185,11 @@ class Watcher:
             self.compared = len(self.marks)
         if self.comparing:
             self.losses.append({})
+            if own_rank():
+                self.note_memory()
             return None
+        if own_rank():  # rank 0 decides when all stop
+            return self.note_memory() if len(self.marks) % MEMORY_EVERY == 0 else None
         if self.timed == 0:
             self.stop()
         loading.held_back = False
@@ -199,6 +205,16 @@ class Watcher:
             self.found.pruned = True
             self.stop()
         return None
+
+    def note_memory(self) -> None:
+        self._describe_device()
+        Measurement(peak_memory=self.found.peak_memory).write(self.plan)
+
+    def on_scale_update(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> None:
+        """Reading the scale waits for the GPU, so timed steps go unwatched."""
+        before = scaler.get_scale() if self.comparing else None
+        original(scaler, *args, **kwargs)
+        activity.events["skipped steps"] += bool(before and scaler.get_scale() < before)
 
     def start_profile(self) -> None:
         self.finish()

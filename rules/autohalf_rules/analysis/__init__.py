@@ -4,12 +4,14 @@ import ast
 import functools
 
 from .backward_sites import BackwardSite, find_backward_sites
-from .existing_precision import find_existing_precision
+from .existing_precision import Sign, find_existing_precision
+from .frameworks import find_drivers
 from .hazards import Hazard, reused_pinned_memory, second_derivatives
 from .model_calls import Grade, ModelCalls
 from .project import Project
 from .slicing import Call, forward_calls
 from .source import Source
+from .stock_hazards import fp16_hazard
 from .training_loops import training_loops
 
 
@@ -17,8 +19,16 @@ class Analysis:
     def __init__(self, project: Project) -> None:
         self.project = project
         self.backward_sites = find_backward_sites(project)
-        self.existing_precision = find_existing_precision(project)
+        self.drivers = find_drivers(project)
         self.models = ModelCalls(project, {site.source.scope_of(site.call) for site in self.backward_sites})
+
+    @functools.cached_property
+    def existing_precision(self) -> Sign | None:
+        return find_existing_precision(self)
+
+    @functools.cached_property
+    def fp16_hazard(self) -> Hazard | None:
+        return fp16_hazard(self)
 
     @functools.cached_property
     def training_calls(self) -> dict[BackwardSite, list[Call]]:

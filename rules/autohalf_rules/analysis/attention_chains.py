@@ -14,7 +14,7 @@ from .source import Source, last_name
 _PRODUCTS = ("matmul", "bmm", "einsum")
 _METADATA = ("shape", "size", "dim", "dtype", "device", "new_tensor", "new_ones", "new_zeros", "new_full")
 _METHODS = (
-    "add", "sub", "mul", "div", "add_", "mul_", "div_", "masked_fill", "masked_fill_", "float", "to", "type_as",
+    "add", "sub", "mul", "div", "add_", "mul_", "div_", "masked_fill", "masked_fill_", "float", "to", "type", "type_as",
     "contiguous",
 )  # fmt: skip
 _FUNCTIONS = ("add", "sub", "mul", "div", "masked_fill", "where", "dropout")
@@ -28,7 +28,7 @@ class Chain:
     product: ast.expr
     first_operand: ast.expr
     masks: list[ast.expr] = field(default_factory=list)
-    endings: set[ast.AST] = field(default_factory=set)  # the products with the values
+    endings: set[ast.expr] = field(default_factory=set)  # the products with the values
     obstacles: list[tuple[int, str]] = field(default_factory=list)
 
 
@@ -66,6 +66,20 @@ def _first_operand(project: Project, source: Source, node: ast.AST) -> ast.expr 
         case None, ast.Attribute(owner, "matmul" | "bmm"), [_] if not project.meanings(source, node.func):
             return owner
     return None
+
+
+def layer_kind(project: Project, source: Source, call: ast.Call) -> str | None:
+    if name := _torch_name(project, source, call):
+        return name if name in (*_FUNCTIONS, "softmax") else None
+    parameters = [b.node for b in project.definitions(source, call.func) if isinstance(b.node, ast.arg)]
+    given = [value for parameter in parameters for value in values_given_for(project, source, parameter)]
+    layers = [layer for value in given or [(source, call.func)] for layer in origins(project, *value)]
+    kinds = {
+        next((kind for name, kind in _LAYERS.items() if project.is_call_to(owner, layer, name)), None)
+        for owner, layer in layers
+        if not (isinstance(layer, ast.Constant) and layer.value is None)
+    }
+    return kinds.pop() if len(kinds) == 1 else None
 
 
 class _Follower:
@@ -109,16 +123,18 @@ class _Follower:
         elif isinstance(user, ast.Call) and last_name(user.func) == "type_as":
             pass
         elif isinstance(user, ast.Call) and node in user.args:
-            self._follow_call(node, user, self._kind_of(user), [a for a in user.args if a is not node], normalised)
+            self._follow_call(
+                node, user, layer_kind(self.project, source, user), [a for a in user.args if a is not node], normalised
+            )
         elif isinstance(user, ast.IfExp) and user.test is not node:
             self.follow(user, normalised=normalised)
         elif not isinstance(user, ast.Expr) and not is_returned_for_nothing(self.project, source, node):
             self.block(node, normalised, "returned" if isinstance(source.statement_of(node), ast.Return) else "used")
 
-    def _product_of(self, node: ast.expr) -> ast.AST | None:
+    def _product_of(self, node: ast.expr) -> ast.expr | None:
         user = self.source.parent[node]
         user = self.source.parent[user] if isinstance(user, ast.List | ast.Tuple) else user
-        return user if _first_operand(self.project, self.source, user) else None
+        return user if isinstance(user, ast.expr) and _first_operand(self.project, self.source, user) else None
 
     def _note_arithmetic(self, operator: ast.operator, other: ast.expr) -> None:
         if isinstance(operator, ast.Add | ast.Sub):
@@ -135,19 +151,6 @@ class _Follower:
         elif attribute.attr not in _PRODUCTS:
             kind = attribute.attr if attribute.attr in (*_METHODS, "softmax") else None
             self._follow_call(node, call, kind, call.args, normalised)
-
-    def _kind_of(self, call: ast.Call) -> str | None:
-        if name := _torch_name(self.project, self.source, call):
-            return name if name in (*_FUNCTIONS, "softmax") else None
-        parameters = [b.node for b in self.project.definitions(self.source, call.func) if isinstance(b.node, ast.arg)]
-        given = [value for parameter in parameters for value in values_given_for(self.project, self.source, parameter)]
-        layers = [layer for value in given or [(self.source, call.func)] for layer in origins(self.project, *value)]
-        kinds = {
-            next((kind for name, kind in _LAYERS.items() if self.project.is_call_to(source, layer, name)), None)
-            for source, layer in layers
-            if not (isinstance(layer, ast.Constant) and layer.value is None)
-        }
-        return kinds.pop() if len(kinds) == 1 else None
 
     def _follow_call(
         self, node: ast.expr, call: ast.Call, kind: str | None, others: list[ast.expr], normalised: bool

@@ -38,7 +38,7 @@ class ModelCalls:
         self._summaries: dict[ast.AST, Grade] = {}
         self._objects: dict[tuple, Grade] = {}
         self._module_classes: dict[ast.AST, bool] = {}
-        self._treated_as_modules = {
+        self.treated_as_modules = {
             last_name(call.func.value)
             for method in _MODULE_METHODS
             for _, call in project.calls_by_name.get(method, [])
@@ -89,13 +89,14 @@ class ModelCalls:
             return Grade.MODEL
         if any(name.startswith(("torch.", "builtins.", "copy.", "autohalf.")) for name in names):
             return Grade.NO
-        handed_a_model = any(last_name(argument) in self._treated_as_modules for argument in call.args)
+        handed_a_model = any(last_name(argument) in self.treated_as_modules for argument in call.args)
         return Grade.UNKNOWN_METHOD if handed_a_model else Grade.NO
 
     def _grade_method(self, source: Source, callee: ast.Attribute, through_functions: bool) -> Grade:
         name, owner = callee.attr, callee.value
         if isinstance(owner, ast.Call) and last_name(owner.func) == "super":
-            return Grade.NO
+            inherited = self._project.methods_named(source, name) if through_functions and name != "__init__" else []
+            return max(map(self._summary, inherited), default=Grade.NO)
         redefined = name in self._project.methods or name in self._project.attributes
         if name in PLAIN_METHODS and not (redefined and self._is_own_object(source, owner)):
             return Grade.NO
@@ -114,7 +115,7 @@ class ModelCalls:
         return [method for method in named if method.source.scope_of(method.node) in classes] or named
 
     def _is_own_object(self, source: Source, owner: ast.expr) -> bool:
-        if isinstance(owner, ast.Name) and owner.id == "self" or last_name(owner) in self._treated_as_modules:
+        if isinstance(owner, ast.Name) and owner.id == "self" or last_name(owner) in self.treated_as_modules:
             return True
         return any(True for origin in origins(self._project, source, owner) for _ in self._classes_made_by(*origin))
 
@@ -123,7 +124,7 @@ class ModelCalls:
             yield from (binding for binding in self._project.definitions(source, node.func) if binding.kind == "class")
 
     def _grade_object(self, source: Source, node: ast.expr) -> Grade:
-        if last_name(node) in self._treated_as_modules or (
+        if last_name(node) in self.treated_as_modules or (
             last_name(node) == "self" and self.in_module_class(source, node)
         ):
             return Grade.MODEL
@@ -183,7 +184,7 @@ class ModelCalls:
         if cls not in self._module_classes:
             self._module_classes[cls] = False
             self._module_classes[cls] = any(
-                base.startswith("torch.nn.") or base.endswith("PreTrainedModel")
+                base.startswith("torch.nn.") or base.endswith(("PreTrainedModel", ".LightningModule"))
                 if isinstance(base, str)
                 else isinstance(base, Binding) and self._is_module_class(base.source, base.node)
                 for written in cls.bases
@@ -198,7 +199,8 @@ class ModelCalls:
         """Code that runs only when a model is called or built, and that trains nothing itself."""
         scope = source.scope_of(node)
         is_part = isinstance(scope, Function) and scope.name in ("forward", "__init__") and scope not in self._trainers
-        return is_part and self.in_module_class(source, node)
+        bases = getattr(source.scope_of(scope), "bases", []) if is_part else []
+        return is_part and (self.in_module_class(source, node) or "Function" in map(last_name, bases))
 
     def gradient_free_region(self, source: Source, node: ast.AST) -> ast.AST | None:
         for ancestor in source.enclosing(node):

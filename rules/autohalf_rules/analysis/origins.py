@@ -8,7 +8,9 @@ from .project import MAX_FAN_OUT, Project
 from .source import Source, last_name
 
 _PASS_THROUGH_METHODS = frozenset({"to", "cuda", "cpu", "float", "eval", "train", "requires_grad_", "items", "values"})
-_PASS_THROUGH_FUNCTIONS = frozenset({"enumerate", "zip", "iter", "tqdm", "cycle", "islice", "deepcopy", "loader"})
+_PASS_THROUGH_FUNCTIONS = frozenset(
+    {"enumerate", "zip", "iter", "tqdm", "cycle", "islice", "deepcopy", "loader", "sharded"}
+)
 
 
 def origins(project: Project, source: Source, expression: ast.expr) -> list[tuple[Source, ast.expr]]:

@@ -12,6 +12,7 @@ from .source import Function, Source, last_name
 
 # (importing file, module as written, with its leading dots) -> imported file
 ImportLinks = Mapping[tuple[str, str], str]
+DYNAMIC = "?"  # starts the "module" of a file that is loaded by a computed name
 
 MAX_HOPS = 6
 MAX_FAN_OUT = 24  # keeps the analysis linear where a name such as `model` is bound all over a large project
@@ -44,7 +45,8 @@ class Project:
         self._variable_meanings: dict[int, list[Meaning]] = {}
         self._stars: dict[Source, list[str]] = defaultdict(list)
         self.calls: list[tuple[Source, ast.Call]] = []  # without those that this script never reaches
-        dormant = dormant_calls(list(self.sources.values()), self.entry)
+        loaded = {path for (_, module), path in links.items() if module.startswith(DYNAMIC)}
+        dormant = dormant_calls(list(self.sources.values()), self.entry, loaded)
         for source in self.sources.values():
             self._index(source, dormant)
 

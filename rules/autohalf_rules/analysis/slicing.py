@@ -19,7 +19,19 @@ def forward_calls(project: Project, models: ModelCalls, site: BackwardSite) -> l
     """The calls that may run a model on the way to this backward pass."""
     graded = [(models.grade(source, call), source, call) for source, call in _Slice(project, models, site).calls()]
     threshold = min(max((grade for grade, _, _ in graded), default=Grade.NO), Grade.CALLABLE)
-    return [(source, call) for grade, source, call in graded if grade >= max(threshold, Grade.UNKNOWN_METHOD)]
+    # Once a model is found, a mere callable far from it, such as an option parser, is not another.
+    near = {source.scope_of(call) for grade, source, call in graded if grade is Grade.MODEL}
+    return [
+        (source, call)
+        for grade, source, call in graded
+        if grade >= max(threshold, Grade.UNKNOWN_METHOD)
+        and (not near or source.scope_of(call) in {*near, site.source.scope_of(site.call)} or call.args)
+    ]
+
+
+def loss_calls(project: Project, models: ModelCalls, site: BackwardSite) -> list[Call]:
+    """All the calls on the way to this backward pass, outside the models."""
+    return list(_Slice(project, models, site).calls())
 
 
 class _Slice:

@@ -1,13 +1,16 @@
 """One rule a file. A file's docstring is what `autohalf rules` shows."""
 
 from . import (
+    apex,
     batch_split,
     cast_inference,
     cast_training,
     compile_models,
     convolutions,
     cuda_graphs,
+    data_parallel,
     deferred_reads,
+    framework_options,
     fused_attention,
     fused_clipping,
     fused_loss,
@@ -48,5 +51,8 @@ RULES = {
         cuda_graphs,
         whole_step,
         batch_split,
+        apex,
+        framework_options,
+        data_parallel,
     )
 }

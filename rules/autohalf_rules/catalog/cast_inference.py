@@ -17,7 +17,10 @@ from ..findings import Finding, Options, Rule
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     for source, call, is_inference in analysis.other_model_calls:
+        if analysis.existing_precision and not is_inference:
+            continue
         refusal = None if is_inference else "no loss was traced to this call, and it is not under no_grad or .eval()"
+        refusal = analysis.existing_precision.reason if analysis.existing_precision else refusal
         yield block_finding(analysis, source, call, f"evaluation runs at {options.precision}", refusal)
 
 

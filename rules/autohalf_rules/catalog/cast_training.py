@@ -4,8 +4,8 @@
         logits = model(x)
 
 The loss is traced back from each backward call, through helpers, attributes and files. Inside the block, models run at
-the chosen level and return fp32, so the loss and the metrics need no change. Scripts that already use torch.amp or
-apex keep their own precision.
+the chosen level and return fp32, so the loss and the metrics need no change. Scripts that already use torch.amp
+keep their own precision.
 """
 
 from collections.abc import Iterator
@@ -23,23 +23,31 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     refusals = {
         call: f"fp16 needs loss scaling, which is off for {site.source.path}:{site.call.lineno}; bf16 does not"
         for site, calls in analysis.training_calls.items()
-        if options.may_be_fp16 and is_unscaled(site, options)
+        if options.may_be_fp16 and is_unscaled(analysis, site, options)
         for _, call in calls
     }
     with_logits = lines_with_logits(analysis, options)
     for site, calls in analysis.training_calls.items():
         for source, call in calls:
             logits = source.line_leader(call) in with_logits
-            yield block_finding(analysis, source, call, message, refusals.get(call), logits=logits)
+            refusal = _own_precision(analysis, options) if analysis.existing_precision else refusals.get(call)
+            yield block_finding(analysis, source, call, message, refusal, logits=logits)
         if not calls:
             yield Finding(
                 site.source, site.call, "stays in fp32: no call of a module leads to this loss", declined=True
             )
 
 
-RULE = Rule(
-    "cast-training",
-    __doc__,
-    find,
-    is_needed=lambda o: bool(o.precision) or o.graphs or o.compile != "off" or o.micro_batches > 1,
-)
+def _own_precision(analysis: Analysis, options: Options) -> str | None:
+    """Inside a script's own autocast, a block only compiles, splits or exchanges."""
+    sign = analysis.existing_precision
+    return None if sign is None or (sign.is_amp and not options.precision and not options.graphs) else sign.reason
+
+
+def _is_needed(options: Options) -> bool:
+    """The blocks also show the runtime where the models are."""
+    finds_models = options.graphs or options.micro_batches > 1 or options.ddp or options.compress_gradients
+    return bool(options.precision) or options.compile != "off" or finds_models
+
+
+RULE = Rule("cast-training", __doc__, find, is_needed=_is_needed)

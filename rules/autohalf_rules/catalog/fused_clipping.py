@@ -10,16 +10,22 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
+from ..analysis.source import last_name
 from ..findings import Finding, Options, Rule
 
 CLIP = "torch.nn.utils.clip_grad_norm_"
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
-    project, message = analysis.project, "the norm takes one launch"
+    project, driver, message = analysis.project, analysis.existing_precision, "the norm takes one launch"
     for source, call in project.calls_to("autohalf.clip_grad_norm_"):
         yield Finding(source, call, message, undo=edits.respell_call(project, source, call, CLIP))
     for source, call in project.calls_to(CLIP, "torch.nn.utils.clip_grad.clip_grad_norm_"):
+        bases = [last_name(base) for node in source.ancestors(call) for base in getattr(node, "bases", [])]
+        if "Optimizer" in bases or (driver and driver.is_engine):
+            reason = "it is part of an optimizer's own arithmetic" if "Optimizer" in bases else driver and driver.reason
+            yield Finding(source, call, f"left alone: {reason}", declined=True)
+            continue
         function = edits.runtime_name(source, "clip_grad_norm_")
         edit = edits.rewrite_call(source, call, lambda old, function=function: old.with_changes(func=function))  # type: ignore[misc]
         yield Finding(source, call, message, edit)

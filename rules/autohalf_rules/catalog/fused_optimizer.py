@@ -25,7 +25,7 @@ NO_FASTER_FORM = ("LBFGS", "SparseAdam", "Adafactor", "Muon")
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     driver = analysis.existing_precision
     for source, call in analysis.project.calls:
-        kinds = _torch_optimizers(analysis, source, call.func)
+        kinds = torch_optimizers(analysis, source, call.func)
         if not kinds:
             if _makes_other_optimizer(analysis, source, call):
                 reason = f"{last_name(call.func)} is not fused: it has arithmetic of its own"
@@ -36,7 +36,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         undo = edits.unwrap_call(source, outer) if wrapped else None  # type: ignore[arg-type]
         name = " or ".join(kinds)
         own_choice = [given.arg for given in call.keywords if given.arg in ("fused", "foreach", "capturable")]
-        if driver and driver.is_framework:
+        if driver and driver.is_engine:
             yield Finding(source, call, f"{name} is not fused: {driver.reason}", undo=undo, declined=True)
         elif own_choice:
             yield Finding(
@@ -50,7 +50,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             yield Finding(source, call, f"{name} takes a {form} step", edit=edit, undo=undo)
 
 
-def _torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> list[str]:
+def torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> list[str]:
     project = analysis.project
     if isinstance(callee, ast.Call) and last_name(callee.func) == "getattr" and callee.args:
         return ["the chosen optimizer"] if "torch.optim" in project.full_names(source, callee.args[0]) else []
@@ -63,6 +63,8 @@ def _torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> l
 
 def _makes_other_optimizer(analysis: Analysis, source: Source, call: ast.Call) -> bool:
     for meaning in analysis.project.meanings(source, call.func):
+        if isinstance(meaning, str) and "apex." in f".{meaning}":
+            return False  # that rule has the word
         if isinstance(meaning, str) and meaning.rpartition(".")[2].endswith(("Adam", "AdamW", "SGD", "LAMB", "Lion")):
             return True
         bases = getattr(meaning.node, "bases", []) if isinstance(meaning, Binding) else []

@@ -12,11 +12,10 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
+from ..analysis.division import DATA_LOADER
 from ..analysis.origins import origins
 from ..analysis.source import last_name
 from ..findings import Finding, Options, Rule
-
-DATA_LOADER = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
@@ -34,7 +33,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         undo = edits.unwrap_call(source, outer) if wrapped else None  # type: ignore[arg-type]
         made = [origin for dataset in call.args[:1] for origin in origins(project, source, dataset)]
         classes = [b.node for s, o in made if isinstance(o, ast.Call) for b in project.definitions(s, o.func)]  # type: ignore[misc]
-        if driver and driver.is_framework:
+        if driver and driver.is_engine:
             yield Finding(source, call, f"the loader is left alone: {driver.reason}", undo=undo, declined=True)
         elif classes and all(_is_iterable_dataset(cls) for cls in classes):
             reason = "no workers: each would deliver the whole iterable dataset"

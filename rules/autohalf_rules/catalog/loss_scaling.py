@@ -12,12 +12,15 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
+from ..analysis.apex_uses import has_old_wrapper
 from ..analysis.backward_sites import TORCH_NAMES, BackwardSite
 from ..findings import Finding, Options, Rule
 
 
-def is_unscaled(site: BackwardSite, options: Options) -> bool:
-    return site.kind == "foreign" or RULE.name not in options.rules or site.source.is_ignored(RULE.name, site.call)
+def is_unscaled(analysis: Analysis, site: BackwardSite, options: Options) -> bool:
+    if site.kind == "foreign":
+        return not ("apex" in options.rules and has_old_wrapper(analysis.project))
+    return RULE.name not in options.rules or site.source.is_ignored(RULE.name, site.call)
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
@@ -27,6 +30,8 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         undo = _undo(analysis, site) if site.converted else None
         if analysis.existing_precision:
             yield Finding(source, call, f"not scaled: {analysis.existing_precision.reason}", undo=undo, declined=True)
+        elif site.kind == "foreign" and not is_unscaled(analysis, site, options):
+            yield Finding(source, call, "FP16_Optimizer scales this loss")
         elif site.kind == "foreign":
             yield Finding(source, call, f"not scaled: {ast.unparse(call.func)} is not a tensor's", declined=True)
         else:
@@ -49,4 +54,4 @@ def _undo(analysis: Analysis, site: BackwardSite) -> edits.Edit | None:
     return edits.respell_call(analysis.project, site.source, site.call, TORCH_NAMES[site.kind])
 
 
-RULE = Rule("loss-scaling", __doc__, find, is_needed=lambda options: bool(options.precision))
+RULE = Rule("loss-scaling", __doc__, find, is_needed=lambda options: bool(options.precision) or options.ddp)

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis, trees
+from ..analysis.division import DATA_LOADER
 from ..analysis.origins import origins
 from ..analysis.project import Project
 from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
-from .loader_workers import DATA_LOADER
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
@@ -108,4 +108,4 @@ def _is_written_later(source: Source, call: ast.Call, name: str) -> bool:
     return False
 
 
-RULE = Rule("non-blocking", __doc__, find)
+RULE = Rule("non-blocking", __doc__, find, needs_import=False)

@@ -1,0 +1,82 @@
+"""Divides each of a loader's batches among the ranks. Together they see what one process would."""
+
+import collections
+import itertools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from . import exchange, ranks
+
+AnyLoader = TypeVar("AnyLoader", bound=DataLoader)
+
+
+def sharded(loader: AnyLoader) -> Any:
+    """The loader, with a distributed sampler that moves on to the next epoch by itself."""
+    if not ranks.size:
+        return loader
+    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
+        raise ValueError("autohalf: this loader's batches cannot be divided among ranks: it does not make them itself")
+    sampler = ShardSampler(loader.batch_sampler)
+    vars(loader)["batch_sampler"] = sampler  # DataLoader refuses the plain assignment
+    return _ShardedLoader(loader, sampler)
+
+
+class ShardSampler:
+    def __init__(self, whole: Any) -> None:
+        self.whole, self.epoch = whole, 0
+        self.shares: collections.deque[float] = collections.deque()  # of the batches that are on their way
+        self._batches: Iterator[list] = iter(())
+
+    def __len__(self) -> int:
+        return len(self.whole)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Every rank shuffles as rank 0 does. torch's samplers draw all that they need for their first batch."""
+        self.epoch = epoch
+        ranks.share_random_state()
+        start = torch.get_rng_state()
+        torch.empty((), dtype=torch.int64).random_()  # a loader draws its workers' seed first
+        batches = iter(self.whole)
+        self._batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
+        self.after_shuffle = torch.get_rng_state()
+        torch.set_rng_state(start)
+        self.shares.clear()
+
+    def __iter__(self) -> Iterator[list]:
+        for batch in self._batches:
+            start, end = (-(-len(batch) * rank // ranks.size) for rank in (ranks.rank, ranks.rank + 1))
+            self.shares.append((end - start) / len(batch))
+            yield batch[start:end] or batch[:1]  # a rank without samples still has to take part, at a weight of 0
+
+
+class _ShardedLoader:
+    def __init__(self, loader: DataLoader, sampler: ShardSampler) -> None:
+        self._loader, self._sampler = loader, sampler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("_loader"), name)
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        ranks.is_training = True
+        exchange.check_weights_agree()
+        self._sampler.set_epoch(self._sampler.epoch + 1)
+        if ranks.rank:
+            _draw_apart()  # for workers' augmentation
+        batches = iter(self._loader)
+        torch.set_rng_state(self._sampler.after_shuffle)
+        if ranks.rank:
+            _draw_apart()  # for dropout and noise
+        for batch in batches:
+            exchange.share = self._sampler.shares.popleft()
+            yield batch
+        ranks.share_random_state()
+
+
+def _draw_apart() -> None:
+    torch.manual_seed(int(torch.randint(1 << 48, ())) + ranks.rank)

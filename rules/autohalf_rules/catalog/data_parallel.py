@@ -1,0 +1,90 @@
+"""With --ddp, lets a one-process script run under torchrun, and still under plain python.
+
+    autohalf.configure(..., ddp=True)
+    loader = autohalf.sharded(DataLoader(...))
+    autohalf.on_rank_0(torch.save)(model.state_dict(), path)
+
+Each rank takes its share of every training batch, and gradients are averaged in `autohalf.backward`. The model is not
+wrapped, so checkpoint keys stay. Rank 0 prints and writes. Every rank evaluates the whole validation set, so that all
+take the same decisions.
+"""
+
+import ast
+from collections.abc import Iterator
+
+from .. import edits
+from ..analysis import Analysis
+from ..analysis.division import own_process_group, training_loaders
+from ..analysis.source import Source, last_name
+from ..findings import Finding, Options, Rule
+from ..header import configure_anchor
+
+_WRITERS = (
+    "torch.save", "torch.jit.save", "torch.onnx.export", "numpy.save", "numpy.savez", "numpy.savez_compressed",
+    "numpy.savetxt", "os.mkdir", "os.makedirs", "os.remove", "os.unlink", "os.rename", "os.replace", "os.symlink",
+    "shutil.copy", "shutil.copy2", "shutil.copyfile", "shutil.copytree", "shutil.move", "shutil.rmtree", "joblib.dump",
+)  # fmt: skip
+_WRITING_NAMES = (
+    "SummaryWriter", "savefig", "save_image", "save_pretrained", "save_file", "to_csv", "write_text", "write_bytes",
+    "mkdir", "imwrite", "imsave",
+)  # fmt: skip
+_UNBALANCED = (
+    "DataParallel gathers results on the first card, whose memory then fills before the others'; "
+    "`convert --ddp` divides the work evenly, for torchrun"
+)
+
+
+def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    project = analysis.project
+    if options.ddp:
+        message = "runs under torchrun too; figures that it counts from training batches, the loss aside, are rank 0's"
+        yield Finding(project.entry, configure_anchor(analysis), message)
+    elif not own_process_group(analysis):
+        for source, call in project.calls_to("torch.nn.DataParallel", "torch.nn.parallel.DataParallel"):
+            yield Finding(source, call, _UNBALANCED, declined=True)
+    if options.compress_gradients:
+        yield Finding(project.entry, configure_anchor(analysis), "ranks exchange their gradients in bf16")
+    if not options.ddp:
+        for source, call in project.calls_to("autohalf.sharded", "autohalf.on_rank_0", "autohalf.after_rank_0"):
+            yield Finding(
+                source, call, "taken back: --ddp is off", undo=edits.unwrap_expression(source, call), declined=True
+            )
+        return
+    for source, call in training_loaders(analysis):
+        outer = source.parent[call]
+        whole = outer if isinstance(outer, ast.Call) and project.is_call_to(source, outer, "autohalf.loader") else call
+        wrappers = (node for node in source.enclosing(call) if project.is_call_to(source, node, "autohalf.sharded"))
+        # It goes outside `autohalf.loader`, so it waits a pass for that.
+        is_due = not any(wrappers) and (whole is not call or not _gets_workers(source, call, options))
+        edit = edits.wrap_call(source, whole, "sharded") if is_due else None
+        yield Finding(source, call, "each batch is divided among the ranks", edit)
+    for source, call in project.calls:
+        if project.is_call_to(source, call.func, "autohalf.on_rank_0", "autohalf.after_rank_0"):
+            yield Finding(source, call, "rank 0 does this alone, or first")
+        elif name := _wrapper_for(analysis, source, call):
+            yield Finding(
+                source, call, "rank 0 does this alone, or first", edits.wrap_expression(source, call.func, name)
+            )
+
+
+def _gets_workers(source: Source, call: ast.Call, options: Options) -> bool:
+    return "loader-workers" in options.rules and not source.is_ignored("loader-workers", call)
+
+
+def _wrapper_for(analysis: Analysis, source: Source, call: ast.Call) -> str | None:
+    project, name = analysis.project, last_name(call.func)
+    names = project.full_names(source, call.func)
+    is_own = name in project.methods or any(b.kind == "function" for b in project.definitions(source, call.func))
+    if is_own or getattr(source.scope_of(call), "name", "") in ("__getitem__", "__iter__"):
+        return None  # a dataset runs in workers, and at each rank's own pace
+    modes = [*call.args[1:2], *(given.value for given in call.keywords if given.arg == "mode")]
+    opens = "builtins.open" in names and any(
+        set(str(getattr(mode, "value", ""))) & set("wax") for mode in modes if isinstance(mode, ast.Constant)
+    )
+    if opens or name in _WRITING_NAMES or not set(names).isdisjoint(_WRITERS):
+        return "on_rank_0"
+    downloads = any(given.arg == "download" and ast.unparse(given.value) != "False" for given in call.keywords)
+    return "after_rank_0" if downloads or "torch.load" in names else None
+
+
+RULE = Rule("ddp", __doc__, find)

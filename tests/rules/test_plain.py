@@ -1,0 +1,150 @@
+"""`--plain` either trains the same under stock PyTorch, or says why not."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from autohalf.errors import UnusableInput
+from helpers import DTYPES, ROOT, convert, declined, figures, run, write
+from test_same_training import CASES, original_figures
+
+
+@pytest.mark.parametrize("dtype", ["bf16", "fp16"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
+def test_a_trap_is_passed_or_declined(case, dtype, project):
+    shutil.copy(case, "train.py")
+    conversion, text = convert(plain=True, dtype=dtype), Path("train.py").read_text()
+    assert "autohalf" not in text and not convert(plain=True, dtype=dtype).changes
+    if "autocast(" not in text:
+        assert "stays" in declined(conversion)
+        return
+    outcome = run()
+    for name, expected in original_figures(case).items():
+        assert abs(figures(outcome)[name] - expected) <= 0.05 * abs(expected) + 1e-3, name
+    assert outcome.products[DTYPES[dtype]]
+
+
+@pytest.mark.parametrize(
+    ("sample", "flags"), [("bert_mrpc", "--epochs 1 --batch-size 256"), ("gpt2", "--steps 20 --batch-size 2")]
+)
+def test_a_sample_gets_every_plain_rewrite(sample, flags, project):
+    for path in (ROOT / "samples").glob("*.py"):
+        shutil.copy(path, ".")
+
+    def losses():
+        words = run(f"{sample}.py", "--small", *flags.split()).stdout.split()
+        return [float(value) for name, value in zip(words, words[1:], strict=False) if name == "loss"]
+
+    expected = losses()
+    text = b"".join(change.after for change in convert(f"{sample}.py", plain=True, tf32=True).changes).decode()
+    wanted = (
+        "autocast(",
+        "GradScaler(",
+        "unscale_(",
+        "fused=True",
+        "scaled_dot_product_attention(",
+        "matmul_precision",
+    )
+    assert [part for part in wanted if part not in text] == [] and "autohalf" not in text
+    assert expected and losses() == pytest.approx(expected, rel=0.02)
+
+
+ATTENTION = """
+import math, torch, torch.nn.functional as F
+class Head(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.drop, self.scale = torch.nn.Dropout(0.1), 8 ** -0.5
+        self.register_buffer("causal", torch.tril(torch.ones(5, 5)))
+    def forward(self, q, k, v, mask=None):
+{}
+def train(head):
+    head(q, q, q).sum().backward()
+"""
+SPELLINGS = {
+    "one line": ["return F.softmax(q @ k.transpose(-2, -1) * self.scale, dim=-1) @ v"],
+    "optional mask": [
+        "s = torch.matmul(q, k.transpose(-1, -2)) / math.sqrt(q.size(-1))",
+        "if mask is not None:",
+        "    s = s.masked_fill(mask == 0, float('-inf'))",
+        "w = self.drop(s.softmax(-1))",
+        "return torch.matmul(w, v).sum(1)",
+    ],
+    "causal fill": [
+        "s = q @ k.mT",
+        "s /= 3",
+        "s.masked_fill_(self.causal == 0, -1e9)",
+        "return s.softmax(dim=-1).matmul(v)",
+    ],
+    "additive": [
+        "s = (q @ k.mT) * 0.5 + mask.float()",
+        "w = F.dropout(torch.softmax(s, -1), training=self.training, p=0.2)",
+        "return w @ v",
+    ],
+}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_attention_gives_the_same_result(spelling, project):
+    write({"train.py": ATTENTION.format("\n".join(f"        {line}" for line in SPELLINGS[spelling]))})
+    inputs = *torch.randn(3, 2, 4, 5, 8), torch.rand(2, 1, 5, 5).round() + torch.eye(5)
+
+    def result():
+        exec(Path("train.py").read_text(), names := {})
+        return names["Head"]().eval()(*inputs)
+
+    expected = result()
+    conversion = convert(plain=True, level="O0")
+    assert "softmax" not in Path("train.py").read_text(), declined(conversion)
+    torch.testing.assert_close(result(), expected)
+
+
+def test_a_finite_fill_of_a_padding_mask_is_declined(project):
+    write({"train.py": ATTENTION.format("        return (q @ k.mT).masked_fill(mask == 0, -1e9).softmax(-1) @ v")})
+    assert "masked whole" in declined(convert(plain=True, level="O0"))
+
+
+LOADING = """
+import torch
+class Pictures(torch.utils.data.Dataset):
+    def __len__(self): return 8
+    def __getitem__(self, index):
+        {}
+        return torch.ones(3) * index
+def main():
+    net = torch.nn.Linear(3, 1)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+    for x in torch.utils.data.DataLoader(
+        Pictures(), batch_size=2,  # small
+    ):
+        loss = net(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        print(loss.item())
+if __name__ == "__main__":
+    main()
+"""
+
+
+@pytest.mark.parametrize(("inside", "gets_workers"), [("pass", True), ("self.last = index", False)])
+def test_workers_and_compiling(inside, gets_workers, project):
+    write({"train.py": LOADING.format(inside)})
+    convert(level="O2", graphs=True, whole_step=True)
+    conversion = convert(plain=True, level="O0", workers=1, compile="whole", graphs=True)
+    text = Path("train.py").read_text()
+    assert ("num_workers=1" in text) == gets_workers and "    net.compile()\n    for x" in text and "# small" in text
+    assert "autohalf" not in text and "graphs is left out" in declined(conversion)
+
+
+def test_a_list_that_cannot_be_honoured_is_refused(project):
+    write({"train.py": LOADING.format("pass")})
+    with pytest.raises(UnusableInput, match="cannot be used with --plain"):
+        convert(plain=True, black_list=("linear",))
+
+
+def test_tune_keeps_to_stock_torch(tune):
+    write({"train.py": LOADING.format("pass").replace("return 8", "return 200").replace("0.01", "1e-6")})
+    done = tune("--plain", "--trials", "4", "--run-steps", "1")
+    assert {trial["recipe"]["level"] for trial in done.trials[1:]} == {"O0", "O1"} and "autohalf" not in done.diff

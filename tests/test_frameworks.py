@@ -1,0 +1,115 @@
+"""Against the real packages."""
+
+from pathlib import Path
+
+import pytest
+import torch
+
+from helpers import convert, declined, figures, run, write
+
+DATA = """
+import json, sys, torch
+from torch import nn
+from torch.utils.data import DataLoader
+torch.manual_seed(0)
+rows = [{"x": x, "labels": x[:4].argmax()} for x in torch.randn(640, 16)]
+def build(): return nn.Sequential(nn.Linear(16, 32), nn.GELU(), nn.Linear(32, 4))
+def report(net, **more):
+    x = torch.stack([row["x"] for row in rows]).to(next(net.parameters()).device)
+    print("RESULT", json.dumps({"loss": nn.functional.cross_entropy(net(x), x[:, :4].argmax(1)).item(), **more}))
+"""
+LIGHTNING = """
+import argparse, lightning as L
+class Task(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net = build()
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch["x"]), batch["labels"])
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters(), 0.01)
+parser = argparse.ArgumentParser()
+parser.add_argument("--precision", default="32-true")
+trainer = L.Trainer(max_epochs=1, accumulate_grad_batches=2, gradient_clip_val=1.0, logger=False, **vars(parser.parse_args()))
+trainer.fit(task := Task(), DataLoader(rows, batch_size=8, shuffle=True))
+report(task.net)
+"""
+TRAINER = """
+import transformers
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.net = build()
+    def forward(self, x, labels):
+        return {"loss": nn.functional.cross_entropy(self.net(x), labels)}
+class Own(transformers.Trainer):
+    pass
+usual = "--output_dir out --learning_rate 0.01 --num_train_epochs 1 --optim adamw_torch --report_to none".split()
+(options,) = transformers.HfArgumentParser(transformers.TrainingArguments).parse_args_into_dataclasses(usual + sys.argv[1:])
+trainer = Own(model := Model(), options, train_dataset=rows)
+trainer.train()
+report(model.net, fused=options.optim.endswith("fused"), workers=options.dataloader_num_workers)
+"""
+ACCELERATE = """
+from accelerate import Accelerator
+accelerator = Accelerator(gradient_accumulation_steps=2)
+net = build()
+optimizer = torch.optim.AdamW(net.parameters(), 0.01)
+net, optimizer, loader = accelerator.prepare(net, optimizer, DataLoader(rows, batch_size=8, shuffle=True))
+for batch in loader:
+    with accelerator.accumulate(net):
+        accelerator.backward(nn.functional.cross_entropy(net(batch["x"]), batch["labels"]))
+        optimizer.step(); optimizer.zero_grad()
+report(accelerator.unwrap_model(net), workers=loader.num_workers)
+"""
+SCRIPTS = {"lightning": LIGHTNING, "transformers": TRAINER, "accelerate": ACCELERATE}
+
+
+@pytest.mark.parametrize("package", SCRIPTS)
+def test_the_frameworks_own_options_are_set(package, project):
+    pytest.importorskip(package)
+    write({"train.py": DATA + SCRIPTS[package]})
+    convert(level="O2", dtype="bf16", workers=1)
+    assert not convert(level="O2", dtype="bf16", workers=1).changes
+    converted, original = run(), run(AUTOHALF="off")
+    assert converted.products[torch.bfloat16] > 100 and torch.bfloat16 not in original.products
+    found, expected = figures(converted), figures(original)
+    assert found.pop("loss") == pytest.approx(expected.pop("loss"), rel=0.03)
+    assert all(found.values()) and not any(expected.values())
+    convert(rules=())
+    assert Path("train.py").read_text() == (DATA + SCRIPTS[package]).lstrip("\n")
+
+
+def test_a_precision_from_the_command_line_stays(project):
+    pytest.importorskip("lightning")
+    write({"train.py": (DATA + LIGHTNING).replace("report(task.net)", "")})
+    convert(dtype="bf16")
+    assert set(run("train.py", "--precision", "64-true").products) == {torch.float64}
+
+
+def test_code_that_stock_autocast_breaks_keeps_fp32(project):
+    write(
+        {
+            "train.py": (DATA + LIGHTNING).replace(
+                'batch["labels"])', 'batch["labels"]) + self.net(batch["x"]).detach().numpy().sum()'
+            )
+        }
+    )
+    conversion = convert(dtype="bf16")
+    assert conversion.recipe.level == "O0" and "NumPy cannot take bf16" in declined(conversion)
+
+
+def test_plain_options_are_literal(project):
+    write({"train.py": DATA + ACCELERATE})
+    convert(plain=True, dtype="bf16")
+    assert "autohalf" not in Path("train.py").read_text() and run().products[torch.bfloat16] > 100
+    write({"train.py": DATA + LIGHTNING})
+    assert "comes from parsed arguments" in declined(convert(plain=True, dtype="bf16"))
+
+
+def test_a_framework_is_tuned_through_its_own_batch_options(tune):
+    pytest.importorskip("accelerate")
+    write({"train.py": DATA + ACCELERATE})
+    done = tune("--trials", "2", "--dtype", "bf16", "--run-steps", "1")
+    assert [trial["status"] in ("ok", "pruned") for trial in done.trials] == [True] * 3
+    assert "O1 bf16 gradient_accumulation_steps=1 batch_size=16" in " ".join(trial["summary"] for trial in done.trials)
