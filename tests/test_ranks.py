@@ -164,6 +164,16 @@ def test_ddp_in_16_bits(level, dtype, argument, project):
     assert_alike(fresh(run_ranks("train.py", argument)[0]), expected, within=0.03)
 
 
+@pytest.mark.parametrize("options", ["ignore_index=0", "weight=torch.arange(1.0, 5), label_smoothing=0.1"])
+def test_ignored_and_weighed_targets_count_over_the_whole_batch(options, project):
+    write(
+        {"train.py": ONE_PROCESS.format(middle="nn.Tanh()").replace("temperature, y)", f"temperature, y, {options})")}
+    )
+    expected = fresh(run("train.py", "uneven", CUDA_VISIBLE_DEVICES=""))
+    convert(level="O0", ddp=True)
+    assert_alike(fresh(run_ranks("train.py", "uneven")[0]), expected, within=1e-4)
+
+
 def test_ranks_that_drift_apart_are_stopped(project):
     script = ONE_PROCESS.format(middle="nn.Tanh()")
     write(
@@ -183,6 +193,7 @@ def test_ranks_that_drift_apart_are_stopped(project):
     [
         ("temperature, y)", "temperature, y, reduction='sum')", "sums over the batch"),
         ("net(x) * temperature", "net(x) @ net(x).T", "compares the samples"),
+        ("temperature, y)", "temperature, y, reduction='none').sum() / (y > 0).sum()", "divides by a count"),
         ("for x, y in loader", "for x, y in zip(features, features)", "do not plainly come from a DataLoader"),
         ('batch_size=13 if "uneven" in sys.argv else 16, ', "", "hold one item"),
         ("optimizer.zero_grad()", "if x.size(0) < 16: continue", "skip a batch"),

@@ -1,24 +1,20 @@
 """Keeps the ranks' models equal: the same weights at the start, and the same gradients after each backward pass."""
 
 import contextlib
-import dataclasses
-import functools
 import weakref
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import activity, overflow, ranks, settings
+from . import overflow, ranks, settings, whole_batch
 from .autograd_graph import ancestry
 
 BUCKET_ELEMENTS = 1 << 24
 SEARCHED_PASSES = 8  # in which a loss's graph is searched for weights that belong to no model
 
-share = 1.0  # this rank's, of the current batch
 _weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
 _models: weakref.WeakSet[nn.Module] = weakref.WeakSet()
 _passes = 0
@@ -31,10 +27,7 @@ def enrol(model: nn.Module) -> None:
         overflow.process_group = dist.group.WORLD
         _adopt([*model.parameters(), *model.buffers()])
         if ranks.size > 1 and any("BatchNorm" in type(part).__name__ for part in model.modules()):
-            F.batch_norm = _batch_norm
-            if (recipe := settings.recipe) and (recipe.graphs or recipe.compile != "off"):
-                activity.note("no graphs or compiling: batch statistics are exchanged in the middle of each pass")
-                settings.recipe = dataclasses.replace(recipe, graphs=False, whole_step=False, compile="off")
+            whole_batch.share_statistics()
 
 
 @torch.no_grad()
@@ -52,7 +45,7 @@ def weighed(loss: Tensor) -> Tensor:
     global _passes
     if (_passes := _passes + 1) <= SEARCHED_PASSES:
         _adopt([leaf for leaf in ancestry([loss]).leaves if isinstance(leaf, nn.Parameter)])
-    return loss if share * ranks.size == 1 else loss * (share * ranks.size)
+    return loss if ranks.weight == 1 else loss * ranks.weight
 
 
 @torch.no_grad()
@@ -75,7 +68,7 @@ def average(loss: Tensor) -> None:
         for gradient, part in zip(bucket, sent.split([gradient.numel() for gradient in bucket]), strict=True):
             overflow.overwrite(gradient, part.view(gradient.shape))
     if loss.numel() == 1:
-        dist.all_reduce(whole := loss.detach() * share)
+        dist.all_reduce(whole := loss.detach() * (ranks.weight / ranks.size))
         loss.data = whole
 
 
@@ -102,50 +95,6 @@ def check_weights_agree() -> None:
             "autohalf: the ranks' weights have drifted apart. Does a schedule or a decision depend on a figure that "
             "each rank computes from its own samples?"
         )
-
-
-class _Summed(torch.autograd.Function):
-    repeatable = True
-
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor) -> Tensor:
-        dist.all_reduce(total := tensor.clone(memory_format=torch.contiguous_format))
-        return total
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> Tensor:  # type: ignore[override]
-        return _Summed.apply(gradient)
-
-
-_plain_batch_norm = F.batch_norm
-
-
-@functools.wraps(_plain_batch_norm)
-def _batch_norm(
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: float = 0.1,
-    eps: float = 1e-5,
-) -> Tensor:
-    """With the statistics of the whole batch. nn.SyncBatchNorm would need other modules, and a GPU."""
-    if not training:
-        return _plain_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
-    x, others, shape = input.float(), [0, *range(2, input.dim())], [1, -1, *[1] * (input.dim() - 2)]
-    count = x.numel() // x.shape[1] * bool(share)
-    variance, mean = (figure.double() for figure in torch.var_mean(x, others, correction=0))
-    sums = _Summed.apply(torch.stack([torch.ones_like(mean), mean, variance + mean * mean]) * count)
-    mean, variance = sums[1] / sums[0], (sums[2] / sums[0] - (sums[1] / sums[0]) ** 2).clamp(min=0)
-    if running_mean is not None and running_var is not None:
-        with torch.no_grad():
-            running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.lerp_((variance * sums[0] / (sums[0] - 1)).to(running_var.dtype), momentum)
-    scale = (variance + eps).rsqrt().float() * (1 if weight is None else weight)
-    result = (x - mean.float().view(shape)) * scale.view(shape)
-    return (result if bias is None else result + bias.view(shape)).to(input.dtype)
 
 
 def compress(model: nn.parallel.DistributedDataParallel) -> None:

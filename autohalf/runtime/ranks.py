@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 rank, size = 0, 0  # a size of 0: not under torchrun
 is_training = False
+weight = 1.0  # of this rank's part of the current batch, against an even share
 
 
 def join() -> None:

@@ -1,14 +1,15 @@
-"""Keeps the loss scale out of sight of the script's tensor hooks and retained gradients."""
+"""Keeps the loss scale out of sight of the script's hooks and retained gradients."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from . import activity, torch_private
+from .tensors import map_nested
 
 current_scale: float | None = None  # of the backward pass that is running, if the runtime started it
 retained = WeakIdKeyDictionary()  # intermediate tensors whose `.grad` the script asked for
@@ -59,3 +60,27 @@ def wrap_existing(leaves: list[Tensor]) -> None:
         for key, hook in hooks.items():
             if not hasattr(hook, "sees_true_gradients"):
                 hooks[key] = _true_sized(hook)
+
+
+def wrap_module_hooks(model: nn.Module) -> None:
+    """Before a pass, which takes its backward hooks along. K-FAC and Grad-CAM read gradients through them."""
+    for hooks in (hooks for part in model.modules() for hooks in torch_private.backward_hooks(part)):
+        for key, hook in hooks.items():
+            if not hasattr(hook, "sees_true_gradients"):
+                hooks[key] = _TrueSizedModuleHook(hook)
+
+
+class _TrueSizedModuleHook:
+    """A class, so that a model with hooks can still be copied and pickled."""
+
+    sees_true_gradients = True
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        self.hook = hook
+
+    def __call__(self, module: nn.Module, *gradients: tuple) -> Any:
+        if (scale := current_scale) is None:
+            return self.hook(module, *gradients)
+        replaced = self.hook(module, *map_nested(lambda gradient: gradient.float() / scale, gradients))
+        pairs = zip(replaced or (), gradients[0], strict=False)
+        return replaced and tuple(new if new is None else (new * scale).to(old.dtype) for new, old in pairs)

@@ -123,6 +123,7 @@ def _prepare(recipe: Recipe, module: nn.Module, weight: torch.Tensor) -> Policy 
         overflow.fp16_has_run = True
         overflow.models.add(module)
         scaled_hooks.install()
+        scaled_hooks.wrap_module_hooks(module)
         overflow.watch_steps()
     return policy
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from . import exchange, ranks
+from . import exchange, ranks, whole_batch
 
 AnyLoader = TypeVar("AnyLoader", bound=DataLoader)
 
@@ -19,6 +19,8 @@ def sharded(loader: AnyLoader) -> Any:
         return loader
     if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
         raise ValueError("autohalf: this loader's batches cannot be divided among ranks: it does not make them itself")
+    if ranks.size > 1:
+        whole_batch.count_all_targets()
     sampler = ShardSampler(loader.batch_sampler)
     vars(loader)["batch_sampler"] = sampler  # DataLoader refuses the plain assignment
     return _ShardedLoader(loader, sampler)
@@ -27,7 +29,7 @@ def sharded(loader: AnyLoader) -> Any:
 class ShardSampler:
     def __init__(self, whole: Any) -> None:
         self.whole, self.epoch = whole, 0
-        self.shares: collections.deque[float] = collections.deque()  # of the batches that are on their way
+        self.weights: collections.deque[float] = collections.deque()  # of the batches that are on their way
         self._batches: Iterator[list] = iter(())
 
     def __len__(self) -> int:
@@ -43,12 +45,12 @@ class ShardSampler:
         self._batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         self.after_shuffle = torch.get_rng_state()
         torch.set_rng_state(start)
-        self.shares.clear()
+        self.weights.clear()
 
     def __iter__(self) -> Iterator[list]:
         for batch in self._batches:
             start, end = (-(-len(batch) * rank // ranks.size) for rank in (ranks.rank, ranks.rank + 1))
-            self.shares.append((end - start) / len(batch))
+            self.weights.append((end - start) * ranks.size / len(batch))
             yield batch[start:end] or batch[:1]  # a rank without samples still has to take part, at a weight of 0
 
 
@@ -73,8 +75,9 @@ class _ShardedLoader:
         if ranks.rank:
             _draw_apart()  # for dropout and noise
         for batch in batches:
-            exchange.share = self._sampler.shares.popleft()
+            ranks.weight = self._sampler.weights.popleft()
             yield batch
+        ranks.weight = 1.0
         ranks.share_random_state()
 
 

@@ -132,6 +132,10 @@ def has_own_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def backward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
+    return [module._backward_hooks, module._backward_pre_hooks]
+
+
 def has_hooks(module: nn.Module) -> bool:
     shared = nn.modules.module
     return any((

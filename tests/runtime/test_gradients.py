@@ -141,3 +141,14 @@ def test_an_unconverted_backward_through_fp16_is_pointed_out(model, x):
     assert not autohalf.report()["notes"]
     loss_of(model, x).backward()
     assert "without loss scaling" in autohalf.report()["notes"][0]
+
+
+@pytest.mark.parametrize("kind", ["full_backward_hook", "full_backward_pre_hook"])
+def test_a_modules_backward_hook_sees_true_gradients(kind, device):
+    net, seen = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 1)).to(device), []
+    getattr(net[1], f"register_{kind}")(lambda module, *gradients: seen.append(gradients[-1][0]) or gradients[0])
+    autohalf.configure(dtype="fp16")
+    with autohalf.autocast():
+        loss = net(torch.randn(4, 8, device=device)).mean()
+    autohalf.backward(loss)
+    assert seen[-1].tolist() == [[0.25]] * 4 and net[1].bias.grad.item() == 1

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING
 
 from . import trees
 from .hazards import Hazard
+from .loss_forms import unusual_forms
 from .origins import origins
 from .readers import LOOPS
-from .slicing import Call, loss_calls
+from .slicing import Call
 from .source import Source, last_name
 
 if TYPE_CHECKING:
@@ -17,7 +18,11 @@ if TYPE_CHECKING:
 
 DATA_LOADER = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
 _SAMPLER_OPTIONS = ("sampler", "batch_sampler")
-_COUPLING = ("cdist", "pdist", "corrcoef", "cov", "randperm", "roll")
+_OF_LOSS = {
+    "summed": "its loss sums over the batch, and ranks average their gradients",
+    "coupled": "its loss compares the samples of a batch with each other",
+    "masked": "its loss divides by a count over the whole batch",
+}
 
 
 def own_process_group(analysis: "Analysis") -> Call | None:
@@ -41,7 +46,7 @@ def division_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
     for site in analysis.backward_sites:
         if site.kind != "backward" or site.call.args[site.converted :]:
             yield Hazard(site.source, site.call, "only a plain backward call can be weighed by each rank's share")
-        yield from _of_loss(analysis, loss_calls(project, analysis.models, site))
+        yield from (Hazard(source, node, _OF_LOSS[form]) for source, node, form in unusual_forms(analysis, site))
     if analysis.backward_sites and not loaders:
         site = analysis.backward_sites[0]
         yield Hazard(site.source, site.call, "its batches do not plainly come from a DataLoader")
@@ -117,49 +122,3 @@ def _shapes_a_tensor(source: Source, node: ast.AST, name: str | None) -> bool:
 def _is_measured(analysis: "Analysis", source: Source, node: ast.expr) -> bool:
     values = [binding.value for binding in analysis.project.definitions(source, node) if binding.value is not None]
     return any(re.search(r"\.size\(|\.shape\b|\blen\(", ast.unparse(value)) for value in values)
-
-
-def _of_loss(analysis: "Analysis", calls: list[Call]) -> Iterator[Hazard]:
-    """A rank's loss has to be a mean over its own samples, each on its own."""
-    project, models = analysis.project, analysis.models
-    code: list[tuple[Source, ast.AST]] = [(source, source.statement_of(call)) for source, call in calls]
-    for source, call in calls:
-        code += [
-            (f.source, f.node)
-            for f in models.functions_run_by(source, call)
-            if not models.in_module_class(f.source, f.node)
-        ]
-        for owner, made in origins(project, source, call.func):
-            if isinstance(made, ast.Call) and "loss" in (last_name(made.func) or "").lower():
-                code += [(owner, made), *((b.source, b.node) for b in project.definitions(owner, made.func))]
-    code += [(s, s.statement_of(c)) for s, c in project.calls if models.is_inside_model(s, c) and _is_loss(c)]
-    for source, root in code:
-        nodes = trees.walk(root)
-        is_averaged = any(isinstance(getattr(n, "op", None), ast.Div) or last_name(n) == "mean" for n in nodes)
-        for node in (node for node in nodes if isinstance(node, ast.expr)):
-            text = ast.unparse(node) if isinstance(node, ast.Call | ast.BinOp) else ""
-            is_sum = isinstance(node, ast.Call) and (
-                re.search(r"reduction='sum'|size_average=False", text) or _sums_everything(node)
-            )
-            if is_sum and not is_averaged and not re.search(r"param|weight", text):
-                yield Hazard(source, node, "its loss sums over the batch, and ranks average their gradients")
-            is_product = isinstance(getattr(node, "op", None), ast.MatMult) or last_name(
-                getattr(node, "func", node)
-            ) in ("mm", "matmul")
-            couples = is_product and re.search(r"\.(T\b|t\(\)|transpose\(0)", text) and "weight" not in text
-            if couples or (isinstance(node, ast.Call) and last_name(node.func) in _COUPLING):
-                yield Hazard(source, node, "its loss compares the samples of a batch with each other")
-
-
-def _is_loss(call: ast.Call) -> bool:
-    return bool(re.search(r"loss|entropy", (last_name(call.func) or "").lower()))
-
-
-def _sums_everything(call: ast.Call) -> bool:
-    is_function = isinstance(call.func, ast.Attribute) and last_name(call.func.value) == "torch"
-    return (
-        isinstance(call.func, ast.Attribute)
-        and call.func.attr == "sum"
-        and len(call.args) == is_function
-        and not call.keywords
-    )

@@ -49,6 +49,9 @@ def _sign(analysis: "Analysis", source: Source, call: ast.Call) -> Sign | None:
             return Sign(source, call, reason.format(where), is_framework=True, is_engine=True)
         if name.startswith("torch.") and name.endswith((".autocast", ".GradScaler")) and not _is_off(call):
             switch = next((ast.unparse(given.value) for given in call.keywords if given.arg == "enabled"), "True")
+            branches = [node for node in source.enclosing(call) if isinstance(node, ast.If)]
+            if switch == "True" and branches and source.statement_of(call) in branches[0].body:
+                switch = "True" if "__name__" in (test := ast.unparse(branches[0].test)) else test
             when = "" if switch == "True" else f", when {switch} is true"
             return Sign(source, call, f"the script already uses torch.amp ({where}){when}", is_amp=True)
         if name.startswith("torch.set_default_") and _FLOAT64.search(ast.unparse(call)):

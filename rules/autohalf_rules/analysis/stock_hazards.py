@@ -20,7 +20,10 @@ _EQUAL_DTYPES = (
     "index_add", "index_add_", "index_copy_", "index_put_", "scatter", "scatter_", "scatter_add", "scatter_add_",
     "scatter_reduce", "scatter_reduce_", "masked_scatter", "masked_scatter_", "lerp", "lerp_",
 )  # fmt: skip
-_PRODUCTS = ("matmul", "mm", "bmm", "einsum", "linear")
+_NARROWING = re.compile(r" @ |matmul|\bb?mm\(|einsum|[lL]inear|type_as|\.dtype")
+_TABLES = ("read_csv", "read_excel", "read_parquet", "loadtxt", "genfromtxt")
+_SCALING = re.compile(r"(Standard|MinMax|Robust)Scaler|\.std\(|normali[sz]e|[tT]okenizer|Image")
+MOST_TRACED = 2000
 _ANYWHERE = {
     "BCELoss": "stock autocast breaks binary cross-entropy on probabilities",
     "binary_cross_entropy": "stock autocast breaks binary cross-entropy on probabilities",
@@ -54,39 +57,55 @@ def _anywhere(analysis: "Analysis") -> Hazard | None:
 
 
 def _hazards(analysis: "Analysis", source: Source, root: ast.AST) -> Iterator[Hazard]:
-    project, nodes = analysis.project, trees.walk(root)
-    called = {last_name(node.func) for node in nodes if isinstance(node, ast.Call)}
-    has_product = bool(called & set(_PRODUCTS)) or any(isinstance(getattr(n, "op", None), ast.MatMult) for n in nodes)
-    for node in nodes:
-        what = None
+    for node in trees.walk(root):
         if isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store) and _is_masked_write(source, node):
-            what = "a write through an index needs equal dtypes"
-        if not isinstance(node, ast.Call | ast.Subscript):
-            continue
-        name, text = last_name(getattr(node, "func", node)), ast.unparse(node)
-        full = project.full_names(source, node.func) if isinstance(node, ast.Call) else []
-        if isinstance(node, ast.Subscript):
-            pass
-        elif name == "numpy" and ".float()" not in text and not re.search(r"arg(max|min)|long\(\)", text):
-            what = "NumPy cannot take bf16 tensors"
-        elif any(_NO_16_BIT_KERNEL.match(found) for found in full):
-            what = f"{name} has no 16-bit kernel"
-        elif name in _EQUAL_DTYPES and not isinstance(
-            getattr(node, "args", [node])[-1:] and node.args[-1], ast.Constant
-        ):
-            what = f"{name} needs equal dtypes"
-        elif name == "apply" and _is_function_class(analysis, source, node.func):
-            what = "a hand-written autograd Function would get 16-bit inputs"
-        elif name in ("backward", "grad") and isinstance(root, Function):
-            what = "a backward pass would run under autocast"
-        elif name in ("sin", "cos") and (has_product or re.search(r"type_as|\.dtype", ast.unparse(root))):
-            what = "angles lose their meaning in 16 bits"
-        elif name in ("arange", "linspace") and ".dtype" in text:
-            what = "positions would be counted in 16 bits"
-        elif any(found.startswith("torch.distributions.") for found in full):
-            what = "a distribution would be computed in 16 bits"
-        if what:
+            yield Hazard(source, node, "a write through an index needs equal dtypes")
+        elif isinstance(node, ast.Call) and (what := _call_hazard(analysis, source, root, node)):
             yield Hazard(source, node, what)
+
+
+def _call_hazard(analysis: "Analysis", source: Source, root: ast.AST, call: ast.Call) -> str | None:
+    name, text = last_name(call.func) or "", ast.unparse(call)
+    full = analysis.project.full_names(source, call.func)
+    if name == "numpy" and not re.search(r"arg(max|min)|\.(long|float)\(\)", text):
+        return "NumPy cannot take bf16 tensors"
+    if any(map(_NO_16_BIT_KERNEL.match, full)):
+        return f"{name} has no 16-bit kernel"
+    if name in _EQUAL_DTYPES and not (name.startswith("scatter") and re.search(r", [\d.]+\)$", text)):
+        return f"{name} needs equal dtypes"
+    if _is_custom_function(analysis, source, call.func):
+        return "a hand-written autograd Function would get 16-bit inputs"
+    if name in ("backward", "grad") and isinstance(root, Function):
+        return "a backward pass would run under autocast"
+    if name in ("sin", "cos") and _NARROWING.search(ast.unparse(root)):
+        return "angles lose their meaning in 16 bits"
+    if name in ("arange", "linspace") and ".dtype" in text:
+        return "positions would be counted in 16 bits"
+    if name == "finfo" and ".dtype" not in text and "16" not in text:
+        return "fp32's limits are infinite or zero in 16 bits"
+    return "a distribution would be computed in 16 bits" if any("distributions." in n for n in full) else None
+
+
+def unscaled_input(analysis: "Analysis", calls: list[tuple[Source, ast.Call]]) -> Hazard | None:
+    """Years, prices and pressures differ in digits that 16 bits drop. Only the runtime sees real values."""
+    project = analysis.project
+    seen: set[ast.AST] = set()
+    is_scaled = any(_SCALING.search(source.text) for source in project.sources.values())
+    pending: list[tuple[Source, ast.AST]] = [(source, given) for source, call in calls for given in call.args]
+    while pending and len(seen) < MOST_TRACED:
+        source, node = pending.pop()
+        if node in seen:
+            continue
+        seen.add(node)
+        match node:
+            case ast.BinOp(ast.Constant(int() | float() as size), ast.Add(), ast.BinOp() | ast.Call()) if size > 256:
+                return Hazard(source, node, "the model's input has a large offset")
+            case ast.Call(function) if last_name(function) in _TABLES and not is_scaled:
+                return Hazard(source, node, "the model's input comes from a table, and nothing is seen to scale it")
+            case ast.Name() | ast.Attribute():
+                pending += [(b.source, b.value) for b in project.definitions(source, node) if b.value is not None]
+        pending += [(source, child) for child in trees.children(node)]
+    return None
 
 
 def _is_masked_write(source: Source, target: ast.Subscript) -> bool:
@@ -105,8 +124,16 @@ def _is_masked_write(source: Source, target: ast.Subscript) -> bool:
     return not is_plain and not isinstance(getattr(statement, "value", None), ast.Constant | ast.UnaryOp)
 
 
-def _is_function_class(analysis: "Analysis", source: Source, callee: ast.expr) -> bool:
-    owners = analysis.project.definitions(source, callee.value) if isinstance(callee, ast.Attribute) else []
+def _is_custom_function(analysis: "Analysis", source: Source, callee: ast.expr) -> bool:
+    """`Class.apply`, also under another name."""
+    project = analysis.project
+    named = [(source, callee), *((b.source, b.value) for b in project.definitions(source, callee))]
+    owners = [
+        o
+        for s, n in named
+        if isinstance(n, ast.Attribute) and n.attr == "apply"
+        for o in project.definitions(s, n.value)
+    ]
     return any(last_name(base) == "Function" for owner in owners for base in getattr(owner.node, "bases", []))
 
 

@@ -11,6 +11,7 @@ keep their own precision.
 from collections.abc import Iterator
 
 from ..analysis import Analysis
+from ..analysis.loss_forms import finite_differences
 from ..blocks import block_finding
 from ..findings import Finding, Options, Rule
 from .fused_loss import lines_with_logits
@@ -26,6 +27,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         if options.may_be_fp16 and is_unscaled(analysis, site, options)
         for _, call in calls
     }
+    for site in finite_differences(analysis):
+        reason = f"its gradient is subtracted from a nearby one ({site.source.path}:{site.call.lineno})"
+        refusals |= {call: reason for _, call in analysis.training_calls[site]}
     with_logits = lines_with_logits(analysis, options)
     for site, calls in analysis.training_calls.items():
         for source, call in calls:

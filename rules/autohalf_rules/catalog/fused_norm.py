@@ -61,7 +61,7 @@ def _decorator(norm: Norm) -> str:
 
 def _resembles_a_norm(cls: ast.ClassDef) -> bool:
     called = {last_name(node.func) for node in trees.walk(cls) if isinstance(node, ast.Call)}
-    has_layers = bool(called & {"Linear", "Conv1d", "Conv2d", "Embedding"})
+    has_layers = bool(called & {"Linear", "Conv1d", "Conv2d", "Embedding", "matmul", "softmax"})
     return not has_layers and bool(called & {"mean", "var"}) and bool(called & {"std", "sqrt", "rsqrt"})
 
 

@@ -17,6 +17,7 @@ from ..analysis.project import Binding
 from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
 
+CHOSEN = "the chosen optimizer"
 FUSED = ("Adam", "AdamW", "SGD")
 MULTI_TENSOR = ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 NO_FASTER_FORM = ("LBFGS", "SparseAdam", "Adafactor", "Muon")
@@ -25,7 +26,7 @@ NO_FASTER_FORM = ("LBFGS", "SparseAdam", "Adafactor", "Muon")
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     driver = analysis.existing_precision
     for source, call in analysis.project.calls:
-        kinds = torch_optimizers(analysis, source, call.func)
+        kinds = torch_optimizers(analysis, source, call.func) or [CHOSEN] * _is_factory(analysis, source, call)
         if not kinds:
             if _makes_other_optimizer(analysis, source, call):
                 reason = f"{last_name(call.func)} is not fused: it has arithmetic of its own"
@@ -53,12 +54,32 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
 def torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> list[str]:
     project = analysis.project
     if isinstance(callee, ast.Call) and last_name(callee.func) == "getattr" and callee.args:
-        return ["the chosen optimizer"] if "torch.optim" in project.full_names(source, callee.args[0]) else []
+        return [CHOSEN] if "torch.optim" in project.full_names(source, callee.args[0]) else []
     kinds = {binding.kind for binding in project.definitions(source, callee)}
     is_chosen = isinstance(callee, ast.Subscript | ast.IfExp) or bool(kinds & {"value", "parameter"})
     choices = origins(project, source, callee) if is_chosen else [(source, callee)]
     names = (name for choice in choices for name in project.full_names(*choice) if name.startswith("torch.optim."))
     return sorted({name.rpartition(".")[2] for name in names} & {*FUSED, *MULTI_TENSOR, *NO_FASTER_FORM})
+
+
+def _is_factory(analysis: Analysis, source: Source, call: ast.Call) -> bool:
+    """It makes an optimizer from a configuration, so only the running script knows which."""
+    project, statement = analysis.project, source.statement_of(call)
+    is_kept = isinstance(statement, ast.Assign) and "opt" in (last_name(statement.targets[0]) or "").lower()
+    value = getattr(statement, "value", None)
+    value = (
+        value.args[0] if isinstance(value, ast.Call) and project.is_call_to(source, value, "autohalf.fuse") else value
+    )
+    if not is_kept or value is not call:
+        return False
+    given = [*call.args, *(keyword.value for keyword in call.keywords)]
+    if any("torch.optim" in project.full_names(source, argument) for argument in given):
+        return True
+    is_seen = any(binding.kind in ("class", "function") for binding in project.definitions(source, call.func))
+    is_seen |= last_name(call.func) in project.methods or any(
+        "hydra" not in n for n in project.full_names(source, call.func)
+    )
+    return not is_seen and any(ast.unparse(argument).endswith(".parameters()") for argument in given)
 
 
 def _makes_other_optimizer(analysis: Analysis, source: Source, call: ast.Call) -> bool:

@@ -36,9 +36,6 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             yield Finding(source, call, f"not scaled: {ast.unparse(call.func)} is not a tensor's", declined=True)
         else:
             yield Finding(source, call, message, edit=None if site.converted else _edit(site), undo=undo)
-    for name in ("register_full_backward_hook", "register_backward_hook") if options.may_be_fp16 else ():
-        for source, call in analysis.project.calls_by_name.get(name, []):
-            yield Finding(source, call, "in fp16 this hook sees scaled gradients; in bf16, true ones", declined=True)
 
 
 def _edit(site: BackwardSite) -> edits.Edit:

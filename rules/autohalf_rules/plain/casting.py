@@ -8,12 +8,13 @@ from typing import NamedTuple
 from .. import edits
 from ..analysis.apex_uses import apex_calls
 from ..analysis.logits import losses_of
+from ..analysis.loss_forms import finite_differences
 from ..analysis.model_calls import Grade
 from ..analysis.origins import origins
 from ..analysis.readers import assigned_variable, readers
 from ..analysis.slicing import Call
 from ..analysis.source import Source, last_name
-from ..analysis.stock_hazards import code_under_autocast, stock_hazard
+from ..analysis.stock_hazards import code_under_autocast, stock_hazard, unscaled_input
 from ..blocks import obstacle
 from ..findings import Finding
 from .context import Context
@@ -54,14 +55,14 @@ def _refusal(context: Context, calls: list[Call]) -> str | None:
         return analysis.existing_precision.reason
     if any(name.endswith((".initialize", ".FP16_Optimizer")) for _, _, name in apex_calls(context.project)):
         return "the script uses apex's mixed precision"
-    hazard = stock_hazard(analysis, code_under_autocast(analysis, calls))
+    hazard = stock_hazard(analysis, code_under_autocast(analysis, calls)) or unscaled_input(analysis, calls)
     return hazard and f"{hazard}; without --plain, autohalf guards that"
 
 
 @functools.lru_cache(1)
 def _decide(context: Context) -> _Decision:
     analysis, dtype, calls = context.analysis, context.options.dtype, _training_calls(context)
-    refusal = _refusal(context, calls)
+    refusal = _refusal(context, calls) or ("it subtracts nearby gradients" if finite_differences(analysis) else None)
     for source, call in calls:
         refusal = refusal or _obstacle(context, source, call)
     scaler = None if dtype == "bf16" else plan_scaler(context)

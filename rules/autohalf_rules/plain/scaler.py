@@ -7,6 +7,7 @@ from typing import NamedTuple
 import libcst as cst
 
 from .. import edits
+from ..analysis.loss_forms import unusual_forms
 from ..analysis.origins import origins
 from ..analysis.readers import LOOPS
 from ..analysis.source import Source
@@ -34,6 +35,8 @@ def plan_scaler(context: Context) -> ScalerPlan | str:
     source, backward = sites[0].source, sites[0].call
     if not context.is_on("loss-scaling", source, backward):
         return "loss scaling is switched off"
+    if any(form == "summed" for _, _, form in unusual_forms(context.analysis, sites[0])):
+        return "a summed loss would overflow, and GradScaler would skip the first steps"
     steps = [(s, call) for s, call in project.calls_by_name.get("step", []) if _steps_an_optimizer(context, s, call)]
     loops = [node for node in source.enclosing(backward) if isinstance(node, LOOPS)]
     if (
