@@ -91,7 +91,15 @@ class Fitting:
                 self._decline(
                     "cast-training", Hazard(sign.source, sign.call, sign.reason), "the precision stays as it is"
                 )
-            self._change(level="O0", dtype="auto", black_list=(), white_list=(), graphs=False, whole_step=False, channels_last=False)
+            self._change(
+                level="O0",
+                dtype="auto",
+                black_list=(),
+                white_list=(),
+                graphs=False,
+                whole_step=False,
+                channels_last=False,
+            )
 
     def _check_division(self, rules: frozenset[str]) -> None:
         analysis = self._analysis

@@ -6,6 +6,7 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -49,6 +50,7 @@ RECIPES = st.fixed_dictionaries(
         "graphs": st.booleans(),
         "whole_step": st.booleans(),
         "overlap": st.booleans(),
+        "compress_gradients": st.booleans(),
     }
 )
 
@@ -126,3 +128,17 @@ def test_taking_every_rule_back_restores_every_byte(data, recipe):
         convert(**recipe)
         convert(rules=())
         assert path.read_bytes() == data
+
+
+@settings(max_examples=60)
+@given(scripts(), st.sampled_from(["auto", "bf16", "fp16"]), st.booleans())
+def test_a_plain_conversion_is_final_and_trains_alike(data, dtype, benchmark):
+    with as_script(data) as path:
+        convert(plain=True, dtype=dtype, cudnn_benchmark=benchmark)
+        assert (
+            not convert(plain=True, dtype=dtype, cudnn_benchmark=benchmark).changes
+            and b"autohalf" not in path.read_bytes()
+        )
+        found, expected = ([float(word) for word in losses(text).split()] for text in (path.read_bytes(), data))
+        torch.backends.cudnn.benchmark = False
+        assert found == pytest.approx(expected, rel=0.05, abs=0.02)

@@ -20,6 +20,7 @@ from .imports import after_import, patch, patch_after_import
 from .notebook import run_notebook
 from .seeds import Seeds
 
+_PLUMBING = (os.path.dirname(__file__), os.__file__, os.path.join(os.path.dirname(os.__file__), "_collections_abc"))
 _READ_AT_IMPORT = re.compile(r"OMP_|MKL_|KMP_|OPENBLAS_|CUDA_|CUBLAS|CUDNN|NVIDIA_|HIP_|(PY)?TORCH|TRITON_|ATEN_|DNNL_")
 
 
@@ -39,8 +40,9 @@ def run(words: list[str]) -> NoReturn:
     sys.argv = command[is_module:]
     sys.path[0] = os.getcwd() if is_module else os.path.dirname(os.path.realpath(command[0]))
     sys.path += [os.path.abspath("src")] if is_module else []
-    was_forked, variables = "torch" in sys.modules, _import_settings()
-    shadowed = was_forked and _shadows_loaded_module(sys.path[0])
+    if "torch" in sys.modules:
+        measurement.needs_own_start = _shadows_loaded_module(sys.path[0])
+        _note_late_settings(measurement)
 
     view = View(plan.copy, plan.writable) if plan.copy else None
     if view:
@@ -49,15 +51,10 @@ def run(words: list[str]) -> NoReturn:
     survey = FileSurvey(plan, measurement, view) if plan.survey and not own_rank() else None
     seeds = Seeds([] if own_rank() else plan.seeds, measurement.seeds)
 
-    def end_of_start_up() -> None:
-        measurement.needs_own_start |= was_forked and (shadowed or _import_settings() != variables)
-        if survey:
-            survey.finish()
-
     def attach(torch: Any) -> None:
         from .watcher import Watcher
 
-        watchers.append(Watcher(plan, measurement, seeds, end_of_start_up))
+        watchers.append(Watcher(plan, measurement, seeds, survey.finish if survey else lambda: None))
 
     services.keep_off()
     _note_integer_flags(measurement)
@@ -91,10 +88,18 @@ def _leave_child(request: SystemExit) -> NoReturn:
     os._exit(request.code if isinstance(request.code, int) else bool(request.code))
 
 
-def _import_settings() -> dict[str, str]:
-    return {
-        name: value for name, value in os.environ.items() if _READ_AT_IMPORT.match(name) and "CACHE_DIR" not in name
-    }
+def _note_late_settings(measurement: Measurement) -> None:
+    """The script's own, that is. Libraries set such variables too, and know that torch is loaded."""
+
+    def note_and_set(putenv: Any, name: Any, value: Any) -> None:
+        files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(sys._getframe()))
+        setter = next((file for file in files if not file.startswith(("<frozen", *_PLUMBING))), "")
+        is_new = os.environ.get(os.fsdecode(name)) != os.fsdecode(value)
+        if is_new and _READ_AT_IMPORT.match(os.fsdecode(name)) and not re.search(r"(site|dist)-packages", setter):
+            measurement.needs_own_start = True
+        putenv(name, value)
+
+    patch(os, "putenv", note_and_set)
 
 
 def _shadows_loaded_module(folder: str) -> bool:

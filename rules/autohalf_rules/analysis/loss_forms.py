@@ -42,7 +42,9 @@ def finite_differences(analysis: "Analysis") -> list[BackwardSite]:
         others = {v.id for s, v in named.items() if v and s is not site and s.source.scope_of(s.call) is scope}
         for use in readers(analysis.project, site.source, variable) if variable and others else ():
             nodes = trees.walk(site.source.statement_of(use))
-            subtracts = any(isinstance(getattr(node, "op", None), ast.Sub) or last_name(node) == "sub" for node in nodes)
+            subtracts = any(
+                isinstance(getattr(node, "op", None), ast.Sub) or last_name(node) == "sub" for node in nodes
+            )
             found += [site] if subtracts and not others.isdisjoint(map(last_name, nodes)) else []
     return found
 
