@@ -174,6 +174,35 @@ def test_ignored_and_weighed_targets_count_over_the_whole_batch(options, project
     assert_alike(fresh(run_ranks("train.py", "uneven")[0]), expected, within=1e-4)
 
 
+PHASES = """
+import json, torch
+from torch.utils.data import DataLoader
+torch.manual_seed(0)
+net = torch.nn.Linear(4, 1)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.1)
+def make(count): return DataLoader(torch.randn(count, 4), batch_size=8, shuffle=True, num_workers=1)
+loaders, seen = {"train": make(32), "val": make(20)}, []
+for phase in ("train", "val", "train"):
+    batches = enumerate(loaders[phase])
+    for index, x in batches:
+        loss = net(x).square().mean()
+        seen.append(len(x))
+        if phase == "train":
+            loss.backward(); optimizer.step(); optimizer.zero_grad()
+print(json.dumps([seen, [len(x) for x in loaders["train"]], loss.item()]))
+"""
+
+
+def test_only_training_batches_are_divided(project):
+    write({"train.py": PHASES})
+    expected = result(run())
+    convert(level="O0", ddp=True)
+    seen, again, loss = result(run_ranks()[0])
+    assert (
+        seen == [4, 4, 4, 4, 8, 8, 4, 4, 4, 4, 4] and again == [8] * 4 and loss == pytest.approx(expected[2], rel=1e-4)
+    )
+
+
 def test_ranks_that_drift_apart_are_stopped(project):
     script = ONE_PROCESS.format(middle="nn.Tanh()")
     write(

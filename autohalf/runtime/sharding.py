@@ -1,29 +1,37 @@
 """Divides each of a loader's batches among the ranks. Together they see what one process would."""
 
 import collections
+import copy
 import itertools
+import weakref
 from collections.abc import Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from . import exchange, ranks, whole_batch
 
-AnyLoader = TypeVar("AnyLoader", bound=DataLoader)
+_twins: weakref.WeakKeyDictionary[DataLoader, "_ShardedLoader"] = weakref.WeakKeyDictionary()
 
 
-def sharded(loader: AnyLoader) -> Any:
-    """The loader, with a distributed sampler that moves on to the next epoch by itself."""
-    if not ranks.size:
+def sharded(loader: Any, trains: object = True) -> Any:
+    """A twin of the loader, with a distributed sampler that moves on to the next epoch by itself."""
+    if not ranks.size or not trains:
         return loader
-    if isinstance(loader.dataset, IterableDataset) or loader.batch_sampler is None:
-        raise ValueError("autohalf: this loader's batches cannot be divided among ranks: it does not make them itself")
+    if (
+        not isinstance(loader, DataLoader)
+        or isinstance(loader.dataset, IterableDataset)
+        or loader.batch_sampler is None
+    ):
+        raise ValueError(f"autohalf: the batches of this {type(loader).__name__} cannot be divided among ranks")
     if ranks.size > 1:
         whole_batch.count_all_targets()
-    sampler = ShardSampler(loader.batch_sampler)
-    vars(loader)["batch_sampler"] = sampler  # DataLoader refuses the plain assignment
-    return _ShardedLoader(loader, sampler)
+    if loader not in _twins:  # kept, for the sake of persistent workers
+        twin, sampler = copy.copy(loader), ShardSampler(loader.batch_sampler)
+        vars(twin)["batch_sampler"] = sampler  # DataLoader refuses the plain assignment
+        _twins[loader] = _ShardedLoader(twin, sampler)
+    return _twins[loader]
 
 
 class ShardSampler:

@@ -101,6 +101,12 @@ def test_attention_gives_the_same_result(spelling, project):
     torch.testing.assert_close(result(), expected)
 
 
+def test_a_mask_that_names_the_scores_is_declined(project):
+    lines = ["s = q @ k.mT", "s += mask.type_as(s) * s.new_tensor(-1e4)", "return s.softmax(-1) @ v"]
+    write({"train.py": ATTENTION.format("\n".join(f"        {line}" for line in lines))})
+    assert "named elsewhere" in declined(convert(plain=True, level="O0"))
+
+
 def test_a_finite_fill_of_a_padding_mask_is_declined(project):
     write({"train.py": ATTENTION.format("        return (q @ k.mT).masked_fill(mask == 0, -1e9).softmax(-1) @ v")})
     assert "masked whole" in declined(convert(plain=True, level="O0"))

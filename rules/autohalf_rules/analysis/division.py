@@ -3,13 +3,13 @@
 import ast
 import re
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from . import trees
 from .hazards import Hazard
 from .loss_forms import unusual_forms
 from .origins import origins
-from .readers import LOOPS
+from .project import Project
 from .slicing import Call
 from .source import Source, last_name
 
@@ -29,20 +29,73 @@ def own_process_group(analysis: "Analysis") -> Call | None:
     return next(iter(analysis.project.calls_by_name.get("init_process_group", [])), None)
 
 
-def training_loaders(analysis: "Analysis") -> list[Call]:
-    project, found = analysis.project, []
+class LoaderUse(NamedTuple):
+    """A loader where a training loop takes it. Elsewhere the same one, or its twin, may serve evaluation."""
+
+    source: Source
+    node: ast.expr
+    made: list[Call]
+    trains_if: str | None  # for a loop that evaluates too
+    is_sharded: bool
+
+
+def loader_uses(analysis: "Analysis") -> list[LoaderUse]:
+    project, found = analysis.project, {}
     for loop, source in analysis.training_loops.items():
-        loops = [loop, *(node for node in source.enclosing(loop) if isinstance(node, LOOPS))]
+        loops = [node for node in (loop, *source.enclosing(loop)) if isinstance(node, ast.For)]
         drawn = [
             n.args[0] for n in trees.walk(loop) if isinstance(n, ast.Call) and last_name(n.func) == "next" and n.args
         ]
-        for iterated in [*(node.iter for node in loops if isinstance(node, ast.For)), *drawn]:
-            found += [(s, o) for s, o in origins(project, source, iterated) if project.is_call_to(s, o, *DATA_LOADER)]
-    return list(dict.fromkeys(found))  # type: ignore[arg-type]
+        for iterated in [*(node.iter for node in loops), *drawn]:
+            for owner, node, is_sharded in _innermost(project, source, iterated, depth=0):
+                made = [
+                    (s, o)
+                    for s, o in origins(project, owner, node)
+                    if isinstance(o, ast.Call) and project.is_call_to(s, o, *DATA_LOADER)
+                ]
+                if made:
+                    found[node] = LoaderUse(owner, node, made, _training_test(analysis, loop), is_sharded)
+    return list(found.values())
+
+
+def _innermost(project: Project, source: Source, node: ast.expr, depth: int) -> Iterator[tuple[Source, ast.expr, bool]]:
+    """Below progress bars and the like, also those that a variable holds."""
+    if isinstance(node, ast.Call) and project.is_call_to(source, node, "autohalf.sharded"):
+        yield source, node.args[0], True
+        return
+    inner = [(source, given) for given in node.args] if isinstance(node, ast.Call) and _is_iteration(node) else []
+    for binding in project.definitions(source, node) if isinstance(node, ast.Name | ast.Attribute) else ():
+        values = project.arguments_for(binding) if binding.kind == "parameter" else [(binding.source, binding.value)]
+        inner += [(s, value) for s, value in values if isinstance(value, ast.Call) and _is_iteration(value)]
+    if not inner:
+        yield source, node, False
+    for owner, value in inner if depth < 4 else ():
+        yield from _innermost(project, owner, value, depth + 1)
+
+
+def _is_iteration(call: ast.Call) -> bool:
+    return last_name(call.func) in ("enumerate", "zip", "iter", "tqdm", "cycle", "islice")
+
+
+def _training_test(analysis: "Analysis", loop: ast.AST) -> str | None:
+    """`phase == "train"`, where a backward call depends on something that the loop does not change."""
+    changing = {n.id for n in trees.walk(loop) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)}
+    for site in analysis.backward_sites:
+        ancestors = list(site.source.enclosing(site.call))
+        for branch in ancestors[: ancestors.index(loop)] if loop in ancestors else ():
+            if isinstance(branch, ast.If) and not any("backward" in ast.unparse(other) for other in branch.orelse):
+                is_steady = changing.isdisjoint(map(last_name, trees.walk(branch.test)))
+                if is_steady and any("backward" in ast.unparse(statement) for statement in branch.body):
+                    return ast.unparse(branch.test)
+    return None
 
 
 def division_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
-    project, loaders = analysis.project, training_loaders(analysis)
+    project, uses = analysis.project, loader_uses(analysis)
+    loaders = [made for use in uses for made in use.made]
+    for use in (use for use in uses if use.trains_if):
+        if use.source.scope_of(use.node) not in [s.scope_of(loop) for loop, s in analysis.training_loops.items()]:
+            yield Hazard(use.source, use.node, "one loop both trains and evaluates on it")
     for site in analysis.backward_sites:
         if site.kind != "backward" or site.call.args[site.converted :]:
             yield Hazard(site.source, site.call, "only a plain backward call can be weighed by each rank's share")

@@ -40,6 +40,7 @@ def finite_differences(analysis: "Analysis") -> list[BackwardSite]:
     for site, variable in named.items():
         scope = site.source.scope_of(site.call)
         others = {v.id for s, v in named.items() if v and s is not site and s.source.scope_of(s.call) is scope}
+        others -= {variable.id} if variable else set()
         for use in readers(analysis.project, site.source, variable) if variable and others else ():
             nodes = trees.walk(site.source.statement_of(use))
             subtracts = any(

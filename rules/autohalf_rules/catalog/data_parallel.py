@@ -1,7 +1,7 @@
 """With --ddp, lets a one-process script run under torchrun, and still under plain python.
 
     autohalf.configure(..., ddp=True)
-    loader = autohalf.sharded(DataLoader(...))
+    for x, y in autohalf.sharded(loader):
     autohalf.on_rank_0(torch.save)(model.state_dict(), path)
 
 Each rank takes its share of every training batch, and gradients are averaged in `autohalf.backward`. The model is not
@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
-from ..analysis.division import own_process_group, training_loaders
+from ..analysis.division import loader_uses, own_process_group
 from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
 from ..header import configure_anchor
@@ -50,14 +50,13 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
                 source, call, "taken back: --ddp is off", undo=edits.unwrap_expression(source, call), declined=True
             )
         return
-    for source, call in training_loaders(analysis):
-        outer = source.parent[call]
-        whole = outer if isinstance(outer, ast.Call) and project.is_call_to(source, outer, "autohalf.loader") else call
-        wrappers = (node for node in source.enclosing(call) if project.is_call_to(source, node, "autohalf.sharded"))
-        # It goes outside `autohalf.loader`, so it waits a pass for that.
-        is_due = not any(wrappers) and (whole is not call or not _gets_workers(source, call, options))
-        edit = edits.wrap_call(source, whole, "sharded") if is_due else None
-        yield Finding(source, call, "each batch is divided among the ranks", edit)
+    for source, node, _, trains_if, is_sharded in loader_uses(analysis):
+        edit = (
+            None
+            if is_sharded
+            else edits.wrap_expression(source, node, "sharded", f", {trains_if}" if trains_if else "")
+        )
+        yield Finding(source, node, "each training batch is divided among the ranks", edit)
     for source, call in project.calls:
         if project.is_call_to(source, call.func, "autohalf.on_rank_0", "autohalf.after_rank_0"):
             yield Finding(source, call, "rank 0 does this alone, or first")
@@ -65,10 +64,6 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             yield Finding(
                 source, call, "rank 0 does this alone, or first", edits.wrap_expression(source, call.func, name)
             )
-
-
-def _gets_workers(source: Source, call: ast.Call, options: Options) -> bool:
-    return "loader-workers" in options.rules and not source.is_ignored("loader-workers", call)
 
 
 def _wrapper_for(analysis: Analysis, source: Source, call: ast.Call) -> str | None:

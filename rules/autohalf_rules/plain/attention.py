@@ -77,10 +77,10 @@ class _Reader:
         inside = {node for statement in [*run, last] for node in trees.walk(statement)}
         targets = [n for s in run for n in trees.walk(s) if isinstance(n, ast.Name) and isinstance(n.ctx, ast.Store)]
         uses = [use for target in targets for use in readers(self._context.project, self._source, target)]
-        asked = [
-            use for use in uses if getattr(self._source.parent[use], "attr", "") in ("dtype", "shape", "size", "device")
-        ]
-        if not inside.issuperset(uses) or any(f"{use.id}." in str(self._call) for use in asked):
+        call = self._call
+        parts = filter(None, (call.query, call.key, call.scale, call.mask, call.dropout))
+        named = {node.id for part in parts for node in trees.walk(ast.parse(part)) if isinstance(node, ast.Name)}
+        if not inside.issuperset(uses) or not named.isdisjoint(target.id for target in targets):
             raise _Unsuited("its scores are named elsewhere too")
 
     def _read_statement(self, statement: ast.stmt) -> None:
