@@ -27,6 +27,7 @@ assert sorted(os.listdir(out / "c")) == ["b", "log.txt", "y.txt"]
 sqlite3.connect(out / "runs.db").execute("create table t (a)")
 with tarfile.open(out / "all.tar", "w") as archive: archive.add(out / "c")
 tempfile.NamedTemporaryFile(dir=out).close()
+assert __import__("copy").deepcopy([torch.load, open, os.listdir]) == [torch.load, open, os.listdir]
 assert os.path.getsize("large.pt") > 1000; torch.save(1, "large.pt"); assert os.path.getsize(project / "large.pt") < 9000
 os.rename("data/many/0.txt", "data/many/moved"); open("data/many/cache", "w").close(); open("link.pt", "w").close()
 """

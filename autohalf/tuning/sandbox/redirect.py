@@ -4,6 +4,7 @@ import builtins
 import contextlib
 import functools
 import os
+import pkgutil
 import shutil
 import sys
 import tempfile
@@ -52,6 +53,11 @@ class _Redirected:
                 elif keyword in kwargs:
                     kwargs[keyword] = self._moved(kwargs[keyword], access)
         return self.function(*given, **kwargs)
+
+    def __reduce__(self) -> Any:
+        """By name, as the function would be: a dataset may hold `torch.load`."""
+        module = {"posix": "os", "_io": "io"}.get(self.function.__module__, self.function.__module__)
+        return pkgutil.resolve_name, (f"{module}:{self.function.__name__}",)
 
     def _moved(self, path: Any, access: Access) -> Any:
         if not isinstance(path, str | bytes | os.PathLike) or not (text := os.fsdecode(path)):

@@ -7,6 +7,8 @@ from collections.abc import Iterator
 from . import trees
 from .source import Function, Source, last_name
 
+_HOLD_NO_CODE = ("self", "args", "opt", "cfg", "config", "hparams")  # a class that looks into `self` stays awake
+
 
 def dormant_calls(sources: list[Source], entry: Source, loaded: set[str]) -> set[ast.AST]:
     """A function, class or method is awake once running code mentions its name, in any way.
@@ -78,7 +80,7 @@ def _mentions(root: ast.AST, methods: set[ast.AST]) -> Iterator[str | None]:
                 | ast.Subscript(ast.Attribute(_, "__dict__"))
             ):
                 yield None
-            case ast.Call(ast.Name("getattr"), [ast.Name(owner), name, *_]) if owner != "self":
+            case ast.Call(ast.Name("getattr"), [ast.Name(owner), name, *_]) if owner not in _HOLD_NO_CODE:
                 yield name.value if isinstance(name, ast.Constant) and isinstance(name.value, str) else None
             case ast.Name(name) | ast.Attribute(_, name) | ast.Constant(str() as name):
                 yield name

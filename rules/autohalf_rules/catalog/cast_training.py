@@ -29,7 +29,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     }
     for site in finite_differences(analysis):
         reason = f"its gradient is subtracted from a nearby one ({site.source.path}:{site.call.lineno})"
-        refusals |= {call: reason for _, call in analysis.training_calls[site]}
+        calls, scope = analysis.training_calls[site], site.source.scope_of(site.call)
+        own = [call for source, call in calls if source.scope_of(call) is scope]
+        refusals |= dict.fromkeys(own or [call for _, call in calls], reason)
     with_logits = lines_with_logits(analysis, options)
     for site, calls in analysis.training_calls.items():
         for source, call in calls:
