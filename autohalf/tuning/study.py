@@ -16,6 +16,7 @@ from .trials import Batching, Candidate, Trial
 
 PRUNE_RATIO = 1.5
 MOST_DIAGNOSES = 4
+_FAULT = "{path}:{line}: {message}"
 
 
 class Study:
@@ -51,7 +52,19 @@ class Study:
     def add(self, trial: Trial, search: Search) -> None:
         trial.startup_s = max(t.startup_s for t in [*self.trials, trial] if _shares_compiled_code(t, trial))
         self.trials.append(trial)
+        for other in self.trials:
+            self._reject_known_ruin(other)
         search.tell(trial)
+
+    def _reject_known_ruin(self, trial: Trial) -> None:
+        """It may have run beside the trial in which the fault was found, or without the means to mend it."""
+        recipe = trial.candidate.recipe
+        if trial.status != "ok" or recipe is None or recipe.level == "O0":
+            return
+        alike = (t for t in self.trials if t.candidate.recipe and t.candidate.recipe.dtype == recipe.dtype)
+        for fault in (fault for other in alike for fault in other.faults if fault["is_ruin"]):
+            if not fault["entries"] or not set(fault["entries"]) <= set(recipe.black_list):
+                trial.status, trial.reason = "diverged", _FAULT.format(**fault)
 
     def try_out(self, number: int, candidate: Candidate, values: dict[str, Any]) -> Trial:
         costs = [trial.cost_ms(self.request.run_steps) for trial in self.trials if self.is_eligible(trial)]
@@ -131,7 +144,7 @@ class Study:
                 entries = fault["entries"] if "precision-lists" in converter.rules else []
                 trial.faults.append(fault | {"path": path, "line": line, "entries": entries})
         if trial.faults:
-            cause = "{path}:{line}: {message}".format(**trial.faults[0])
+            cause = _FAULT.format(**trial.faults[0])
             trial.status, trial.reason = "diverged", f"{trial.reason}; {cause}" if has_diverged else cause
             self.progress(label, trial)
 

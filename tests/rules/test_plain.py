@@ -125,6 +125,7 @@ def main():
     for x in torch.utils.data.DataLoader(
         Pictures(), batch_size=2,  # small
     ):
+        optimizer.zero_grad()
         loss = net(x).square().mean()
         loss.backward()
         optimizer.step()
@@ -144,6 +145,11 @@ def test_workers_and_compiling(inside, gets_workers, project):
     assert "autohalf" not in text and "graphs is left out" in declined(conversion)
 
 
+def test_gradients_that_outlive_a_step_get_no_scaler(project):
+    write({"train.py": LOADING.format("pass").replace("optimizer.zero_grad()", "pass")})
+    assert "does not zero its gradients" in declined(convert(plain=True, dtype="fp16"))
+
+
 def test_a_list_that_cannot_be_honoured_is_refused(project):
     write({"train.py": LOADING.format("pass")})
     with pytest.raises(UnusableInput, match="cannot be used with --plain"):
@@ -151,6 +157,8 @@ def test_a_list_that_cannot_be_honoured_is_refused(project):
 
 
 def test_tune_keeps_to_stock_torch(tune):
-    write({"train.py": LOADING.format("pass").replace("return 8", "return 200").replace("0.01", "1e-6")})
-    done = tune("--plain", "--trials", "4", "--run-steps", "1")
+    write({"train.py": LOADING.format("pass").replace("return 8", "return 200").replace("* index", "* index / 99")})
+    done = tune("--plain", "--trials", "2", "--dtype", "fp16", "--run-steps", "1")
+    assert any(trial["summary"].startswith("O1 fp16") for trial in done.trials)
+    assert all(trial["status"] in ("ok", "pruned") for trial in done.trials), done.stderr
     assert {trial["recipe"]["level"] for trial in done.trials[1:]} == {"O0", "O1"} and "autohalf" not in done.diff

@@ -23,6 +23,7 @@ ORIGINAL = Measurement(
     device="GPU",
     native_bf16=True,
 )
+FAULTS = {}  # what a diagnosis finds, by dtype
 
 
 def like_original(**changes):
@@ -41,6 +42,8 @@ def runner_of(outcome, runs):
             runs.append(name)
             is_exact = candidate.recipe is None or plan.get("without_dropout")
             found = like_original() if is_exact else outcome(candidate, name)
+            if plan.get("diagnose") and "module:first" not in candidate.recipe.black_list:
+                found.faults = FAULTS.get(candidate.recipe.dtype, [])
             arguments = (*self.request.script_arguments, *candidate.batching.arguments)
             if isinstance(found, str):
                 return Trial(candidate, arguments, found)

@@ -94,6 +94,17 @@ def test_a_gain_within_noise_or_by_luck_is_no_gain(times, study):
     assert (done.best["recipe"], done.speedup, done.diff) == (None, 1, "")
 
 
+@pytest.mark.parametrize("options", [[], ["--ignore", "precision-lists"], ["--gpus", "0,1,2"]])
+def test_no_recipe_with_a_known_fault_wins(options, study, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    fault = {"entries": ["module:first"], "path": "train.py", "line": 3, "message": "sin is ruined", "is_ruin": True}
+    monkeypatch.setattr("tuning.model.FAULTS", {"bf16": [fault]})
+    done = study(modelled, *options)
+    sound = [trial["recipe"] for trial in done.trials[1:] if trial["status"] == "ok"]
+    assert all(recipe["dtype"] != "bf16" or "module:first" in recipe["black_list"] for recipe in sound)
+    assert sound and "sin is ruined" in done.stderr
+
+
 def test_the_users_settings_hold_in_every_trial(study):
     recipes = [trial["recipe"] for trial in study(modelled, "--dtype", "fp16", "--black-list", "exp").trials[1:]]
     assert all(r["level"] == "O0" or (r["dtype"] == "fp16" and "exp" in r["black_list"]) for r in recipes)

@@ -63,6 +63,7 @@ class Watcher:
         self.started_s: float | None = None
         self.postponed = self.first_seed = 0
         self.disturbed: set[int] = set()
+        self.scaled: tuple[Any, Any] = None, None  # the latest loss that a GradScaler was given, and what it made
         self.weight_names: dict[int, str] = {}
         self.profile: tuple[GpuProfile, int] | None = None
         self.deliveries = Deliveries(measurement, lambda: self.comparing)
@@ -72,6 +73,7 @@ class Watcher:
         register_optimizer_step_post_hook(self.after_update)
         patch(torch.autograd, "backward", self.on_backward)
         patch(Optimizer, "__init__", self.on_optimizer)
+        patch(torch.amp.GradScaler, "scale", self.on_scale)
         patch(torch.amp.GradScaler, "update", self.on_scale_update)
         patch(torch, "save", self.on_unusual)
         patch(nn.Module, "eval", self.on_unusual)
@@ -128,10 +130,11 @@ class Watcher:
         if os.getpid() != self.process or self.in_backward:  # reentrant checkpointing calls backward within backward
             return original(tensors, *args, **kwargs)
         site = self.sites.setdefault((frame.f_code, frame.f_lineno), len(self.sites))
+        loss, self.scaled = (self.scaled[0] if outputs[0] is self.scaled[1] else outputs[0]).detach(), (None, None)
         if self.comparing:
-            self.losses[-1].setdefault(site, []).append(outputs[0].detach().real.float().mean())
-        elif outputs[0].numel() == 1:
-            self.later_losses.append(outputs[0].detach())
+            self.losses[-1].setdefault(site, []).append(loss.real.float().mean())
+        elif loss.numel() == 1:
+            self.later_losses.append(loss)
         leaves = [] if self.marks or self.has_optimizers else ancestry(outputs).leaves
         self.in_backward = True
         try:
@@ -209,6 +212,10 @@ class Watcher:
     def note_memory(self) -> None:
         self._describe_device()
         Measurement(peak_memory=self.found.peak_memory).write(self.plan)
+
+    def on_scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
+        self.scaled = outputs, original(scaler, outputs)
+        return self.scaled[1]
 
     def on_scale_update(self, original: Callable[..., Any], scaler: Any, *args: Any, **kwargs: Any) -> None:
         """Reading the scale waits for the GPU, so timed steps go unwatched."""

@@ -52,6 +52,10 @@ def stock_hazard(analysis: "Analysis", code: list[tuple[Source, ast.AST]]) -> Ha
 
 
 def _anywhere(analysis: "Analysis") -> Hazard | None:
+    for source in analysis.project.sources.values():
+        for node in (*source.all(ast.Attribute), *source.all(ast.Name), *source.all(ast.Constant)):
+            if (last_name(node) or getattr(node, "value", None)) in ("LSTM", "GRU"):  # it may be chosen by name
+                return Hazard(source, node, "stock autocast may run a recurrent layer in fp16 unscaled, or fail on it")
     found = ((call, what) for name, what in _ANYWHERE.items() for call in analysis.project.calls_by_name.get(name, []))
     return next((Hazard(*call, what) for call, what in found), None)
 

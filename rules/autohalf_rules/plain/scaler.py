@@ -47,6 +47,8 @@ def plan_scaler(context: Context) -> ScalerPlan | str:
         or step.keywords
     ):
         return "GradScaler needs one plain step of one of torch's optimizers, in the loop of the backward call"
+    if not any(loops[-1] in owner.enclosing(call) for owner, call in project.calls_by_name.get("zero_grad", [])):
+        return "the loop does not zero its gradients, so scaled ones would be added to unscaled ones"
     for owner in project.sources.values():
         for node in owner.all(ast.Attribute):
             if node.attr in ("grad", "register_hook", "register_full_backward_hook") and not project.full_names(
