@@ -9,12 +9,12 @@ from typing import Any
 from ..errors import CommandError
 from .measurement import Measurement
 from .runner import TrialRunner
+from .space import PARTS
 from .trials import Candidate, Trial
 from .verdict import first_non_finite_step
 
 FEWEST_STEPS = 6
 SHOWN_OUTPUT_LINES = 12
-PARTS = (2, 4, 8, 16, 32)
 
 Progress = Callable[[str, Trial | None], None]  # called with a label when a run starts, and again with its result
 

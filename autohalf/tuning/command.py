@@ -71,10 +71,12 @@ def _search(study: Study, database: Database | None) -> None:
     request, store = study.request, study.store
     if study.resume() and (kept := store.kept()):
         study.remarks.append(f"Resumed {os.path.relpath(store.folder)} after {len(kept)} trials; --fresh starts anew.")
-    ledger = Ledger(store, request.trials)
+    ledger: Ledger
     if database:
         ledger = SharedLedger(database, request.study_name, study.identity, store, request.trials)
         study.remarks.append(f"The trials are shared as {ledger.name} in {database.shown}.")
+    else:
+        ledger = Ledger(store, request.trials)
     with contextlib.closing(ledger):
         (dispatch := Dispatch(study, ledger)).run()
     if dispatch.is_exhausted:

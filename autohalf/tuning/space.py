@@ -13,6 +13,7 @@ from .trials import Batching, Candidate
 Values = dict[str, Any]
 NO_ENTRY = ""
 NOTABLE_DATA_SHARE = 0.05
+PARTS = (2, 4, 8, 16, 32)  # into which a batch may be split inside the step
 
 # Which of the ops that the project names are worth moving. The first set is in fp32 by default at some level.
 _WHITE_LIST_OPS = ("softmax", "layer_norm", "sigmoid", "pow")
@@ -52,7 +53,7 @@ class Space:
         # A convolutional network's blocks differ in shape, so compiling them one by one saves no time.
         units = ["whole", "blocks"] if original.has_convolutions else ["blocks", "whole"]
         last_layer = [f"module:{original.last_layer}"] if original.last_layer else []
-        parts = [count for count in (2, 4, 8, 16, 32) if count <= (original.batch_size or 32)]
+        parts = [count for count in PARTS if count <= (original.batch_size or PARTS[-1])]
         choices = {
             "level": (["O1", "O0"] if is_stock else levels) if "cast-training" in rules else ["O0"],
             "dtype": dtypes if base.dtype == "auto" else [base.dtype],

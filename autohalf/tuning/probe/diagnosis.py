@@ -7,9 +7,7 @@ trial, so whatever these extra passes do to the model is lost with it.
 import collections
 import dataclasses
 import math
-import os
 import re
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -21,6 +19,7 @@ from ...op_names import canonical
 from ...recipe import Recipe
 from ...runtime import op_tables, scope, settings, torch_private
 from ...runtime.policy import PrecisionMode, active, policy_for, suspended
+from .frames import scripts_frame, stack
 from .imports import patch
 
 PICKS = 2048
@@ -28,7 +27,6 @@ HARMLESS = 0.03  # the error of a model's result, relative to its size
 JUMP = 4.0  # rounding errors grow slowly from op to op; a fault multiplies them
 RUINOUS_JUMP, RUINOUS_ERROR = 10.0, 0.1
 MOST_ENTRIES = 12
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(scope.__file__)) + os.sep)
 
 
 class Place(NamedTuple):
@@ -57,24 +55,15 @@ class _Trace(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         first, op = result[0] if type(result) is tuple and result else result, getattr(func, "__name__", "")
         if "empty" not in op and (picks := _picks(first)) is not None:
-            where = (*self._caller(), canonical(op), self._module())
+            frame = scripts_frame()
+            where = (frame.f_code.co_filename, frame.f_lineno, canonical(op), self._module())
             self._counts[where] += 1
             self.results[Place(*where, self._counts[where])] = picks
         return result
 
-    def _caller(self) -> tuple[str, int]:
-        frame = next((f for f in _frames() if not f.f_code.co_filename.startswith(_LIBRARIES)), None)
-        return (frame.f_code.co_filename, frame.f_lineno) if frame else ("", 0)
-
     def _module(self) -> str:
-        owners = (id(frame.f_locals.get("self")) for frame in _frames() if frame.f_code.co_name == "forward")
+        owners = (id(frame.f_locals.get("self")) for frame in stack() if frame.f_code.co_name == "forward")
         return next((self._paths[owner] for owner in owners if owner in self._paths), "")
-
-
-def _frames() -> Iterator[Any]:
-    frame: Any = sys._getframe()
-    while frame := frame.f_back:
-        yield frame
 
 
 def _picks(value: Any) -> Tensor | None:

@@ -20,6 +20,7 @@ from ..measurement import Measurement, Plan, own_rank
 from . import dropout
 from .clock import GpuProfile, Mark, mean_step
 from .deliveries import Deliveries
+from .frames import scripts_frame
 from .imports import patch
 from .seeds import Seeds
 
@@ -29,10 +30,6 @@ WARM_UP_STEPS = 3
 QUIET_STEPS, LONGEST_SETTLING_S = 8, 15.0  # varying shapes go on being captured long after the compared steps
 SAMPLED_PER_GRADIENT = 32
 PROFILED_STEPS, MEMORY_EVERY = 3, 16
-_FRAMEWORK_FOLDERS = (
-    os.path.dirname(torch.__file__) + os.sep,
-    os.path.dirname(os.path.dirname(loading.__file__)) + os.sep,
-)
 
 
 def _outside_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -123,9 +120,7 @@ class Watcher:
 
     @_outside_compiler
     def on_backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
-        frame: Any = sys._getframe()
-        while frame.f_back and frame.f_code.co_filename.startswith(_FRAMEWORK_FOLDERS):
-            frame = frame.f_back
+        frame = scripts_frame()
         outputs = [tensors] if isinstance(tensors, Tensor) else list(tensors)
         if os.getpid() != self.process or self.in_backward:  # reentrant checkpointing calls backward within backward
             return original(tensors, *args, **kwargs)

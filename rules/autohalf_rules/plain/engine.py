@@ -27,7 +27,6 @@ _FINDERS = {
     "apex": switches.find_apex,
     "framework-options": frameworks.find,
 }
-RULE_NAMES = frozenset(_FINDERS) | {"batch-split"}
 
 
 def rewrite_plainly(analysis: Analysis, options: Options) -> Rewrite:
