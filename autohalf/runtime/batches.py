@@ -9,9 +9,8 @@ from typing import Any
 
 import torch
 
+from .loans import LARGEST_BYTES, Loan, collate_on_loan
 from .snapshot import Snapshot
-
-LARGEST_PINNED_BYTES = 1 << 28
 
 
 def fetch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
@@ -34,8 +33,9 @@ class Delivery:
 
 
 class InWorker(torch.utils.data.Dataset):
-    def __init__(self, dataset: Any, collate: Callable[[Any], Any], expected_digest: int | None) -> None:
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], expected_digest: int | None, pins: bool) -> None:
         self.dataset, self.collate, self.expected_digest = dataset, collate, expected_digest
+        self.lends = pins and collate is torch.utils.data.default_collate
 
     @functools.cached_property
     def state(self) -> Snapshot:
@@ -45,7 +45,7 @@ class InWorker(torch.utils.data.Dataset):
         state = self.state
         if self.expected_digest is not None and state.digest() != self.expected_digest:
             return Delivery(problem="a spawned worker sees other globals than the main process")
-        batch = fetch(self.dataset, self.collate, indices)
+        batch = fetch(self.dataset, collate_on_loan if self.lends else self.collate, indices)
         if torch.cuda.is_initialized():
             return Delivery(problem="the dataset uses the GPU")
         if not state.unchanged():
@@ -71,7 +71,9 @@ def pinned(batch: Any) -> Any:
     """Unlike torch's own pinning, this keeps a tuple a tuple and passes over what cannot be pinned."""
     if type(batch) is torch.Tensor:
         plain = batch.is_cpu and batch.layout == torch.strided and not batch.requires_grad
-        return batch.pin_memory() if plain and batch.is_contiguous() and batch.nbytes < LARGEST_PINNED_BYTES else batch
+        return batch.pin_memory() if plain and batch.is_contiguous() and batch.nbytes < LARGEST_BYTES else batch
+    if type(batch) is Loan:
+        return batch.pin_memory()
     if type(batch) in (list, tuple):
         return type(batch)(map(pinned, batch))
     if type(batch) is dict:

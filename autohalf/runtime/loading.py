@@ -14,6 +14,7 @@ from torch.utils.data import DataLoader, IterableDataset, default_collate
 from ..cores import available_cores
 from . import activity, settings, worker_safety
 from .batches import Delivery, InWorker, as_delivered, fetch, pinned
+from .loans import collate_on_loan
 from .snapshot import Snapshot
 
 AnyLoader = TypeVar("AnyLoader")
@@ -51,7 +52,7 @@ def suits_workers(dataset: Any, collate: Any) -> bool:
         options: dict[str, Any] = {"batch_size": None, "collate_fn": as_delivered, "generator": torch.Generator()}
         try:
             problem = next(
-                iter(DataLoader(InWorker(dataset, len, None), sampler=[[0]], num_workers=1, **options))
+                iter(DataLoader(InWorker(dataset, len, None, False), sampler=[[0]], num_workers=1, **options))
             ).problem
         except Exception as error:
             problem = f"a worker failed ({type(error).__name__})"
@@ -79,9 +80,14 @@ class WatchfulLoader(DataLoader):
             self._add_workers(recipe.workers or 0)
         elif self.batch_sampler is not None:
             return _Epoch(self, recipe.workers)
-        if self.num_workers and self.collate_fn is default_collate and torch.cuda.is_initialized():
-            self.pin_memory = True
-        return super().__iter__()
+        if not self.num_workers or self.collate_fn is not default_collate or not torch.cuda.is_initialized():
+            return super().__iter__()
+        self.pin_memory = True
+        self.collate_fn = default_collate if self.batch_sampler is None else collate_on_loan
+        try:
+            return super().__iter__()
+        finally:
+            self.collate_fn = default_collate
 
     def _add_workers(self, wanted: int) -> None:
         """More workers deliver the same samples, unless each has state or set-up of its own."""
@@ -165,17 +171,17 @@ class _Epoch:
 
     def _start_workers(self, count: int, state: Snapshot) -> None:
         owner = self._owner
-        method = worker_safety.start_method(owner)
+        method, pins = worker_safety.start_method(owner), torch.cuda.is_initialized()
         stream = zlib.crc32(bytes(torch.get_rng_state()[:64].tolist()), self._seed & 0xFFFFFFFF)
         try:
             self._from_workers = iter(
                 DataLoader(
-                    InWorker(owner.dataset, owner.collate_fn, None if method == "fork" else state.digest()),
+                    InWorker(owner.dataset, owner.collate_fn, None if method == "fork" else state.digest(), pins),
                     sampler=_recorded(self._indices, self._sent),
                     batch_size=None,
                     collate_fn=as_delivered,
                     num_workers=count,
-                    pin_memory=torch.cuda.is_initialized(),
+                    pin_memory=pins,
                     multiprocessing_context=method,
                     generator=torch.Generator().manual_seed(stream),
                 )
