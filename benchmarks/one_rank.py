@@ -1,8 +1,11 @@
-"""What `convert --ddp` adds to bert_mrpc's step when one rank exchanges its gradients with itself."""
+"""What `convert --ddp` adds to bert_mrpc's step when one rank exchanges its gradients with itself over NCCL."""
 
 import argparse
+import contextlib
+import itertools
 import json
 import os
+import statistics
 import tempfile
 from pathlib import Path
 from unittest import mock
@@ -11,28 +14,38 @@ from side_by_side import Run, autohalf
 from workloads import HERE, WORKLOADS, copy_scripts
 
 ONE_RANK = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}
+RECIPES = {"default": "", "fastest": "--level O2 --dtype bf16 --graphs --whole-step --overlap --compile blocks"}
+VARIANTS = ("plain", "one rank")
 
 
-def step_ms(folder: Path, arguments: list[str], variables: dict[str, str]) -> float:
-    with mock.patch.dict(os.environ, variables):
-        run = Run(WORKLOADS["bert_mrpc"], folder, arguments, compiles=False, short=False)
-    run.wait_until_ready()
-    return run.time()["step_ms"]
+def start(folder: Path, recipe: str, variant: str, arguments: list[str]) -> Run:
+    is_rank = variant == "one rank"
+    autohalf(copy_scripts(folder), "convert", "bert_mrpc.py", *RECIPES[recipe].split(), *["--ddp"] * is_rank)
+    with mock.patch.dict(os.environ, ONE_RANK if is_rank else {}):
+        return Run(WORKLOADS["bert_mrpc"], folder, arguments, compiles=True, short=False)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--runs", type=int, default=3, help="of each; they start together and are timed in turn")
     parser.add_argument("--small", action="store_true", help="try the benchmark itself on a CPU")
     parser.add_argument("--output", type=Path, default=HERE / "results" / "one_rank.json")
     options = parser.parse_args()
-    results = {}
-    for name, flags in {"default": [], "graphs": ["--level", "O2", "--graphs"]}.items():
-        for variant, variables in {"plain": {}, "one rank": ONE_RANK}.items():
-            with tempfile.TemporaryDirectory() as scratch:
-                autohalf(folder := copy_scripts(Path(scratch)), "convert", "bert_mrpc.py", "--ddp", *flags)
-                results[f"{name}, {variant}"] = step_ms(folder, ["--small"] * options.small, variables)
-        print(f"{name}: {results[f'{name}, one rank'] / results[f'{name}, plain'] - 1:+.1%}")
-    options.output.write_text(json.dumps(results, indent=1) + "\n")
+    results: dict = {recipe: {variant: [] for variant in VARIANTS} for recipe in RECIPES}
+    with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
+        runs = {}
+        for key in itertools.product(RECIPES, range(options.runs), VARIANTS):
+            runs[key] = start(Path(scratch, str(len(runs))), key[0], key[2], ["--small"] * options.small)
+            stack.callback(runs[key].stop)
+        for run in runs.values():
+            run.wait_until_ready()
+        for (recipe, _, variant), run in runs.items():
+            if "error" in (found := run.time()):
+                raise SystemExit("\n".join(found["error"]))
+            results[recipe][variant].append(round(found["step_ms"], 3))
+    for recipe, times in results.items():
+        print(recipe, times, f"{statistics.median(times['one rank']) / statistics.median(times['plain']) - 1:+.1%}")
+    options.output.write_text(json.dumps(results) + "\n")
 
 
 if __name__ == "__main__":

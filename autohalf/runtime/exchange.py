@@ -1,18 +1,17 @@
 """Keeps the ranks' models equal: the same weights at the start, and the same gradients after each backward pass."""
 
 import contextlib
+import itertools
 import weakref
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from . import overflow, ranks, settings, whole_batch
+from . import overflow, ranks, settings, torch_private, whole_batch
 from .autograd_graph import ancestry
 
-BUCKET_ELEMENTS = 1 << 24
 SEARCHED_PASSES = 8  # in which a loss's graph is searched for weights that belong to no model
 
 _weights: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
@@ -41,49 +40,50 @@ def _adopt(tensors: list[Tensor]) -> None:
 
 
 def weighed(loss: Tensor) -> Tensor:
-    """So that the mean over ranks is the mean over samples, also where a batch does not divide evenly."""
+    """This rank's term of the whole batch's loss, also where a batch does not divide evenly."""
     global _passes
     if (_passes := _passes + 1) <= SEARCHED_PASSES:
         _adopt([leaf for leaf in ancestry([loss]).leaves if isinstance(leaf, nn.Parameter)])
-    return loss if ranks.weight == 1 else loss * ranks.weight
+    # What earlier passes left is equal on all ranks, and is about to be summed again.
+    overflow.before_backward()
+    with torch.no_grad():
+        torch_private.multiply_([grad for weight in _trained() if (grad := weight.grad) is not None], 1 / ranks.size)
+    overflow.after_backward()
+    return loss * (ranks.weight / ranks.size)
+
+
+def _trained() -> list[Tensor]:
+    return [weight for weight in _weights.values() if weight.requires_grad]
 
 
 @torch.no_grad()
-def average(loss: Tensor) -> None:
-    """What earlier passes left is equal on all ranks, and stays. The loss takes the whole batch's value."""
-    weights = [weight for weight in _weights.values() if weight.requires_grad]
+def add_up(loss: Tensor, term: Tensor) -> None:
+    """Sums the ranks' gradients where they lie. The loss takes the whole batch's value."""
+    weights = _trained()
     used = torch.tensor([weight.grad is not None for weight in weights], dtype=torch.int32)
     dist.all_reduce(used)  # on the host, so that nothing waits for the GPU
-    gradients = []
-    for weight in (weight for weight, count in zip(weights, used.tolist(), strict=True) if count):
-        if weight.grad is None:
-            weight.grad = torch.zeros_like(weight)
-        if weight.grad.is_sparse:
+    kinds: dict[tuple, list[Tensor]] = {}
+    for weight in itertools.compress(weights, used.tolist()):
+        if (gradient := weight.grad) is None:
+            gradient = weight.grad = torch.zeros_like(weight)
+        if gradient.is_sparse:
             raise RuntimeError("autohalf: sparse gradients cannot be exchanged among ranks; drop sparse=True")
-        gradients.append(weight.grad)
-    is_compressed = bool(settings.recipe and settings.recipe.compress_gradients)
-    for bucket in _buckets(gradients):
-        flat = torch.cat([gradient.reshape(-1) for gradient in bucket]).div_(ranks.size)
-        dist.all_reduce(sent := flat.bfloat16() if is_compressed and flat.dtype == torch.float32 else flat)
-        for gradient, part in zip(bucket, sent.split([gradient.numel() for gradient in bucket]), strict=True):
-            overflow.overwrite(gradient, part.view(gradient.shape))
+        kinds.setdefault((gradient.dtype, gradient.device), []).append(gradient)
+    for gradients in kinds.values():
+        _sum_in_place(gradients)
+    overflow.after_backward()  # a gradient that is marked for a skip stays marked
     if loss.numel() == 1:
-        dist.all_reduce(whole := loss.detach() * (ranks.weight / ranks.size))
+        dist.all_reduce(whole := term.detach())
         loss.data = whole
 
 
-def _buckets(gradients: list[Tensor]) -> Iterator[list[Tensor]]:
-    bucket: list[Tensor] = []
-    held = 0
-    for gradient in gradients:
-        if bucket and (
-            held > BUCKET_ELEMENTS or (gradient.dtype, gradient.device) != (bucket[0].dtype, bucket[0].device)
-        ):
-            yield bucket
-            bucket, held = [], 0
-        bucket.append(gradient)
-        held += gradient.numel()
-    yield from [bucket] if bucket else []
+def _sum_in_place(gradients: list[Tensor]) -> None:
+    sent = [gradient.contiguous() for gradient in gradients]  # the ranks have to agree on the order in memory
+    if settings.recipe and settings.recipe.compress_gradients and sent[0].dtype == torch.float32:
+        sent = torch_private.cast_all(sent, torch.bfloat16)
+    torch_private.sum_over_ranks_(sent)
+    copied = [place for place, gradient in enumerate(gradients) if sent[place] is not gradient]
+    torch_private.copy_([gradients[place] for place in copied], [sent[place] for place in copied])
 
 
 @torch.no_grad()

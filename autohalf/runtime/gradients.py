@@ -27,18 +27,21 @@ def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
         return loss.backward(*args, **kwargs)
     with suspended():
         scale = _scale_of_caller() if _needs_scaling() else None
-        if ranks.size and not torch_private.in_backward():
-            weighed = exchange.weighed(loss)
-            _scaled_backward(scale, [weighed], *args, **kwargs) if scale else weighed.backward(*args, **kwargs)
-            return exchange.average(loss)
-        if scale:
-            return _scaled_backward(scale, [loss], *args, **kwargs)
-        if settings.recipe is None or args or kwargs or not loss.is_cuda or torch.compiler.is_compiling():
-            return loss.backward(*args, **kwargs)
-        # With one card, handing the pass to another thread only costs time.
-        threaded = torch.autograd.is_multithreading_enabled() and _card_count() > 1
-        with torch.autograd.set_multithreading_enabled(threaded), replay_gradients.directly(loss) as inputs:
-            return loss.backward(inputs=inputs)
+        if not ranks.size or torch_private.in_backward():
+            return _run_backward(scale, loss, args, kwargs)
+        _run_backward(scale, term := exchange.weighed(loss), args, kwargs)
+        return exchange.add_up(loss, term)
+
+
+def _run_backward(scale: LossScale | None, loss: Tensor, args: tuple, kwargs: dict) -> None:
+    if scale:
+        return _scaled_backward(scale, [loss], *args, **kwargs)
+    if settings.recipe is None or args or kwargs or not loss.is_cuda or torch.compiler.is_compiling():
+        return loss.backward(*args, **kwargs)
+    # With one card, handing the pass to another thread only costs time.
+    threaded = torch.autograd.is_multithreading_enabled() and _card_count() > 1
+    with torch.autograd.set_multithreading_enabled(threaded), replay_gradients.directly(loss) as inputs:
+        return loss.backward(inputs=inputs)
 
 
 _card_count = functools.cache(torch.cuda.device_count)

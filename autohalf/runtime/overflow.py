@@ -45,13 +45,6 @@ def discard(leaves: Iterable[Tensor]) -> None:
             _spoiled[leaf.grad] = torch_private.version_of(leaf.grad)
 
 
-def overwrite(gradient: Tensor, values: Tensor) -> None:
-    """A gradient that is marked for a skip stays marked."""
-    gradient.copy_(values)
-    if _spoiled and gradient in _spoiled:
-        _spoiled[gradient] = torch_private.version_of(gradient)
-
-
 def before_backward() -> None:
     """A gradient that the script has zeroed since starts afresh: another loss's overflow must not cost its step."""
     for gradient, version in list(_spoiled.items()):

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import kept_gradients, torch_private
+from . import kept_gradients, ranks, torch_private
 from .kept_gradients import torchs_grad
 
 LONGEST_LOSS = 64  # in autograd nodes
@@ -95,8 +95,9 @@ def directly(loss: Tensor) -> Iterator[list[Tensor] | None]:
 
 
 def _links_behind(loss: Tensor) -> list[Link]:
-    if loss.grad_fn is None or (torch.distributed.is_available() and torch.distributed.is_initialized()):
-        return []  # the ranks' exchange hangs on the weights' own nodes
+    has_own_group = not ranks.size and torch.distributed.is_available() and torch.distributed.is_initialized()
+    if loss.grad_fn is None or has_own_group:
+        return []  # DistributedDataParallel hangs on the weights' own nodes
     links, nodes = [], [loss.grad_fn]
     for node in nodes:
         function, parents = torch_private.function_of(node), node.next_functions

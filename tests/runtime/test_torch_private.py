@@ -84,3 +84,12 @@ def test_backward_passes_are_told_apart():
 def test_inductor_takes_the_settings_for_sizes_that_are_sums(device):
     compiled = torch.compile(lambda x: x[1:].t(), backend=torch_private.inductor, dynamic=True)
     assert torch.equal(compiled(x := torch.rand(5, 3, device=device)), x[1:].t())
+
+
+def test_several_tensors_are_summed_over_ranks_in_place():
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        torch_private.sum_over_ranks_(tensors := [torch.ones(2, 3), torch.full((), 2.0)])
+    finally:
+        torch.distributed.destroy_process_group()
+    assert [tensor.sum() for tensor in tensors] == [6, 2]
