@@ -1,7 +1,12 @@
-"""The Triton side of `norm`. All arithmetic is fp32, whatever is loaded and stored."""
+"""The Triton side of `norm`. All arithmetic is fp32, whatever is loaded and stored.
+
+Triton's blocks are powers of two wide. A row is held as a tuple of equal pieces, so that a width such as 2560 does not
+take the registers of 4096.
+"""
 
 import functools
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import triton
@@ -9,6 +14,20 @@ import triton.language as tl
 from torch import Tensor
 
 from .support import launching_on
+
+REGISTERS, RESIDENT_WARPS = 1 << 16, 16  # of a multiprocessor
+SHARES_AT_ONCE = 8192
+
+
+@triton.jit
+def _load_pieces(
+    row_ptr: tl.tensor, is_row: tl.tensor, WIDTH: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    pieces = ()
+    for index in tl.static_range(PIECES):
+        column = index * PIECE + tl.arange(0, PIECE)[None, :]
+        pieces += (tl.load(row_ptr + column, mask=is_row & (column < WIDTH), other=0.0),)
+    return pieces
 
 
 @triton.jit
@@ -23,44 +42,34 @@ def _forward_kernel(
     eps: float,
     WIDTH: tl.constexpr,
     CENTRE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
-    row = tl.program_id(0).to(tl.int64) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
-    column = tl.arange(0, TILE_WIDTH)[None, :]
-    inside = (row < rows) & (column < WIDTH)
-    x = tl.load(x_ptr + row * x_stride + column, mask=inside, other=0.0).to(tl.float32)
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    x = _load_pieces(x_ptr + row * x_stride, row < rows, WIDTH, PIECES, PIECE)
+    mean = tl.zeros((ROWS, 1), tl.float32)
     if CENTRE:
-        mean = tl.sum(x, axis=1)[:, None] / WIDTH
+        total = tl.zeros((ROWS, PIECE), tl.float32)
+        for index in tl.static_range(PIECES):
+            total += x[index].to(tl.float32)
+        mean = tl.sum(total, axis=1)[:, None] / WIDTH
         tl.store(statistics_ptr + 2 * row, mean, mask=row < rows)
-        x = tl.where(inside, x - mean, 0.0)
-    scale = 1.0 / tl.sqrt(tl.sum(x * x, axis=1)[:, None] / WIDTH + eps)
+    squares = tl.zeros((ROWS, PIECE), tl.float32)
+    for index in tl.static_range(PIECES):
+        column = index * PIECE + tl.arange(0, PIECE)[None, :]
+        centred = tl.where(column < WIDTH, x[index].to(tl.float32) - mean, 0.0)
+        squares += centred * centred
+    scale = 1.0 / tl.sqrt(tl.sum(squares, axis=1)[:, None] / WIDTH + eps)
     tl.store(statistics_ptr + 2 * row + 1, scale, mask=row < rows)
-    out = x * scale
-    if weight_ptr is not None:
-        out *= tl.load(weight_ptr + column, mask=column < WIDTH).to(tl.float32)
-    if bias_ptr is not None:
-        out += tl.load(bias_ptr + column, mask=column < WIDTH).to(tl.float32)
-    tl.store(out_ptr + row * WIDTH + column, out, mask=inside)
-
-
-@triton.jit
-def _load_tile(
-    upstream_ptr: tl.tensor,
-    x_ptr: tl.tensor,
-    statistics_ptr: tl.tensor,
-    row: tl.tensor,
-    column: tl.tensor,
-    rows: int,
-    upstream_stride: int,
-    x_stride: int,
-    WIDTH: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    inside = (row < rows) & (column < WIDTH)
-    upstream = tl.load(upstream_ptr + row * upstream_stride + column, mask=inside, other=0.0)
-    x = tl.load(x_ptr + row * x_stride + column, mask=inside, other=0.0)
-    mean = tl.load(statistics_ptr + 2 * row, mask=row < rows, other=0.0)
-    return upstream, x, mean, tl.load(statistics_ptr + 2 * row + 1, mask=row < rows, other=0.0)
+    for index in tl.static_range(PIECES):
+        column = index * PIECE + tl.arange(0, PIECE)[None, :]
+        out = (x[index].to(tl.float32) - mean) * scale
+        if weight_ptr is not None:
+            out *= tl.load(weight_ptr + column, mask=column < WIDTH).to(tl.float32)
+        if bias_ptr is not None:
+            out += tl.load(bias_ptr + column, mask=column < WIDTH).to(tl.float32)
+        tl.store(out_ptr + row * WIDTH + column, out, mask=(row < rows) & (column < WIDTH))
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -70,63 +79,112 @@ def _backward_kernel(
     weight_ptr: tl.tensor,  # [WIDTH] or None
     statistics_ptr: tl.tensor,  # [rows, 2]
     x_grad_ptr: tl.tensor,  # [rows, WIDTH]
-    partial_ptr: tl.tensor,  # [programs, 2, WIDTH]: each program's share of the weight and bias gradients
+    shares_ptr: tl.tensor,  # [programs, 2, WIDTH]: each program's share of the weight and bias gradients
     rows: int,
     upstream_stride: int,
     x_stride: int,
     WIDTH: tl.constexpr,
     CENTRE: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    PIECES: tl.constexpr,
+    PIECE: tl.constexpr,
 ) -> None:
     # A program stays resident and walks over rows, so the parameter gradients need no atomics and are deterministic.
     program = tl.program_id(0).to(tl.int64)
-    column = tl.arange(0, TILE_WIDTH)[None, :]
     if weight_ptr is not None:
-        weight = tl.load(weight_ptr + column, mask=column < WIDTH, other=0.0).to(tl.float32)
-    weight_grad = tl.zeros((TILE_ROWS, TILE_WIDTH), tl.float32)
-    bias_grad = tl.zeros((TILE_ROWS, TILE_WIDTH), tl.float32)
-    first, leap = program * TILE_ROWS, tl.num_programs(0) * TILE_ROWS
-    row = first + tl.arange(0, TILE_ROWS)[:, None]
-    ahead = _load_tile(upstream_ptr, x_ptr, statistics_ptr, row, column, rows, upstream_stride, x_stride, WIDTH)
+        weight = _load_pieces(weight_ptr, True, WIDTH, PIECES, PIECE)
+    weight_grad, bias_grad = (), ()
+    for _ in tl.static_range(PIECES):
+        weight_grad += (tl.zeros((ROWS, PIECE), tl.float32),)
+        bias_grad += (tl.zeros((ROWS, PIECE), tl.float32),)
+    first, leap = program * ROWS, tl.num_programs(0) * ROWS
+    row = first + tl.arange(0, ROWS)[:, None]
+    next_upstream = _load_pieces(upstream_ptr + row * upstream_stride, row < rows, WIDTH, PIECES, PIECE)
+    next_x = _load_pieces(x_ptr + row * x_stride, row < rows, WIDTH, PIECES, PIECE)
+    next_mean = tl.load(statistics_ptr + 2 * row, mask=row < rows, other=0.0)
+    next_scale = tl.load(statistics_ptr + 2 * row + 1, mask=row < rows, other=0.0)
     while first < rows:  # not `range`: Triton 3.6's interpreter fails on a bound known only at run time
-        upstream, x, mean, scale = ahead
-        # The next tile is on its way while this one is reduced.
-        ahead = _load_tile(
-            upstream_ptr, x_ptr, statistics_ptr, row + leap, column, rows, upstream_stride, x_stride, WIDTH
-        )
-        upstream, x = upstream.to(tl.float32), x.to(tl.float32)
+        upstream, x, mean, scale, ahead = next_upstream, next_x, next_mean, next_scale, row + leap
+        # The next rows are on their way while these are reduced.
+        next_upstream = _load_pieces(upstream_ptr + ahead * upstream_stride, ahead < rows, WIDTH, PIECES, PIECE)
+        next_x = _load_pieces(x_ptr + ahead * x_stride, ahead < rows, WIDTH, PIECES, PIECE)
+        next_mean = tl.load(statistics_ptr + 2 * ahead, mask=ahead < rows, other=0.0)
+        next_scale = tl.load(statistics_ptr + 2 * ahead + 1, mask=ahead < rows, other=0.0)
+
+        normals, slopes, weight_sums, bias_sums = (), (), (), ()
+        for index in tl.static_range(PIECES):
+            normal, slope = x[index].to(tl.float32), upstream[index].to(tl.float32)
+            if CENTRE:
+                normal -= mean
+            normal *= scale
+            weight_sums += (weight_grad[index] + slope * normal,)
+            bias_sums += (bias_grad[index] + slope,)
+            if weight_ptr is not None:
+                slope *= weight[index].to(tl.float32)
+            if index == 0:
+                along, total = slope * normal, slope
+            else:
+                along, total = along + slope * normal, total + slope
+            normals += (normal,)
+            slopes += (slope,)
+        weight_grad, bias_grad = weight_sums, bias_sums
+        mean_along = tl.sum(along, axis=1)[:, None] / WIDTH
         if CENTRE:
-            x -= mean
-        normal = x * scale
-        weight_grad += upstream * normal
-        bias_grad += upstream
-        if weight_ptr is not None:
-            upstream *= weight
-        x_grad = upstream - normal * (tl.sum(upstream * normal, axis=1)[:, None] / WIDTH)
-        if CENTRE:
-            x_grad -= tl.sum(upstream, axis=1)[:, None] / WIDTH
-        tl.store(x_grad_ptr + row * WIDTH + column, x_grad * scale, mask=(row < rows) & (column < WIDTH))
+            mean_slope = tl.sum(total, axis=1)[:, None] / WIDTH
+        for index in tl.static_range(PIECES):
+            column = index * PIECE + tl.arange(0, PIECE)[None, :]
+            x_grad = slopes[index] - normals[index] * mean_along
+            if CENTRE:
+                x_grad -= mean_slope
+            tl.store(x_grad_ptr + row * WIDTH + column, x_grad * scale, mask=(row < rows) & (column < WIDTH))
         first += leap
-        row += leap
-    share_ptr = partial_ptr + program * 2 * WIDTH + column
-    tl.store(share_ptr, tl.sum(weight_grad, axis=0)[None, :], mask=column < WIDTH)
-    tl.store(share_ptr + WIDTH, tl.sum(bias_grad, axis=0)[None, :], mask=column < WIDTH)
+        row = ahead
+    for index in tl.static_range(PIECES):
+        place = index * PIECE + tl.arange(0, PIECE)
+        tl.store(shares_ptr + 2 * program * WIDTH + place, tl.sum(weight_grad[index], axis=0), mask=place < WIDTH)
+        tl.store(shares_ptr + (2 * program + 1) * WIDTH + place, tl.sum(bias_grad[index], axis=0), mask=place < WIDTH)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _add_shares_kernel(
+    shares_ptr: tl.tensor,  # [count, WIDTH]
+    total_ptr: tl.tensor,  # [WIDTH]
+    count: int,
+    WIDTH: tl.constexpr,
+    MOST: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    share, column = tl.arange(0, MOST)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
+    inside = (share < count) & (column[None, :] < WIDTH)
+    shares = tl.load(shares_ptr + share * WIDTH + column[None, :], mask=inside, other=0.0)
+    tl.store(total_ptr + column, tl.sum(shares, axis=0), mask=column < WIDTH)
+
+
+class Tile(NamedTuple):
+    """What one program holds at a time."""
+
+    rows: int
+    pieces: int
+    piece: int
+    warps: int
 
 
 @functools.cache
-def _tile(width: int) -> tuple[int, int, int]:
-    """Rows and columns of a tile, and the warps that work on it: 16 elements a thread is fastest on an H100."""
-    tile_width = triton.next_power_of_2(width)
-    tile_rows = min(32, max(1, 1024 // tile_width))
-    return tile_rows, tile_width, min(16, max(2, tile_rows * tile_width // 512))
+def _tile(width: int) -> Tile:
+    """On an H100, 12 to 20 elements a thread are fastest."""
+    whole = triton.next_power_of_2(width)
+    piece = min(whole, max(128, whole // 8))
+    pieces = -(-width // piece)
+    while pieces % 2 == 0:
+        pieces, piece = pieces // 2, 2 * piece
+    rows = 2 if pieces == 1 and 1024 <= whole <= 4096 else min(32, max(1, 1024 // whole))
+    warps = min(16, max(2, triton.next_power_of_2(-(-rows * pieces * piece // (32 * 20)))))
+    return Tile(rows, pieces, piece, warps)
 
 
 @functools.cache
-def _resident_programs(device: torch.device, warps: int) -> int:
-    if device.type != "cuda":
-        return 3
-    return torch.cuda.get_device_properties(device).multi_processor_count * max(1, 16 // warps)
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
 
 
 def forward(
@@ -142,11 +200,11 @@ def forward(
     # Allocated in its final shape: autograd forbids in-place ops on a view made inside a Function.
     out = x.new_empty(shape or x.shape, dtype=dtype)
     statistics = x.new_empty((rows, 2), dtype=torch.float32)
-    tile_rows, tile_width, warps = _tile(width)
+    tile = _tile(width)
     with launching_on(x.device):
-        _forward_kernel[(-(-rows // tile_rows),)](
+        _forward_kernel[(-(-rows // tile.rows),)](
             x, weight, bias, out, statistics, rows, x.stride(0), eps,
-            width, centre, tile_rows, tile_width, num_warps=warps,
+            width, centre, tile.rows, tile.pieces, tile.piece, num_warps=tile.warps,
         )  # fmt: skip
     return out, statistics
 
@@ -155,14 +213,20 @@ def backward(
     upstream: Tensor, x: Tensor, weight: Tensor | None, statistics: Tensor, centre: bool, shape: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, width = x.shape
-    tile_rows, tile_width, warps = _tile(width)
-    programs = min(-(-rows // tile_rows), _resident_programs(x.device, warps))
+    tile = _tile(width)
+    resident = RESIDENT_WARPS // tile.warps * _multiprocessors(x.device)
+    programs, most = min(-(-rows // tile.rows), resident), 1 << (resident - 1).bit_length()
     x_grad = x.new_empty(shape)
-    partial = x.new_empty((programs, 2, width), dtype=torch.float32)
+    shares = x.new_empty((programs, 2, width), dtype=torch.float32)
+    totals = x.new_empty((2, width), dtype=torch.float32 if weight is None else weight.dtype)
+    columns = max(8, SHARES_AT_ONCE // most)
+    # Left alone, the compiler takes so many registers that fewer programs fit. fp32 rows really need them.
+    is_capped = x.element_size() == upstream.element_size() == 2 and not torch.version.hip
+    cap = {"maxnreg": REGISTERS // (32 * RESIDENT_WARPS)} if is_capped else {}
     with launching_on(x.device):
         _backward_kernel[(programs,)](
-            upstream, x, weight, statistics, x_grad, partial, rows, upstream.stride(0), x.stride(0),
-            width, centre, tile_rows, tile_width, num_warps=warps,
+            upstream, x, weight, statistics, x_grad, shares, rows, upstream.stride(0), x.stride(0),
+            width, centre, tile.rows, tile.pieces, tile.piece, num_warps=tile.warps, **cap,
         )  # fmt: skip
-    weight_grad, bias_grad = partial.sum(0) if weight is None else partial.sum(0).to(weight.dtype)
-    return x_grad, weight_grad, bias_grad
+        _add_shares_kernel[(-(-2 * width // columns),)](shares, totals, programs, 2 * width, most, columns, num_warps=8)
+    return x_grad, totals[0], totals[1]

@@ -51,7 +51,7 @@ def test_triton_is_really_used():
 
 @pytest.mark.parametrize("centre", [True, False])
 @pytest.mark.parametrize("dtype", TOLERANCE)
-@pytest.mark.parametrize("shape", [(7,), (3, 5, 33), (130, 96), (9, 768), (4, 4099)])
+@pytest.mark.parametrize("shape", [(7,), (3, 5, 33), (130, 96), (9, 768), (5, 1000), (4, 4099)])
 def test_odd_shapes(shape, dtype, centre):
     check(shape, dtype, dtype, centre, (True, centre))
 
