@@ -20,16 +20,22 @@ def tune(name: str, options: list[str], extra: list[str]) -> dict:
     return study | {"seconds": time.perf_counter() - started}
 
 
-def on_its_own(name: str, variant: str, study: dict, extra: list[str]) -> float:
+def speedup_on_its_own(name: str, study: dict, extra: list[str]) -> float:
+    workload = WORKLOADS[name]
     with tempfile.TemporaryDirectory() as folder:
-        run = start(WORKLOADS[name], variant, Path(folder, variant), [*WORKLOADS[name].arguments, *extra], study)
-        run.wait_until_ready()
-        return run.time()["step_ms"]
+        runs = [start(workload, v, Path(folder, v), [*workload.arguments, *extra], study) for v in ("fp32", "tune")]
+        for run in runs:
+            run.wait_until_ready()
+        before, after = (run.time()["step_ms"] for run in runs)
+    return before / after
 
 
 def summary(study: dict) -> dict:
-    best = {name: study["best"][name] for name in ("summary", "step_ms", "peak_memory")}
-    return best | {name: study[name] for name in ("seconds", "speedup", "speedup_range", "device")}
+    def brief(trial: dict) -> dict:
+        return {name: trial[name] for name in ("summary", "status", "step_ms", "peak_memory")}
+
+    figures = {name: study[name] for name in ("seconds", "speedup", "speedup_range", "device")}
+    return figures | {"best": brief(study["best"]), "trials": list(map(brief, study["trials"]))}
 
 
 def main() -> None:
@@ -47,10 +53,11 @@ def main() -> None:
         study = tune(name, ["--trials", options.trials, *["--max-memory", "16GB"] * (part == "memory")], extra)
         results[part] = summary(study)
         if part == "first":
-            before, after = (on_its_own(name, variant, study, extra) for variant in ("fp32", "tune"))
-            results[part]["speedup_on_its_own"] = before / after
-        print(part, results[part], flush=True)
-        options.output.write_text(json.dumps(results, indent=1) + "\n")
+            results[part]["speedup_on_its_own"] = speedup_on_its_own(name, study, extra)
+            del study["notes"]  # for side_by_side.py, which compares this winner with the expert
+            options.output.with_name(f"{name}.tuning.json").write_text(json.dumps(study, indent=1) + "\n")
+        print(part, results[part] | {"trials": len(study["trials"])}, flush=True)
+        options.output.write_text(json.dumps(results, separators=(",", ":")) + "\n")
 
 
 if __name__ == "__main__":

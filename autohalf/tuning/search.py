@@ -13,6 +13,7 @@ from .trials import Candidate, Trial
 
 ASKS_PER_TRIAL, SAMPLER_ASKS = 100, 3
 PENALTY = 3.0  # a failed trial counts as this many times the original's time: TPE learns nothing from a FAIL
+WORTH_COMPILING = 1.03  # a gain over all uncompiled trials so far
 USUAL_EXCESS = 2.0  # where a trial ran out of memory before its peak was known
 
 
@@ -32,6 +33,8 @@ class Search:
         self._latest_to_run: Values = {}
         self._scores: dict[Candidate, float | None] = {}  # None while it runs
         self._best: tuple[float, Values] = (math.inf, {})
+        self._best_uncompiled: float | None = None
+        self._compiled: set[Candidate | None] = {None}
         self._run_steps, self._memory_limit = run_steps, memory_limit
         self._random = random.Random(0)
 
@@ -58,15 +61,19 @@ class Search:
             yield seed
         for _ in range(SAMPLER_ASKS):
             self._study.tell(asked := self._study.ask(self._distributions), state=optuna.trial.TrialState.FAIL)
-            yield asked.params
-            if (score := self._scores[self._space.candidate(asked.params)]) is not None:
-                self._teach(asked.params, score)
+            yield (values := self._without_new_compiling(asked.params))
+            if (score := self._scores[self._space.candidate(values)]) is not None:
+                self._teach(values, score)
         # The sampler keeps repeating itself: the best so far, with as few changes as it takes to be new.
         for attempt in range(50 * ASKS_PER_TRIAL):
             values = self._space.defaults() | self._best[1]
             for name in self._random.choices(list(self._space.choices), k=1 + attempt // ASKS_PER_TRIAL):
                 values[name] = self._random.choice(self._space.choices[name])
-            yield values
+            yield values if attempt > 10 * ASKS_PER_TRIAL else self._without_new_compiling(values)
+
+    def _without_new_compiling(self, values: Values) -> Values:
+        """Compiling takes several trials' time, so a guess has to prove itself without."""
+        return values if self._space.compiled_code(values) in self._compiled else values | {"compile": "off"}
 
     def exclude(self, candidate: Candidate) -> None:
         """Another worker is running it."""
@@ -90,8 +97,18 @@ class Search:
             self._follow_ups.append(trial.values)
         if trial.status == "out-of-memory" and (not self._best[1] or trial.values["level"] != "O0"):
             self._follow_memory_failure(trial)
-        if was_timed and score < self._best[0]:
-            self._best = score, trial.values
+        if was_timed:
+            self._follow_timing(trial.values, score)
+
+    def _follow_timing(self, values: Values, score: float) -> None:
+        self._compiled.add(code := self._space.compiled_code(values))
+        if code is None:
+            earlier = score if self._best_uncompiled is None else self._best_uncompiled
+            if score < earlier - math.log(WORTH_COMPILING):
+                self._follow_ups.append(values | {"compile": self._best[1]["compile"]})
+            self._best_uncompiled = min(score, earlier)
+        if score < self._best[0]:
+            self._best = score, values
 
     def _follow_memory_failure(self, trial: Trial) -> None:
         peak, limit = trial.measurement.peak_memory, self._memory_limit

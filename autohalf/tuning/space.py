@@ -101,6 +101,13 @@ class Space:
             dataclasses.replace(self.base, **settings), self.splits.get(values["accumulation"], Batching())
         )
 
+    def compiled_code(self, values: Values) -> Candidate | None:
+        """Equal for trials that can share a compilation."""
+        neutral = {"graphs": False, "overlap": False, "cudnn_benchmark": False, "workers": None}
+        level = "O2" if values["level"] == "O3" else values["level"]
+        candidate = self.candidate(values | neutral | {"level": level, "compress_gradients": False})
+        return candidate if candidate.recipe and candidate.recipe.compile != "off" else None
+
     def usually_fastest(self) -> Values:
         return self.defaults() | {"accumulation": min(self.choices["accumulation"])}
 

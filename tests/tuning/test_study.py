@@ -63,6 +63,20 @@ def test_compiling_wins_only_in_a_run_that_pays_for_it(run_steps, unit, payback,
     assert (done.best["recipe"]["compile"], done.payback_steps) == (unit, payback)
 
 
+@pytest.mark.parametrize("gain", [1.0, 1.1])
+def test_a_setting_is_compiled_only_after_it_has_gained_without(gain, study):
+    def outcome(candidate, name):
+        recipe = candidate.recipe
+        factor = (0.7 if recipe.compile != "off" else 1) / (gain if recipe.white_list else 1)
+        return like_original(step_ms=factor * modelled(candidate, name).step_ms)
+
+    done = study(outcome, "--trials", "25")
+    compiled = [trial["recipe"] for trial in done.trials[1:] if trial["recipe"]["compile"] != "off"]
+    assert {(r["level"], r["dtype"], *r["black_list"]) for r in compiled} == {("O2", "bf16")}
+    assert any(recipe["white_list"] for recipe in compiled) == bool(done.best["recipe"]["white_list"]) == (gain > 1)
+    assert done.speedup == pytest.approx(gain * 100 / 12 / 0.7)
+
+
 def test_only_settings_that_the_script_can_use_are_searched(project):
     def choices(script, **seen):
         write({"train.py": script})
