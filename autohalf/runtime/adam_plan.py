@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam, triton_runs_on
 
 from ..recipe import Recipe
-from . import activity, torch_private
+from . import activity, lasting, torch_private
 from .kept_gradients import Bundle, Halves, records_of, torchs_grad
 from .storage import StoredParameter
 
@@ -106,6 +106,8 @@ class Plan:
         if len(set(map(id, found.params))) < len(found.params):
             return None  # a parameter that is listed twice is updated twice, one after the other
         states = [optimizer.state[param] for param in found.params]
+        if not all(states):
+            lasting.make_room()
         if not all(map(_fits, found.params, found.grads, states, found.records)):
             activity.note("Adam is not fused: a gradient is sparse, not fp32, or laid out unlike its parameter")
             return None
@@ -166,7 +168,7 @@ def _fits(param: Tensor, grad: Tensor, state: dict[str, Tensor], record: Halves 
     if not state:
         like = param if record is None else record.high
         state["step"] = torch.tensor(0.0, dtype=torch.float32, device="cpu")
-        state["exp_avg"], state["exp_avg_sq"] = (torch.zeros_like(like, dtype=torch.float32) for _ in range(2))
+        state["exp_avg"], state["exp_avg_sq"] = (lasting.empty_like(like, torch.float32).zero_() for _ in range(2))
     moments = state["exp_avg"], state["exp_avg_sq"]
     if any(moment.device != param.device or moment.shape != param.shape for moment in moments):
         return False

@@ -29,6 +29,10 @@ class NotCompiled(Exception):
     """The caller goes on eagerly."""
 
 
+class RareShape(NotCompiled):
+    """Nor is any part of the function worth compiling for these arguments."""
+
+
 class _Shapes:
     """Compiling waits until the shapes show whether they repeat or vary. A short last batch is not compiled for."""
 
@@ -81,8 +85,10 @@ class Compiled:
 
     def call(self, parts: list[nn.Module], copies: WeightCopies | None, *args: Any) -> Any:
         """Weights that are only used in 16 bits enter as 16-bit tensors, the same at O2 and O3."""
-        if self.failed or not self._shapes.are_worth_compiling(args, copies):
+        if self.failed:
             raise NotCompiled
+        if not self._shapes.are_worth_compiling(args, copies):
+            raise RareShape
         if any(map(torch_private.has_hooks, parts)):
             activity.note(f"{self.name} is not compiled while it has hooks")
             raise NotCompiled

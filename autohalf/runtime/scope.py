@@ -212,14 +212,15 @@ def _register_policy(device: torch.device) -> str:
 
 def run_model(recipe: Recipe, policy: Policy | None, module: nn.Module, args: tuple, kwargs: dict) -> Any:
     survey = _survey_of(module)
-    compiles = survey and survey.is_complete and recipe.compile != "off" and not overflow.searching
+    compiles = survey and survey.is_complete and recipe.compile != "off"
+    compiles = compiles and not overflow.searching and not thread.has_rare_shape
     if policy is None:
         if survey:
             survey.end_pass()
         with suspended():
             return _run_in_fp32(module, args, kwargs) if compiles else _plain_call(module, *args, **kwargs)
     # DistributedDataParallel finds unused weights by walking the graph, where a group would hide them.
-    groups = survey.groups() if survey and not overflow.process_group else None
+    groups = survey.groups() if survey and (ranks.size or not overflow.process_group) else None
     mode = PrecisionMode(policy, groups=groups, survey=survey if survey and not survey.is_complete else None)
     if compiles:
         mode.compiled = compiling.units_of(module, recipe.compile, _run_in_compiler)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from autohalf_kernels import join, split
 
-from . import activity, torch_private
+from . import activity, lasting, torch_private
 from .kept_gradients import Halves, drop_on_zeroing, halves, set_grad, spread, torchs_grad, widen_grads
 
 # Restoring a weight this many times, each within so many steps of the last, costs more than storing it saves.
@@ -119,9 +119,11 @@ def store(weight: Tensor, step: int) -> None:
         halves.pop(id(weight), None)
         return
     high, low = split(weight.detach())
+    low = lasting.empty_like(low, low.dtype).copy_(low)
     if stored and (stored.high.shape, stored.high.device) == (high.shape, high.device):
         stored.high.copy_(high)
     else:
+        high = lasting.empty_like(high, high.dtype).copy_(high)
         # NaN, so that code which gets at the memory without an op fails at once.
         stored = halves[id(weight)] = Halves(high, weight.new_full((), torch.nan).expand(weight.shape))
         weakref.finalize(weight, halves.pop, id(weight), None)

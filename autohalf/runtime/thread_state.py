@@ -10,6 +10,7 @@ class ThreadState(threading.local):
         self.mode: Any = None  # the PrecisionMode of the running model
         self.logits = 0  # the id of the frame whose block says that its results go to a cross-entropy
         self.step: Any = None  # inside a `whole_step` that is watched or captured: the models that it has called
+        self.has_rare_shape = False  # inside a `whole_step` that is compiled, but not for these arguments
         self.substituted = False  # the models' weights may be 16-bit stand-ins
 
 

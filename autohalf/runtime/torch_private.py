@@ -229,7 +229,10 @@ def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
 def sum_over_ranks_(tensors: list[Tensor]) -> None:
     """One collective for contiguous tensors of one dtype and device, with no copy into a bucket."""
     world: Any = torch.distributed.group.WORLD
-    world.allreduce_coalesced(tensors).wait()
+    options = torch.distributed.distributed_c10d.AllreduceCoalescedOptions()
+    options.asyncOp = False  # NCCL then works on the current stream, and returns nothing to wait for
+    if (work := world.allreduce_coalesced(tensors, options)) is not None:
+        work.wait()
 
 
 def unscale_(tensors: list[Tensor], factor: float) -> Tensor:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..recipe import Recipe
 from . import activity, graphs, overflow, settings, torch_private, weight_use
-from .compiling import Compiled, NotCompiled
+from .compiling import Compiled, NotCompiled, RareShape
 from .escapes import widen_attributes
 from .output_layer import Logits
 from .policy import policy_for
@@ -128,11 +128,11 @@ class _Step:
         step, thread.step = thread.step, None
         try:
             result = self.compiled.call(parts, WeightCopies(policy.low, groups) if policy else None, function, args)
-        except NotCompiled:
-            thread.step = step
+        except NotCompiled as reason:
+            thread.step, thread.has_rare_shape = step, isinstance(reason, RareShape)
             return function(*args)
         finally:
-            thread.step = step
+            thread.step, thread.has_rare_shape = step, False
         if policy:
             widen_attributes(parts, policy.low)
         return result

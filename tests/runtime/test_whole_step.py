@@ -102,6 +102,10 @@ def test_a_short_batch_is_not_compiled_for_but_varying_shapes_are(device):
     assert compare(device, {"compile": "blocks"}, 7, rows=lambda step: 2 + step)[0]["graphs compiled"] == 1
 
 
+def test_a_short_batch_that_comes_again_does_not_compile_the_model_inside_a_compiled_step(device):
+    assert compare(device, {"compile": "whole"}, 8, rows=lambda step: 4 - (step > 4))[0]["graphs compiled"] == 1
+
+
 def test_checkpointed_blocks_run_eagerly_with_a_note(device):
     def checkpoint_blocks(model, options, step):
         first, second = model.blocks
