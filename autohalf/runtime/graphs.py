@@ -142,6 +142,9 @@ class Graphed:
             parts = [part for module in modules for part in module.modules()]
             if any(torch_private.has_hooks(part) or torch_private.is_compiled(part) for part in parts):
                 raise Uncapturable("it has hooks or is compiled")
+            if any(isinstance(part, nn.RNNBase) and part.dropout and part.num_layers > 1 for part in parts):
+                # Seeding again makes cuDNN free that state, which a replay would go on writing to.
+                raise Uncapturable("its RNN has dropout between layers, whose state cuDNN keeps for itself")
             self.passes[shape] = CapturedPass(modules, run, inputs, structure, self.used_outputs[shape], self.arena)
             self.has_captured = True
             activity.events["CUDA graphs captured"] += 1

@@ -1,5 +1,6 @@
 """How each kind of op runs inside a model. A handler takes the mode, the op and its arguments."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
@@ -211,7 +212,14 @@ def made(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     """`torch.arange(n, dtype=x.dtype)` was fp32 in the original, and bf16 cannot count past 256."""
     if kwargs.get("dtype") == mode.low:
         kwargs = {**kwargs, "dtype": torch.float32}
+    if not torch.compiler.is_compiling() and op in _FROM_DATA and args and type(args[-1]) in (bool, int, float):
+        # Copying one number from the host waits for the GPU, and rules CUDA graphs out. Filling does neither.
+        with contextlib.suppress(RuntimeError, TypeError):  # it is too large for the type, say
+            return _FROM_DATA[op](*args[:-1], (), args[-1], **kwargs)
     return op(*args, **kwargs)
+
+
+_FROM_DATA: dict[Op, Op] = {torch.tensor: torch.full, torch.as_tensor: torch.full, Tensor.new_tensor: Tensor.new_full}
 
 
 def made_like(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:

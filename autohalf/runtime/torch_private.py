@@ -1,7 +1,9 @@
 """Every use of a private torch API. tests/runtime/test_torch_private.py holds each to its contract."""
 
+import contextlib
 import functools
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -155,6 +157,18 @@ def is_replica(module: nn.Module) -> bool:
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+@contextlib.contextmanager
+def following_its_weights(layer: nn.RNNBase) -> Iterator[None]:
+    """While they are swapped. The layer would otherwise notice, and move them to a new buffer."""
+    before = {name: vars(layer)[name] for name in ("_flat_weights", "_flat_weight_refs")}
+    weights = [getattr(layer, name) for name in layer._flat_weights_names]
+    vars(layer).update(_flat_weights=weights, _flat_weight_refs=list(map(weakref.ref, weights)))
+    try:
+        yield
+    finally:
+        vars(layer).update(before)
 
 
 def all_parameters(module: nn.Module) -> list[Tensor]:

@@ -89,14 +89,16 @@ def substituted(parts: Iterable[nn.Module], replacements: dict[int, Tensor]) -> 
 
 
 @contextlib.contextmanager
-def standing_in(parts: Iterable[nn.Module], stand_ins: dict[int, Tensor]) -> Iterator[None]:
+def standing_in(parts: list[nn.Module], stand_ins: dict[int, Tensor]) -> Iterator[None]:
     """Like `substituted`, and what is known of each weight holds for its stand-in."""
     for key, stand_in in stand_ins.items():
         if key in only_in_16_bits and type(stand_in) is nn.Parameter:
             note_use(stand_in, narrowed=only_in_16_bits[key])
     _stand_ins.update(stand_ins)
     try:
-        with substituted(parts, stand_ins):
+        with substituted(parts, stand_ins), contextlib.ExitStack() as stack:
+            for layer in (part for part in parts if isinstance(part, nn.RNNBase)):
+                stack.enter_context(torch_private.following_its_weights(layer))
             yield
     finally:
         _stand_ins.clear()

@@ -43,7 +43,7 @@ class Measurement:
     batch_sums: list[float] = field(default_factory=list)  # of what loaders delivered, by step
     repeated_share: float = 0.0  # of the samples after the compared steps
     epoch_sizes: list[int] = field(default_factory=list)
-    gradients: dict[str, list[float]] = field(default_factory=dict)  # of the first step: some entries, by weight
+    gradients: dict[str, list[float]] = field(default_factory=dict)  # of the first step: a sketch, by weight
     seeds: list[int | None] = field(default_factory=list)
     steps: int = 0
     timed_steps: int = 0

@@ -30,10 +30,10 @@ class Search:
         self._space, self._failure_score = space, math.log(PENALTY * (reference.step_ms or 1.0))
         self._seeds = self._known_good(on_gpu=reference.measurement.device != "cpu")
         self._follow_ups: collections.deque[Values] = collections.deque()
-        self._latest_to_run: Values = {}
+        self._first_to_run: Values = {}
         self._scores: dict[Candidate, float | None] = {}  # None while it runs
         self._best: tuple[float, Values] = (math.inf, {})
-        self._best_uncompiled: float | None = None
+        self._best_uncompiled = math.inf
         self._compiled: set[Candidate | None] = {None}
         self._run_steps, self._memory_limit = run_steps, memory_limit
         self._random = random.Random(0)
@@ -44,7 +44,7 @@ class Search:
             yield first | {"level": "O0"}
         yield first
         for change in self._space.changes():
-            yield first | (self._best[1] or self._latest_to_run) | change
+            yield first | (self._best[1] or self._first_to_run) | change
 
     def ask(self) -> tuple[Candidate, Values] | None:
         """None once the space is used up."""
@@ -91,10 +91,12 @@ class Search:
             return
         self._teach(trial.values, score)
         if trial.status == "diverged":
-            self._latest_to_run = trial.values
+            self._first_to_run = self._first_to_run or trial.values
         if entries := [entry for fault in trial.faults for entry in fault["entries"]]:
             self._space.needed.setdefault(trial.values["dtype"], []).extend(entries)
             self._follow_ups.append(trial.values)
+        if trial.status == "crashed" and trial.values["channels_last"] and trial.values["compile"] != "off":
+            self._follow_ups.append(trial.values | {"channels_last": False})  # Inductor mistakes the layout of 1x1 maps
         if trial.status == "out-of-memory" and (not self._best[1] or trial.values["level"] != "O0"):
             self._follow_memory_failure(trial)
         if was_timed:
@@ -103,10 +105,10 @@ class Search:
     def _follow_timing(self, values: Values, score: float) -> None:
         self._compiled.add(code := self._space.compiled_code(values))
         if code is None:
-            earlier = score if self._best_uncompiled is None else self._best_uncompiled
-            if score < earlier - math.log(WORTH_COMPILING):
-                self._follow_ups.append(values | {"compile": self._best[1]["compile"]})
-            self._best_uncompiled = min(score, earlier)
+            if score < self._best_uncompiled - math.log(WORTH_COMPILING):
+                units = self._best[1].get("compile", "off"), *self._space.choices["compile"]
+                self._follow_ups.append(values | {"compile": next((unit for unit in units if unit != "off"), "off")})
+            self._best_uncompiled = min(score, self._best_uncompiled)
         if score < self._best[0]:
             self._best = score, values
 

@@ -113,16 +113,15 @@ class Space:
 
     def changes(self) -> list[Values]:
         """To try one at a time on the best recipe so far, the weightiest first."""
-        # Compiling takes most of a trial's time, so what would compile anew is tried without.
+        # Compiling takes most of a trial's time, even from its cache, so most changes are tried without.
         eager = {"compile": "off"}
         changes: list[Values] = [eager, *({"compile": unit} for unit in self.choices["compile"][1:-1])]
-        changes += [{"accumulation": self.choices["accumulation"][0]}, {"whole_step": False}]
-        changes += [{"compress_gradients": True}]
+        changes += [{"accumulation": self.choices["accumulation"][0]}, {"compress_gradients": True}]
         changes += [{"workers": count} for count in self.choices["workers"][1:]]
-        changes += [{name: False} for name in ("graphs", "overlap", "cudnn_benchmark")]
-        changes += [{"level": "O2"}, eager | {"channels_last": False}, eager | {"kernels": "torch"}]
-        changes += [eager | {"level": "O1"}, eager | {"level": "O0"}, eager | {"dtype": "fp16"}]
-        changes += [eager | {"white": op} for op in self.choices["white"][1:3]]
+        plain: list[Values] = [{name: False} for name in ("whole_step", "graphs", "overlap", "cudnn_benchmark")]
+        plain += [{"level": "O2"}, {"channels_last": False}, {"kernels": "torch"}, {"level": "O1"}, {"level": "O0"}]
+        plain += [{"dtype": "fp16"}, *({"white": op} for op in self.choices["white"][1:3])]
+        changes += [eager | change for change in plain]
         return list(filter(self.holds, changes))
 
     def leaner(self, values: Values, excess: float) -> Values | None:

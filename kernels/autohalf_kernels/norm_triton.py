@@ -3,6 +3,8 @@
 Triton's blocks are powers of two wide. A row is held as a tuple of equal pieces, so that a width such as 2560 does not
 take the registers of 4096.
 """
+# Triton takes no annotations on the tuples that these kernels grow.
+# mypy: disable-error-code="assignment"
 
 import functools
 from collections.abc import Sequence
@@ -15,7 +17,7 @@ from torch import Tensor
 
 from .support import launching_on
 
-REGISTERS, RESIDENT_WARPS = 1 << 16, 16  # of a multiprocessor
+REGISTERS = 1 << 16  # of a multiprocessor
 SHARES_AT_ONCE = 8192
 
 
@@ -167,6 +169,7 @@ class Tile(NamedTuple):
     pieces: int
     piece: int
     warps: int
+    resident: int  # programs of the backward pass on one multiprocessor
 
 
 @functools.cache
@@ -177,9 +180,11 @@ def _tile(width: int) -> Tile:
     pieces = -(-width // piece)
     while pieces % 2 == 0:
         pieces, piece = pieces // 2, 2 * piece
-    rows = 2 if pieces == 1 and 1024 <= whole <= 4096 else min(32, max(1, 1024 // whole))
+    rows = 2 if pieces == 1 and 1024 <= whole <= 2048 else min(32, max(1, 1024 // whole))
     warps = min(16, max(2, triton.next_power_of_2(-(-rows * pieces * piece // (32 * 20)))))
-    return Tile(rows, pieces, piece, warps)
+    # With more than 16 elements a thread, the registers do not last for 16 warps.
+    resident_warps = 16 if rows * pieces * piece <= 16 * 32 * warps else 12
+    return Tile(rows, pieces, piece, warps, max(1, resident_warps // warps))
 
 
 @functools.cache
@@ -214,7 +219,7 @@ def backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, width = x.shape
     tile = _tile(width)
-    resident = RESIDENT_WARPS // tile.warps * _multiprocessors(x.device)
+    resident = tile.resident * _multiprocessors(x.device)
     programs, most = min(-(-rows // tile.rows), resident), 1 << (resident - 1).bit_length()
     x_grad = x.new_empty(shape)
     shares = x.new_empty((programs, 2, width), dtype=torch.float32)
@@ -222,7 +227,7 @@ def backward(
     columns = max(8, SHARES_AT_ONCE // most)
     # Left alone, the compiler takes so many registers that fewer programs fit. fp32 rows really need them.
     is_capped = x.element_size() == upstream.element_size() == 2 and not torch.version.hip
-    cap = {"maxnreg": REGISTERS // (32 * RESIDENT_WARPS)} if is_capped else {}
+    cap = {"maxnreg": min(255, REGISTERS // (32 * tile.warps * tile.resident)) & -8} if is_capped else {}
     with launching_on(x.device):
         _backward_kernel[(programs,)](
             upstream, x, weight, statistics, x_grad, shares, rows, upstream.stride(0), x.stride(0),

@@ -61,6 +61,10 @@ def test_dropout_draws_the_same_masks():
     assert compare(middle=lambda self, h: F.dropout(h, 0.3, self.training))[0] == 11
 
 
+def test_constants_that_the_forward_makes():
+    assert compare(middle=lambda self, h: h * h.new_tensor(0.5) + torch.tensor(2, device=h.device)) == (11, "")
+
+
 def test_each_shape_gets_its_own_graphs():
     assert compare(steps=30, rows=lambda step: (8, 5, 12)[step % 3])[0] == 25
     assert autohalf.report()["events"]["CUDA graphs captured"] == 3

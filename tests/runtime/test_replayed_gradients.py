@@ -178,3 +178,27 @@ def test_same_as_without_graphs(habit, level, graph_device):
         outcomes.append((seen, loop.model.state_dict(), loop.other.state_dict(), states))
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=1e-6)
     assert activity.events["CUDA graph replays"] >= 4
+
+
+@pytest.mark.parametrize(
+    ("kind", "dropout", "dtype"), [(nn.LSTM, 0, "bf16"), (nn.GRU, 0, "fp16"), (nn.LSTM, 0.5, "bf16")]
+)
+def test_recurrent_layers_with_a_state_that_the_script_carries(kind, dropout, dtype, graph_device):
+    def train(graphs):
+        autohalf.configure(level="O0" if graph_device == "cpu" else "O2", dtype=dtype, graphs=graphs)
+        torch.manual_seed(0)
+        model, state, losses = kind(8, 8, 2, dropout=dropout).to(graph_device), None, []
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.5)
+        for _ in range(12):
+            with autohalf.autocast(), torch.backends.mkldnn.flags(enabled=False):
+                out, state = model(torch.randn(5, 4, 8).to(graph_device), state)
+            state = tuple(part.detach() for part in state) if kind is nn.LSTM else state.detach()
+            autohalf.backward(loss := out.sin().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss)
+        return losses, model.state_dict()
+
+    torch.testing.assert_close(train(False), train(True), rtol=1e-3, atol=1e-4)
+    assert activity.events["CUDA graph replays"] == (0 if dropout else 7)
+    assert ("dropout between layers" in " ".join(activity.notes)) == bool(dropout)

@@ -44,6 +44,8 @@ def test_failures_cost_only_their_own_trial(study):
     done = study(outcome)
     assert {trial["status"] for trial in done.trials} == {"ok", "out-of-memory", "diverged"}
     assert done.best["recipe"]["level"] == "O1" and done.speedup == pytest.approx(5)
+    sound = [trial["recipe"] for trial in done.trials[1:] if trial["status"] == "ok"]
+    assert [(recipe["graphs"], recipe["compile"]) for recipe in sound[:2]] == [(True, "off"), (True, "blocks")]
 
 
 @pytest.mark.parametrize(
@@ -75,6 +77,16 @@ def test_a_setting_is_compiled_only_after_it_has_gained_without(gain, study):
     assert {(r["level"], r["dtype"], *r["black_list"]) for r in compiled} == {("O2", "bf16")}
     assert any(recipe["white_list"] for recipe in compiled) == bool(done.best["recipe"]["white_list"]) == (gain > 1)
     assert done.speedup == pytest.approx(gain * 100 / 12 / 0.7)
+
+
+def test_a_compiled_trial_that_crashes_is_repeated_without_channels_last(study, monkeypatch):
+    def outcome(candidate, name):
+        is_compiled = candidate.recipe.compile != "off"
+        return "crashed" if is_compiled and candidate.recipe.channels_last else like_original(step_ms=20 - is_compiled)
+
+    monkeypatch.setattr(ORIGINAL, "has_convolutions", True)
+    recipe = study(outcome, "--trials", "2").best["recipe"]
+    assert (recipe["compile"], recipe["channels_last"]) == ("whole", False)
 
 
 def test_only_settings_that_the_script_can_use_are_searched(project):

@@ -23,12 +23,12 @@ from .deliveries import Deliveries
 from .frames import scripts_frame
 from .imports import patch
 from .seeds import Seeds
+from .sketches import sketch
 
 FEWEST_COMPARED, MOST_COMPARED, COMPARING_S = 8, 20, 4.0
 FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S = 6, 40, 400, 3.0
 WARM_UP_STEPS = 3
 QUIET_STEPS, LONGEST_SETTLING_S = 8, 15.0  # varying shapes go on being captured long after the compared steps
-SAMPLED_PER_GRADIENT = 32
 PROFILED_STEPS, MEMORY_EVERY = 3, 16
 
 
@@ -167,7 +167,7 @@ class Watcher:
         if not self.marks:
             self.first_forward_hook.remove()
             self.first_seed = torch.initial_seed()  # ranks that draw alike go on doing so
-            self.found.gradients = _sample_gradients(params, self.weight_names)
+            self.found.gradients = _sketch_gradients(params, self.weight_names)
         if self.comparing:
             self.found.passes.append(len(self.losses[-1].get(0, [None])))
             self.found.batch_sums.append(self.deliveries.checksum)
@@ -286,11 +286,9 @@ def _enough(marks: list[Mark], fewest: int, most: int, seconds: float) -> bool:
     return len(marks) >= most or (len(marks) >= max(fewest, 1) and marks[-1].host_s - marks[0].host_s >= seconds)
 
 
-def _sample_gradients(params: list[Tensor], names: dict[int, str]) -> dict[str, list[float]]:
-    found = {}
-    for number, weight in enumerate(params):
-        if weight.grad is not None and not weight.grad.is_sparse:
-            grad = weight.grad.detach().flatten()
-            picks = grad[:: max(1, len(grad) // SAMPLED_PER_GRADIENT) | 1].real.float()
-            found[f"{number} {names.get(id(weight), 'a weight')}"] = picks.tolist()
-    return found
+def _sketch_gradients(params: list[Tensor], names: dict[int, str]) -> dict[str, list[float]]:
+    return {
+        f"{number} {names.get(id(weight), 'a weight')}": sketch(weight.grad)
+        for number, weight in enumerate(params)
+        if weight.grad is not None and not weight.grad.is_sparse
+    }

@@ -1,0 +1,22 @@
+"""A few numbers that stand for a gradient: two sketches are about as far apart as their tensors."""
+
+import torch
+from torch import Tensor
+
+LENGTH = 37  # a prime, so that a matrix's columns spread over all places
+
+
+def sketch(gradient: Tensor) -> list[float]:
+    """Sums with random signs, at the size of one entry.
+
+    Picked entries would not do: among an embedding's, one may outweigh the rest, and dropout may remove just that one.
+    """
+    entries = gradient.detach().flatten().real.float()
+    if not (rows := len(entries) // LENGTH):
+        return entries.tolist()
+    signs = torch.randint(2, (rows,), generator=torch.Generator().manual_seed(0), device="cpu") * 2.0 - 1
+    with torch.autocast(entries.device.type, enabled=False):
+        sums = entries[: rows * LENGTH].view(rows, LENGTH).T.mv(signs.to(entries))
+    rest = entries[rows * LENGTH :]
+    sums[: len(rest)] += rest
+    return (sums / rows**0.5).tolist()
