@@ -1,4 +1,4 @@
-"""Trains a small GPT and a CNN until they level off, with several seeds, as written and at each level's fastest settings."""
+"""Trains a small GPT and a CNN until they level off: as written, and at each level with its fastest settings."""
 
 import argparse
 import json
