@@ -54,8 +54,6 @@ def main() -> None:
         results[part] = summary(study)
         if part == "first":
             results[part]["speedup_on_its_own"] = speedup_on_its_own(name, study, extra)
-            del study["notes"]  # for side_by_side.py, which compares this winner with the expert
-            options.output.with_name(f"{name}.tuning.json").write_text(json.dumps(study, indent=1) + "\n")
         print(part, results[part] | {"trials": len(study["trials"])}, flush=True)
         options.output.write_text(json.dumps(results, separators=(",", ":")) + "\n")
 

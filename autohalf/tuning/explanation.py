@@ -31,11 +31,13 @@ def contributions(trials: list[Trial], best: Trial) -> list[dict[str, Any]]:
     """For each setting of the winner, from the nearest two trials that differ in nothing else."""
     timed = [(t, _settings(t)) for t in trials if t.status in ("ok", "pruned") and t.step_ms and t.candidate.recipe]
     winning = _settings(best)
+    # What the winner leaves alone has contributed nothing, however bad the alternative.
+    chosen = {name for name, value in winning.items() if value and value != "off"}
     found: dict[tuple, dict[str, Any]] = {}
     for ours, with_it in sorted(timed, key=lambda pair: sum(v != winning.get(n) for n, v in pair[1].items())):
         for theirs, without in timed:
             differing = [name for name in with_it.keys() & without.keys() if with_it[name] != without[name]]
-            if len(differing) == 1 and with_it[name := differing[0]] == winning.get(name):
+            if len(differing) == 1 and (name := differing[0]) in chosen and with_it[name] == winning[name]:
                 shown = {"setting": name, "value": _shown(with_it[name]), "instead_of": _shown(without[name])}
                 # First runs, because only the finalists have later ones.
                 factor = ours.candidate.batching.factor / theirs.candidate.batching.factor

@@ -13,7 +13,7 @@ FINALISTS, MOST_TRIED = 2, 6
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 4
 SMALLEST_GAIN, EQUAL_WITHIN = 1.05, 1.02
 OUT_OF_REACH = 1.15  # luck does not make up for this much
-PRECISE_ENOUGH = 1.1
+PRECISE_ENOUGH, STEADY = 1.1, 1.02
 LARGER_BATCHES = (2, 4)
 
 
@@ -63,11 +63,17 @@ class Finals:
         return equals + sorted((trial for trial in trials if trial not in equals), key=self._cost)
 
     def _retime(self, finalists: list[Trial]) -> None:
+        """Further rounds are for the leader and its equals, and leave out one whose own runs agree."""
+        running = finalists
         for done in range(1, MOST_ROUNDS + 1):
-            for trial in dict.fromkeys([self._reference, *finalists]):
+            for trial in dict.fromkeys([self._reference, *running]):
                 self._run_again(trial)
-            finalists = [trial for trial in finalists if trial.status == "ok"]
-            if not finalists or (done >= FEWEST_ROUNDS and all(map(self._is_settled, finalists))):
+            running = finalists = [trial for trial in finalists if trial.status == "ok"]
+            if done >= FEWEST_ROUNDS:
+                bar = EQUAL_WITHIN * min(map(self._cost, finalists), default=0.0)
+                undecided = [trial for trial in finalists if self._cost(trial) <= bar and not self._is_settled(trial)]
+                running = [trial for trial in undecided if max(trial.timings_ms) > STEADY * min(trial.timings_ms)]
+            if not finalists or (done >= FEWEST_ROUNDS and not undecided):
                 return
 
     def _run_again(self, trial: Trial) -> None:

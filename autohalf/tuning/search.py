@@ -8,12 +8,13 @@ from collections.abc import Iterator
 
 import optuna
 
-from .space import Space, Values
+from .space import UNCOMPILED, Space, Values
 from .trials import Candidate, Trial
 
 ASKS_PER_TRIAL, SAMPLER_ASKS = 100, 3
 PENALTY = 3.0  # a failed trial counts as this many times the original's time: TPE learns nothing from a FAIL
 WORTH_COMPILING = 1.03  # a gain over all uncompiled trials so far
+LENGTHEN_THE_DIFF, NEEDLESS_WITHIN = ("whole_step", "overlap"), 1.02
 USUAL_EXCESS = 2.0  # where a trial ran out of memory before its peak was known
 
 
@@ -34,7 +35,6 @@ class Search:
         self._scores: dict[Candidate, float | None] = {}  # None while it runs
         self._best: tuple[float, Values] = (math.inf, {})
         self._best_uncompiled = math.inf
-        self._compiled: set[Candidate | None] = {None}
         self._run_steps, self._memory_limit = run_steps, memory_limit
         self._random = random.Random(0)
 
@@ -43,8 +43,20 @@ class Search:
         if not on_gpu:  # most CPUs have no 16-bit arithmetic
             yield first | {"level": "O0"}
         yield first
-        for change in self._space.changes():
-            yield first | (self._best[1] or self._first_to_run) | change
+        yield (eager := self._leader() | UNCOMPILED)
+        needless = {}
+        for name in LENGTHEN_THE_DIFF:
+            yield (without := eager | {name: False})
+            before, after = (self._scores.get(self._space.candidate(values)) for values in (eager, without))
+            if before is not None and after is not None and after < before + math.log(NEEDLESS_WITHIN):
+                needless[name] = False
+        for unit in self._space.choices["compile"][1:-1]:
+            yield self._leader() | needless | {"compile": unit}
+        for change in [needless, *self._space.changes()]:
+            yield self._leader() | needless | change
+
+    def _leader(self) -> Values:
+        return self._best[1] or self._first_to_run or self._space.usually_fastest()
 
     def ask(self) -> tuple[Candidate, Values] | None:
         """None once the space is used up."""
@@ -61,7 +73,7 @@ class Search:
             yield seed
         for _ in range(SAMPLER_ASKS):
             self._study.tell(asked := self._study.ask(self._distributions), state=optuna.trial.TrialState.FAIL)
-            yield (values := self._without_new_compiling(asked.params))
+            yield (values := asked.params | UNCOMPILED)
             if (score := self._scores[self._space.candidate(values)]) is not None:
                 self._teach(values, score)
         # The sampler keeps repeating itself: the best so far, with as few changes as it takes to be new.
@@ -69,11 +81,7 @@ class Search:
             values = self._space.defaults() | self._best[1]
             for name in self._random.choices(list(self._space.choices), k=1 + attempt // ASKS_PER_TRIAL):
                 values[name] = self._random.choice(self._space.choices[name])
-            yield values if attempt > 10 * ASKS_PER_TRIAL else self._without_new_compiling(values)
-
-    def _without_new_compiling(self, values: Values) -> Values:
-        """Compiling takes several trials' time, so a guess has to prove itself without."""
-        return values if self._space.compiled_code(values) in self._compiled else values | {"compile": "off"}
+            yield values if attempt > 10 * ASKS_PER_TRIAL else values | UNCOMPILED
 
     def exclude(self, candidate: Candidate) -> None:
         """Another worker is running it."""
@@ -103,8 +111,7 @@ class Search:
             self._follow_timing(trial.values, score)
 
     def _follow_timing(self, values: Values, score: float) -> None:
-        self._compiled.add(code := self._space.compiled_code(values))
-        if code is None:
+        if values["compile"] == "off":
             if score < self._best_uncompiled - math.log(WORTH_COMPILING):
                 units = self._best[1].get("compile", "off"), *self._space.choices["compile"]
                 self._follow_ups.append(values | {"compile": next((unit for unit in units if unit != "off"), "off")})

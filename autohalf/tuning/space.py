@@ -12,6 +12,8 @@ from .trials import Batching, Candidate
 
 Values = dict[str, Any]
 NO_ENTRY = ""
+# Compiling takes several trials' time, even from its cache. Most settings have to prove themselves without.
+UNCOMPILED: Values = {"compile": "off"}
 NOTABLE_DATA_SHARE = 0.05
 PARTS = (2, 4, 8, 16, 32)  # into which a batch may be split inside the step
 
@@ -101,28 +103,17 @@ class Space:
             dataclasses.replace(self.base, **settings), self.splits.get(values["accumulation"], Batching())
         )
 
-    def compiled_code(self, values: Values) -> Candidate | None:
-        """Equal for trials that can share a compilation."""
-        neutral = {"graphs": False, "overlap": False, "cudnn_benchmark": False, "workers": None}
-        level = "O2" if values["level"] == "O3" else values["level"]
-        candidate = self.candidate(values | neutral | {"level": level, "compress_gradients": False})
-        return candidate if candidate.recipe and candidate.recipe.compile != "off" else None
-
     def usually_fastest(self) -> Values:
         return self.defaults() | {"accumulation": min(self.choices["accumulation"])}
 
     def changes(self) -> list[Values]:
         """To try one at a time on the best recipe so far, the weightiest first."""
-        # Compiling takes most of a trial's time, even from its cache, so most changes are tried without.
-        eager = {"compile": "off"}
-        changes: list[Values] = [eager, *({"compile": unit} for unit in self.choices["compile"][1:-1])]
-        changes += [{"accumulation": self.choices["accumulation"][0]}, {"compress_gradients": True}]
+        changes: list[Values] = [{"accumulation": self.choices["accumulation"][0]}, {"compress_gradients": True}]
         changes += [{"workers": count} for count in self.choices["workers"][1:]]
-        plain: list[Values] = [{name: False} for name in ("whole_step", "graphs", "overlap", "cudnn_benchmark")]
-        plain += [{"level": "O2"}, {"channels_last": False}, {"kernels": "torch"}, {"level": "O1"}, {"level": "O0"}]
-        plain += [{"dtype": "fp16"}, *({"white": op} for op in self.choices["white"][1:3])]
-        changes += [eager | change for change in plain]
-        return list(filter(self.holds, changes))
+        plain: list[Values] = [{"graphs": False}, {"cudnn_benchmark": False}, {"level": "O2"}]
+        plain += [{"channels_last": False}, {"kernels": "torch"}, {"level": "O1"}, {"level": "O0"}, {"dtype": "fp16"}]
+        plain += [{"white": op} for op in self.choices["white"][1:3]]
+        return list(filter(self.holds, changes + [UNCOMPILED | change for change in plain]))
 
     def leaner(self, values: Values, excess: float) -> Values | None:
         """The cheapest change that may bring the peak down by this factor."""

@@ -49,6 +49,8 @@ def runner_of(outcome, runs):
                 return Trial(candidate, arguments, found)
             if (steps := plan.get("compared_steps") or 0) > len(found.losses):
                 found.losses = [[2 - step / 150] for step in range(steps)]
-            return Trial(candidate, arguments, "ok", "", found, None, [found.step_ms], startup_s=found.startup_s)
+            trial = Trial(candidate, arguments, "ok", "", found, None, [found.step_ms], startup_s=found.startup_s)
+            trial.diff_lines = 7 * candidate.recipe.whole_step + 2 * candidate.recipe.overlap if candidate.recipe else 0
+            return trial
 
     return ModelledRunner

@@ -1,6 +1,7 @@
 """The search and the choice of a winner, with a model of step times in place of real trials."""
 
 import dataclasses
+import itertools
 import math
 
 import pytest
@@ -29,6 +30,7 @@ def test_it_says_where_the_time_went_and_what_each_setting_gave(study):
     assert [gains["graphs", "off"], gains["batch", "as written"], gains["level", "O1"]] == pytest.approx(
         [2, 1.25, 4 / 3]
     )
+    assert not {"black_list", "white_list"} & {setting for setting, _ in gains}
     assert "Before, a step takes 100.0 ms: 1.0 waiting for data, 89.0 on the host, 10.0 on the GPU" in done.stderr
     assert done.best["time_split"] == pytest.approx({"data": 0.12, "host": 1.88, "gpu": 10})
 
@@ -77,6 +79,34 @@ def test_a_setting_is_compiled_only_after_it_has_gained_without(gain, study):
     assert {(r["level"], r["dtype"], *r["black_list"]) for r in compiled} == {("O2", "bf16")}
     assert any(recipe["white_list"] for recipe in compiled) == bool(done.best["recipe"]["white_list"]) == (gain > 1)
     assert done.speedup == pytest.approx(gain * 100 / 12 / 0.7)
+
+
+@pytest.mark.parametrize(("whole_ms", "whole_step_gain"), [(7.6, 1.0), (8.2, 1.0), (7.6, 1.05)])
+def test_edits_that_gain_nothing_are_left_out_at_the_cost_of_few_compilations(whole_ms, whole_step_gain, study):
+    def outcome(candidate, name):
+        recipe = candidate.recipe
+        ms = {"off": 9.0, "blocks": 7.9, "whole": whole_ms}[recipe.compile] * modelled(candidate, name).step_ms / 12
+        return like_original(step_ms=ms / (whole_step_gain if recipe.whole_step else 1))
+
+    write({"train.py": "import torch\nfor x in loader:\n    loss = model(x.cuda())\n    loss.backward()\n"})
+    done = study(outcome)
+    recipe = done.best["recipe"]
+    assert (recipe["whole_step"], recipe["overlap"]) == (whole_step_gain > 1, False)
+    assert recipe["compile"] == ("whole" if whole_ms < 7.9 else "blocks")
+    assert sum(trial["recipe"]["compile"] != "off" for trial in done.trials[1:]) <= 4
+
+
+def test_an_unsteady_original_runs_again_without_the_steady_finalists(study, monkeypatch):
+    def outcome(candidate, name):
+        return like_original(step_ms=10.0 if candidate.recipe.compile == "blocks" else 11.0)
+
+    def unsteady(**changes):
+        return dataclasses.replace(ORIGINAL, **{"step_ms": next(times)} | changes)
+
+    times = itertools.cycle([100.0, 130.0, 100.0])
+    monkeypatch.setattr("tuning.model.like_original", unsteady)
+    finals = [run for run in study(outcome, "--trials", "2").runs if "final" in run]
+    assert [run[0] for run in finals] == list("01201200")
 
 
 def test_a_compiled_trial_that_crashes_is_repeated_without_channels_last(study, monkeypatch):
