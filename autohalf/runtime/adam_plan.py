@@ -106,8 +106,7 @@ class Plan:
         if len(set(map(id, found.params))) < len(found.params):
             return None  # a parameter that is listed twice is updated twice, one after the other
         states = [optimizer.state[param] for param in found.params]
-        if not all(states):
-            lasting.make_room()
+        lasting.make_room(sum(param.numel() for param, state in zip(found.params, states, strict=True) if not state))
         if not all(map(_fits, found.params, found.grads, states, found.records)):
             activity.note("Adam is not fused: a gradient is sparse, not fp32, or laid out unlike its parameter")
             return None

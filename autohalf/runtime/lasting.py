@@ -10,10 +10,14 @@ import functools
 import torch
 from torch import Tensor
 
+_largest_request = 0
 
-def make_room() -> None:
-    """The cached blocks are of no use to that stream."""
-    if torch.cuda.is_initialized():
+
+def make_room(elements: int) -> None:
+    """The cached blocks are of no use to that stream. An optimizer that is made anew for each batch finds its own."""
+    global _largest_request
+    if elements > _largest_request and torch.cuda.is_initialized():
+        _largest_request = elements
         torch.cuda.empty_cache()
 
 
