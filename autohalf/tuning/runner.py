@@ -45,9 +45,7 @@ class TrialRunner:
         arguments = (*self.request.script_arguments, *batching.arguments)
         card = getattr(self.place, "card", self.cards[0])
         with taking_turns(card):
-            job, plan = self._job(folder, changes, arguments, fields)
-            job.variables.update({"CUDA_VISIBLE_DEVICES": card} if card else {})
-            job.variables.update({"AUTOHALF_TRIAL_RANKS": "1"} if self.request.nproc_per_node else {})
+            job, plan = self._job(folder, changes, arguments, card, fields)
             outcome = run_job(job, trial_environment(), timeout, warm=self.is_warm)
         (log := folder / "output.txt").write_text(outcome.output, encoding="utf-8")
         trial = Trial(candidate, arguments, "ok", log=log, diff_lines=_changed_lines(changes))
@@ -62,7 +60,9 @@ class TrialRunner:
             trial.reason = refusal if trial.status == "crashed" else trial.reason
         return trial
 
-    def _job(self, folder: Path, changes: list[Change], arguments: tuple[str, ...], fields: dict) -> tuple[Job, Plan]:
+    def _job(
+        self, folder: Path, changes: list[Change], arguments: tuple[str, ...], card: str | None, fields: dict
+    ) -> tuple[Job, Plan]:
         project, scratch = self.converter.project, new_scratch()
         replacements = {}
         for number, change in enumerate(changes):
@@ -75,6 +75,9 @@ class TrialRunner:
         copy = None if self.protection == "overlay" else copy_root(scratch)
         plan = Plan(kept[0], str(project.root), copy=copy, writable=[scratch, *kept, *DEVICES], **fields)
         Path(plan_path := os.path.join(kept[0], "plan.json")).write_text(json.dumps(dataclasses.asdict(plan)))
+        variables = cache_variables(Path(kept[1]), Path(scratch))
+        variables |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
+        variables |= {"AUTOHALF_TRIAL_RANKS": "1"} if self.request.nproc_per_node else {}
         job = Job(
             protection=self.protection,
             project=str(project.root),
@@ -86,7 +89,7 @@ class TrialRunner:
             arguments=list(arguments),
             replacements=replacements,
             downloads=self.downloads,
-            variables=cache_variables(Path(kept[1]), Path(scratch)),
+            variables=variables,
         )
         return job, plan
 

@@ -71,8 +71,8 @@ class Study:
         limit = PRUNE_RATIO * min(costs) if costs else None
         trial = self.run(f"trial {number} of {self.request.trials}", str(number), candidate, give_up_above_ms=limit)
         trial.values = values
-        if trial.status in ("ok", "pruned", "diverged"):
-            self._diagnose(number, trial)
+        if trial.status in ("ok", "pruned", "diverged") and (plain := self._claim_diagnosis(trial)):
+            self._diagnose(number, trial, plain)
         return trial
 
     def is_eligible(self, trial: Trial) -> bool:
@@ -104,28 +104,32 @@ class Study:
         self.progress(label, trial)
         return trial
 
-    def _diagnose(self, number: int, trial: Trial) -> None:
-        """Also of each dtype's first trial: where the original is sensitive to rounding, its noise hides a fault."""
-        recipe, converter, has_diverged = trial.candidate.recipe, self.runner.converter, trial.status == "diverged"
-        if (
-            recipe is None
-            or recipe.level == "O0"
-            or converter.is_stock
-            or recipe.white_list != self.request.base.white_list
-        ):
-            return
+    def _claim_diagnosis(self, trial: Trial) -> Recipe | None:
+        """The recipe to examine op by op, if that is due and has not been done.
+
+        So it is for each dtype's first trial: where the original is sensitive to rounding, its noise hides a fault.
+        """
+        recipe = trial.candidate.recipe
+        if recipe is None or recipe.level == "O0" or self.runner.converter.is_stock:
+            return None
+        if recipe.white_list != self.request.base.white_list:
+            return None
         # Only the arithmetic matters, and the plain way to run it lets each op be seen.
         plain = Recipe(min(recipe.level, "O2"), recipe.dtype, False, recipe.black_list, recipe.white_list, workers=0)
         plain = dataclasses.replace(plain, ddp=recipe.ddp)
-        if has_diverged:
+        if trial.status == "diverged":
             if plain in self._diagnosed or len(self._diagnosed) == MOST_DIAGNOSES:
-                return
+                return None
             self._diagnosed.add(plain)
         else:
             key = plain.dtype, plain.level, trial.values.get("black", "")
             if not self._examined.isdisjoint([key, (plain.dtype, "O2", "")]):  # that one rounds the most
-                return
+                return None
             self._examined.add(key)
+        return plain
+
+    def _diagnose(self, number: int, trial: Trial, plain: Recipe) -> None:
+        converter, has_diverged = self.runner.converter, trial.status == "diverged"
         self.progress(label := f"trial {number}, op by op", None)
         candidate, measured = Candidate(plain, trial.candidate.batching), trial.measurement
         steps = verdict.first_non_finite_step(measured) or (

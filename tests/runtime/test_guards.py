@@ -123,3 +123,19 @@ def test_same_result_as_fp32(expression, level, dtype, device):
 def test_every_table_entry_is_an_op_that_torch_reports():
     tables = [value for name, value in vars(op_tables).items() if name.isupper() and isinstance(value, frozenset)]
     assert frozenset().union(*tables) - set(op_spellings().values()) == set()
+
+
+@pytest.mark.parametrize("value", [True, 3, 2**40, -1e9, 1e300, float("nan"), [1.5, 2]])
+@pytest.mark.parametrize("options", [{}, {"dtype": torch.float64, "requires_grad": True}, {"dtype": torch.bool}])
+def test_a_number_that_a_forward_makes_a_tensor_is_as_in_the_original(value, options, device):
+    class Making(nn.Linear):
+        def forward(self, x):
+            return torch.tensor(value, device=x.device, **options), super().forward(x).new_tensor(value, **options)
+
+    model, x = Making(2, 2).to(device), torch.ones(2, 2, device=device)
+    expected = model(x)
+    autohalf.configure(dtype="bf16")
+    with autohalf.autocast():
+        found = model(x)
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+    assert [tensor.requires_grad for tensor in found] == [tensor.requires_grad for tensor in expected]
