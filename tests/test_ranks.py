@@ -174,6 +174,18 @@ def test_ignored_and_weighed_targets_count_over_the_whole_batch(options, project
     assert_alike(fresh(run_ranks("train.py", "uneven")[0]), expected, within=1e-4)
 
 
+@pytest.mark.parametrize(("level", "dtype", "within"), [("O0", "auto", 1e-4), ("O2", "fp16", 0.03)])
+def test_accumulated_and_hooked_gradients_match_one_process(level, dtype, within, project):
+    script = ONE_PROCESS.format(middle="nn.Tanh()").replace("lr=0.1", "lr=0.03")
+    script = script.replace("optimizer.zero_grad()", "len(losses) % 3 or optimizer.zero_grad()")
+    script = script.replace("gradient or net", "gradient if len(losses) != 2 else net")
+    script = script.replace("losses, gr", "net.module[0].weight.register_hook(lambda g: g.tril())\nlosses, gr")
+    write({"train.py": script.replace("optimizer.step()", "len(losses) % 3 == 2 and optimizer.step()")})
+    expected = fresh(run("train.py", "uneven", CUDA_VISIBLE_DEVICES=""))
+    convert(level=level, dtype=dtype, ddp=True)
+    assert_alike(fresh(run_ranks("train.py", "uneven", count=3)[0]), expected, within=within)
+
+
 PHASES = """
 import json, torch
 from torch.utils.data import DataLoader
@@ -229,6 +241,9 @@ def test_ranks_that_drift_apart_are_stopped(project):
         ("nn.Linear(32, 4)))", "nn.Linear(32, 4)), device_ids=[0, 1])", "names its cards"),
         ("loss.backward()", "loss.backward(torch.ones(()))", "plain backward"),
         ("torch.optim.SGD", "torch.optim.LBFGS", "LBFGS"),
+        ("losses, gr", "for p in net.parameters(): p.register_hook(lambda g: g.clamp(-1, 1))\nlosses, gr", "share"),
+        ("losses, gr", "def unit(g): return g / g.norm()\nnet.module[0].bias.register_hook(unit)\nlosses, gr", "share"),
+        ("losses, gr", "temperature.register_post_accumulate_grad_hook(update)\nlosses, gr", "share"),
     ],
 )
 def test_what_cannot_be_divided_is_declined(old, new, reason, project):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 DATA_LOADER = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
 _SAMPLER_OPTIONS = ("sampler", "batch_sampler")
+_NOT_LINEAR = re.compile(r"clamp|clip|\bsign\b|/ *\(?[\w.]*(norm|std)\b|normalize|randn")
 _OF_LOSS = {
     "summed": "its loss sums over the batch, and ranks average their gradients",
     "coupled": "its loss compares the samples of a batch with each other",
@@ -110,6 +111,8 @@ def division_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
             yield Hazard(source, call, "LBFGS decides its steps from each rank's own loss")
         if any(given.arg == "sparse" and ast.unparse(given.value) == "True" for given in call.keywords):
             yield Hazard(source, call, "sparse gradients are not exchanged")
+        if _needs_the_whole_gradient(project, source, call):
+            yield Hazard(source, call, "this hook would get one rank's share of a weight's gradient")
         cards = [given.value for given in call.keywords if given.arg == "device_ids"]
         cards += call.args[1:2] if last_name(call.func) == "DataParallel" else []
         cards += call.args[:1] if last_name(call.func) in ("cuda", "set_device") else []
@@ -125,6 +128,18 @@ def division_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
         for jump in (node for node in trees.walk(loop) if isinstance(node, ast.Continue | ast.Break)):
             if isinstance(branch := source.parent[jump], ast.If) and _reads_the_batch(branch.test):
                 yield Hazard(source, jump, "ranks could disagree on whether to skip a batch")
+
+
+def _needs_the_whole_gradient(project: Project, source: Source, call: ast.Call) -> bool:
+    """A hook that masks or scales gives the same sum of shares. One that clips, or updates the weight, does not."""
+    if last_name(call.func) == "register_post_accumulate_grad_hook":
+        return True
+    if not isinstance(call.func, ast.Attribute) or call.func.attr != "register_hook" or not call.args:
+        return False
+    loops = [node for node in source.enclosing(call) if isinstance(node, ast.For)]
+    owner = " ".join(map(ast.unparse, [call.func.value, *(loop.iter for loop in loops)]))
+    hook = [call.args[0], *(found.value or found.node for found in project.definitions(source, call.args[0]))]
+    return bool(re.search("param|weight|bias", owner)) and any(_NOT_LINEAR.search(ast.unparse(part)) for part in hook)
 
 
 def _sets_cards(source: Source, node: ast.Constant) -> bool:
