@@ -24,6 +24,7 @@ held_back = False
 # Accelerate builds its own loader from the options of the one that it is given, so they have to be set at once.
 loaders_are_rebuilt = False
 
+_ITERABLE = "each worker would deliver the whole iterable dataset"
 MOST_WORKERS = 12
 WORTHWHILE_BATCH_S, WORTHWHILE_EPOCH_S = 0.002, 1.0  # starting workers costs a few tenths of a second an epoch
 
@@ -47,7 +48,7 @@ def suits_workers(dataset: Any, collate: Any) -> bool:
     """For a loader that cannot be watched as it runs. A trial worker fetches a batch, so that nothing changes here."""
     state, problem = Snapshot(dataset, collate), None
     if isinstance(dataset, IterableDataset):
-        problem = "each worker would deliver the whole iterable dataset"
+        problem = _ITERABLE
     elif not (problem := worker_safety.dataset_hazard(state) or worker_safety.process_hazard(DataLoader(dataset))):
         options: dict[str, Any] = {"batch_size": None, "collate_fn": as_delivered, "generator": torch.Generator()}
         try:
@@ -57,8 +58,12 @@ def suits_workers(dataset: Any, collate: Any) -> bool:
         except Exception as error:
             problem = f"a worker failed ({type(error).__name__})"
     if problem:
-        activity.note(f"the loader of {type(dataset).__name__} gets no workers: {problem}")
+        _note_no_workers(dataset, problem)
     return not problem
+
+
+def _note_no_workers(dataset: Any, reason: str) -> None:
+    activity.note(f"the loader of {type(dataset).__name__} gets no workers: {reason}")
 
 
 def usable_cores() -> int:
@@ -75,7 +80,7 @@ class WatchfulLoader(DataLoader):
             return super().__iter__()
         if isinstance(self.dataset, IterableDataset):
             if recipe.workers and not self.num_workers:
-                self.decline("each worker would deliver the whole iterable dataset")
+                self.decline(_ITERABLE)
         elif self.num_workers:
             self._add_workers(recipe.workers or 0)
         elif self.batch_sampler is not None:
@@ -101,7 +106,7 @@ class WatchfulLoader(DataLoader):
 
     def decline(self, reason: str) -> None:
         self.declined = True
-        activity.note(f"the loader of {type(self.dataset).__name__} gets no workers: {reason}")
+        _note_no_workers(self.dataset, reason)
 
 
 class _Epoch:

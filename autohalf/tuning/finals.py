@@ -5,13 +5,13 @@ import dataclasses
 from ..errors import CommandError
 from ..recipe import COMPILE, Recipe
 from . import verdict
-from .intervals import speedup, speedup_interval
+from .intervals import EQUAL_WITHIN, speedup, speedup_interval
 from .study import Study
 from .trials import Trial
 
 FINALISTS, MOST_TRIED = 2, 6
 FEWEST_ROUNDS, MOST_ROUNDS = 2, 4
-SMALLEST_GAIN, EQUAL_WITHIN = 1.05, 1.02
+SMALLEST_GAIN = 1.05
 OUT_OF_REACH = 1.15  # luck does not make up for this much
 PRECISE_ENOUGH, STEADY = 1.1, 1.02
 LARGER_BATCHES = (2, 4)

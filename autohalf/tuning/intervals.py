@@ -5,6 +5,8 @@ import statistics
 
 from .trials import Trial
 
+EQUAL_WITHIN = 1.02  # step times that are this close count as the same
+
 # Student's t for 95%, by degrees of freedom.
 _T = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26, 2.23, 2.20, 2.18)
 

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 
 import optuna
 
+from .intervals import EQUAL_WITHIN
 from .space import UNCOMPILED, Space, Values
 from .trials import Candidate, Trial
 
 ASKS_PER_TRIAL, SAMPLER_ASKS = 100, 3
 PENALTY = 3.0  # a failed trial counts as this many times the original's time: TPE learns nothing from a FAIL
 WORTH_COMPILING = 1.03  # a gain over all uncompiled trials so far
-LENGTHEN_THE_DIFF, NEEDLESS_WITHIN = ("whole_step", "overlap"), 1.02
+LENGTHEN_THE_DIFF = ("whole_step", "overlap")
 USUAL_EXCESS = 2.0  # where a trial ran out of memory before its peak was known
 
 
@@ -48,7 +49,7 @@ class Search:
         for name in LENGTHEN_THE_DIFF:
             yield (without := eager | {name: False})
             before, after = (self._scores.get(self._space.candidate(values)) for values in (eager, without))
-            if before is not None and after is not None and after < before + math.log(NEEDLESS_WITHIN):
+            if before is not None and after is not None and after < before + math.log(EQUAL_WITHIN):
                 needless[name] = False
         for unit in self._space.choices["compile"][1:-1]:
             yield self._leader() | needless | {"compile": unit}

@@ -99,12 +99,12 @@ def _other_gradients(trial: Measurement, original: Measurement, second: Measurem
     if not (distance := _distance(_joined(trial), expected)) <= allowed:
         return f"its first gradient is {distance:.0%} from the original's; noise explains {allowed:.0%}"
     # The largest gradients would hide the ruin of a small one, which Adam weighs as much.
-    usual = statistics.median(math.hypot(*picks) for picks in original.gradients.values())
-    for weight, picks in original.gradients.items():
-        if sum(map(bool, picks)) >= FEWEST_ENTRIES and math.hypot(*picks) > NEGLIGIBLE * usual:
-            own_noise = _distance(second.gradients.get(weight, picks), picks)
+    usual = statistics.median(math.hypot(*sketch) for sketch in original.gradients.values())
+    for weight, sketch in original.gradients.items():
+        if sum(map(bool, sketch)) >= FEWEST_ENTRIES and math.hypot(*sketch) > NEGLIGIBLE * usual:
+            own_noise = _distance(second.gradients.get(weight, sketch), sketch)
             allowed = max(ONE_GRADIENT_FLOOR, NOISE_FACTOR * max(noise, own_noise))
-            if (distance := _distance(trial.gradients.get(weight, picks), picks)) > allowed:
+            if (distance := _distance(trial.gradients.get(weight, sketch), sketch)) > allowed:
                 name = weight.partition(" ")[2]
                 return f"the first gradient of {name} is {distance:.0%} off; noise explains {allowed:.0%}"
     return None
@@ -120,7 +120,7 @@ def inexactness(split: Measurement, whole: Measurement) -> str | None:
 
 
 def _joined(run: Measurement) -> list[float]:
-    return [value for picks in run.gradients.values() for value in picks]
+    return [value for sketch in run.gradients.values() for value in sketch]
 
 
 def _curve(run: Measurement, site: int) -> list[float]:

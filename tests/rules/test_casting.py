@@ -163,12 +163,12 @@ def test_settings_come_before_an_import_that_trains(project):
 def test_files_outside_the_folder_and_unreadable_ones_get_a_note(project):
     write(
         {
-            "../shared_code.py": HEAD,
+            "../elsewhere.py": HEAD,
             "old.py": "print 'x'\n",
             "train.py": f"import old, linked\n{HEAD}model(x).backward()\n",
         }
     )
-    Path("linked.py").symlink_to("../shared_code.py")
+    Path("linked.py").symlink_to("../elsewhere.py")
     conversion = convert()
     messages = " ".join(note.message for note in conversion.notes if not note.applied)
     assert [change.name for change in conversion.changes] == ["train.py"]

@@ -67,9 +67,8 @@ class FileSurvey:
         return path.lstat().st_ctime >= self._started
 
     def _is_exempt(self, path: str) -> bool:
-        return Path(self._outside(Path(path))).parts[1] in ("dev", "proc", "sys") or any(
-            Path(self._outside(Path(path))).is_relative_to(folder) for folder in self._plan.writable
-        )
+        outside = Path(self._outside(Path(path)))
+        return outside.parts[1] in ("dev", "proc", "sys") or any(map(outside.is_relative_to, self._plan.writable))
 
     def _outside(self, path: Path) -> str:
         return self._view.outside(str(path)) if self._view else str(path)
