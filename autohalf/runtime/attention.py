@@ -50,10 +50,11 @@ class Queries:
             return product(*operands)
         with torch_private.unobserved():
             pair = layouts.queries_and_keys(*operands) if equation else layouts.from_matmul(*operands)
-        if pair is None:
-            _note_unfused(self.site)
-            return product(*operands)
-        return Scores(Attention(*pair, self.fixed_mask, self.site), product, operands, {})
+            if pair is not None:
+                shape = (*pair[0].shape[:-1], pair[1].shape[-2])
+                return Scores(Attention(*pair, shape, self.fixed_mask, self.site), product, operands, {})
+        _note_unfused(self.site)
+        return product(*operands)
 
     def matmul(self, key: Any) -> Any:
         return self.times(torch.matmul, key)

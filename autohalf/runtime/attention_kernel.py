@@ -20,14 +20,13 @@ Mask = tuple[Tensor, float | None]  # where to fill in the number; or, with None
 class Attention:
     """What the script has done to its scores so far."""
 
-    def __init__(self, query: Tensor, key: Tensor, fixed_mask: bool, site: Any) -> None:
-        self.query, self.key, self.fixed_mask, self.site = query, key, fixed_mask, site
-        self.shape = (*query.shape[:-1], key.shape[-2])
+    def __init__(self, query: Tensor, key: Tensor, shape: tuple[int, ...], fixed_mask: bool, site: Any) -> None:
+        self.query, self.key, self.shape, self.fixed_mask, self.site = query, key, shape, fixed_mask, site
         self.scale, self.dropout, self.normalised = 1.0, 0.0, False
         self.masks: tuple[Mask, ...] = ()
 
     def copy(self) -> "Attention":
-        other = Attention(self.query, self.key, self.fixed_mask, self.site)
+        other = Attention(self.query, self.key, self.shape, self.fixed_mask, self.site)
         other.scale, other.dropout, other.normalised, other.masks = (
             self.scale, self.dropout, self.normalised, self.masks,
         )  # fmt: skip
@@ -59,10 +58,9 @@ def attend(noted: Attention, value: Tensor) -> Tensor | None:
     if _is_causal(noted):
         options["is_causal"] = True
     elif noted.masks:
-        bias, uses_scores = _bias(noted, dtype)
-        options["attn_mask"] = _with_heads(bias.expand(*bias.shape[:-1], noted.shape[-1]))
-        query = query.to(dtype) * uses_scores
-    args: Any = tuple([_with_heads(tensor.to(dtype)) for tensor in (query, noted.key, value)])
+        options["attn_mask"], uses_scores = _bias(noted, dtype)
+        query = _as(dtype, query) * uses_scores
+    args: Any = tuple([_with_heads(_as(dtype, tensor)) for tensor in (query, noted.key, value)])
     if narrow:
         result = products.in_a_suitable_kernel(mode, F.scaled_dot_product_attention, args, options)
     else:
@@ -90,6 +88,11 @@ def learn_whether_results_are_written(mode: Any) -> None:
     mode.policy.only_reads_attention = not is_written and mode.policy.only_reads_attention is not False
 
 
+def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """Even a `.to` that has nothing to do costs the host as much as a view."""
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)
+
+
 def _with_heads(tensor: Tensor) -> Tensor:
     while tensor.dim() < 4:
         tensor = tensor.unsqueeze(-3)
@@ -106,7 +109,7 @@ def _bias(noted: Attention, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     shared = mode is not None and not torch.compiler.is_compiling() and len(noted.masks) == 1
     key = None
     if shared and not first.requires_grad:  # every layer adds the same mask
-        key = id(first), torch_private.version_of(first), noted.masks[0][1], len(noted.shape), dtype
+        key = id(first), torch_private.version_of(first), noted.masks[0][1], len(noted.shape), noted.shape[-1], dtype
         if key in mode.biases:
             return mode.biases[key][1]
     bias, filled = first.new_zeros([1] * len(noted.shape), dtype=torch.float32), None
@@ -117,7 +120,8 @@ def _bias(noted: Attention, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     uses_scores = largest > -ABSORBING
     if filled is not None:
         uses_scores = uses_scores & ~filled.all(-1, keepdim=True)
-    found = (bias - largest).clamp_min(-3e4).to(dtype), uses_scores
+    bias = (bias - largest).clamp_min(-3e4).to(dtype)
+    found = _with_heads(bias.expand(*bias.shape[:-1], noted.shape[-1])), uses_scores
     if key is not None:
         mode.biases.clear()
         mode.biases[key] = first, found  # holding the mask keeps its id from being reused

@@ -23,7 +23,7 @@ _REARRANGING = frozenset({"reshape", "flatten", "transpose", "permute", "squeeze
 
 
 def is_odd_and_wide(x: Tensor, weight: Tensor) -> bool:
-    if weight.dim() != 2 or len(weight) < WIDE_LAYER or len(weight) % 8 == 0:
+    if weight.dim() != 2 or weight.shape[0] < WIDE_LAYER or weight.shape[0] % 8 == 0:
         return False
     plain = type(x) is Tensor and x.is_cuda and not x.is_nested and x.dim() > 1
     return plain and x.numel() // x.shape[-1] * len(weight) >= MANY_LOGITS

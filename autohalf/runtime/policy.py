@@ -140,7 +140,7 @@ class PrecisionMode(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
-        if Scores in types or Queries in types:
+        if types and (Scores in types or Queries in types):
             with self:  # whatever has to be computed as written needs its guards
                 return (Scores if Scores in types else Queries).__torch_function__(func, types, args, kwargs)
         name = getattr(func, "__name__", "")

@@ -140,10 +140,8 @@ def backward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
 
 def has_hooks(module: nn.Module) -> bool:
     shared = nn.modules.module
-    return any((
-        module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks,
-        shared._global_forward_hooks, shared._global_forward_pre_hooks, shared._global_backward_hooks,
-    ))  # fmt: skip
+    on_all = shared._global_forward_hooks or shared._global_forward_pre_hooks or shared._global_backward_hooks
+    return bool(on_all) or has_own_hooks(module)
 
 
 def is_compiled(module: nn.Module) -> bool:
