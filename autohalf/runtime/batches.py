@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from autohalf_kernels import pinned_copy
+
 from .loans import LARGEST_BYTES, Loan, collate_on_loan
 from .snapshot import Snapshot
 
@@ -71,7 +73,7 @@ def pinned(batch: Any) -> Any:
     """Unlike torch's own pinning, this keeps a tuple a tuple and passes over what cannot be pinned."""
     if type(batch) is torch.Tensor:
         plain = batch.is_cpu and batch.layout == torch.strided and not batch.requires_grad
-        return batch.pin_memory() if plain and batch.is_contiguous() and batch.nbytes < LARGEST_BYTES else batch
+        return pinned_copy(batch) if plain and batch.is_contiguous() and batch.nbytes < LARGEST_BYTES else batch
     if type(batch) is Loan:
         return batch.pin_memory()
     if type(batch) in (list, tuple):

@@ -7,6 +7,7 @@ from .halves import join, split
 from .norm import normalize, normalize_reference
 from .squares import SumOfSquares
 from .support import triton_runs_on
+from .tables import pinned_copy
 
 __all__ = [
     "AdamBatch",
@@ -19,6 +20,7 @@ __all__ = [
     "join",
     "normalize",
     "normalize_reference",
+    "pinned_copy",
     "split",
     "triton_runs_on",
 ]

@@ -31,4 +31,9 @@ class TensorTable:
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
     # A copy from pageable memory would make the host wait for the whole backward pass.
-    return tensor if tensor.device == device else tensor.pin_memory().to(device, non_blocking=True)
+    return tensor if tensor.device == device else pinned_copy(tensor).to(device, non_blocking=True)
+
+
+def pinned_copy(tensor: Tensor) -> Tensor:
+    """`pin_memory()` first asks the driver whether the tensor is pinned, which takes longer than a small copy."""
+    return torch.empty_like(tensor, pin_memory=True).copy_(tensor)
