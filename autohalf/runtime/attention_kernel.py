@@ -13,6 +13,7 @@ from .thread_state import thread
 
 ABSORBING = 2.0**24  # added to a score in fp32, this leaves nothing of it
 CLOSED = -200.0  # this far below a row's largest score, a weight is zero in fp32
+_FUSED_OPS = ATTENTION_PARTS - {"linear"}
 
 Mask = tuple[Tensor, float | None]  # where to fill in the number; or, with None, what to add
 
@@ -35,7 +36,7 @@ class Attention:
 
 def can_fuse(tensors: Sequence[Any]) -> bool:
     mode = thread.mode
-    if mode is not None and mode.policy.lists.black_ops & (ATTENTION_PARTS - {"linear"}):
+    if mode is not None and mode.policy.lists.black_ops & _FUSED_OPS:
         return False
     if not torch.compiler.is_compiling() and (torch_private.in_function_transform() or torch.jit.is_tracing()):
         return False

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +17,19 @@ Forward = Callable[..., Any]
 
 # Below this, launching a Triton kernel from Python costs the host more than the GPU saves.
 WORTH_A_LAUNCH = 1 << 24
+
+
+class Declaration(NamedTuple):
+    """What a decorator says of a `forward`."""
+
+    forward: Forward
+    eps: str | float
+    weight: str | None
+    bias: str | None
+    centre: bool
+
+
+confirmed: dict[type, Declaration] = {}  # the classes that were seen to compute it
 
 
 def prefers_triton(x: Tensor) -> bool:
@@ -49,12 +62,14 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
         x, epsilon = args[0], getattr(self, eps) if isinstance(eps, str) else eps
         gain, shift = getattr(self, weight) if weight else None, getattr(self, bias) if bias else None
         with torch_private.unobserved():  # a running model's mode would otherwise see each `.dtype` and `.shape`
-            shape = x.shape[-1:] if _fits(x, gain, shift, epsilon) else None
+            shape = x.shape[-1:] if fits(x, gain, shift, epsilon) else None
         if shape is None:
             return written(self, x)
         if not torch.compiler.is_compiling() and not agrees and not torch_private.in_function_transform():
             agrees.append(_agrees(functools.partial(written, self), x, gain, shift, epsilon, centre))
-            if not agrees[0]:
+            if agrees[0]:
+                confirmed[type(self)] = Declaration(forward, eps, weight, bias, centre)
+            else:
                 activity.note(f"{type(self).__name__} is not fused: it no longer computes what its decorator says")
         if agrees == [False]:
             return written(self, x)
@@ -67,7 +82,7 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
     return forward
 
 
-def _fits(x: Any, gain: Any, shift: Any, eps: Any) -> bool:
+def fits(x: Any, gain: Any, shift: Any, eps: Any) -> bool:
     if not isinstance(x, Tensor) or not isinstance(eps, (int, float)) or x.dim() == 0:
         return False
     dtypes = (torch.float32,) if thread.mode is None else (torch.float32, thread.mode.low)

@@ -57,7 +57,9 @@ def _is_usual(mode: "PrecisionMode", x: Tensor, weight: Tensor, kwargs: dict) ->
 
 def _narrow_input(mode: "PrecisionMode", x: Tensor) -> Tensor:
     """Query, key and value layers follow each other on one input."""
-    if x.dtype == mode.low or torch.compiler.is_compiling() or x.grad_fn is None or not torch.is_grad_enabled():
+    if x.dtype == mode.low:
+        return x
+    if torch.compiler.is_compiling() or x.grad_fn is None or not torch.is_grad_enabled():
         return mode.narrow(x)
     last, version = mode.last_input, torch_private.version_of(x)
     if last is None or last[0] is not x or last[1] != version:

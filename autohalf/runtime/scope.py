@@ -23,6 +23,7 @@ from . import (
     ranks,
     scaled_hooks,
     settings,
+    shortcuts,
     splitting,
     storage,
     torch_private,
@@ -31,7 +32,6 @@ from . import (
 from .attention_kernel import learn_whether_results_are_written
 from .escapes import note_own_16_bit_attributes, own_16_bit, widen_attributes, widen_for_hooks, widen_result
 from .policy import Policy, PrecisionMode, active, call_in_fp32, policy_for, suspended
-from .shortcuts import SHORTCUTS
 from .tensors import map_nested, recast
 from .thread_state import thread
 
@@ -261,7 +261,7 @@ def _call_compiled(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: 
 
 
 def _call_inner(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Any:
-    if (shortcut := SHORTCUTS.get(type(module))) and (result := shortcut(mode, module, args, kwargs)) is not None:
+    if (result := shortcuts.call(mode, module, args, kwargs)) is not None:
         return result
     if mode.compiled and id(module) in mode.compiled:
         with contextlib.suppress(compiling.NotCompiled):

@@ -10,39 +10,68 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from . import activity, overflow, products, torch_private
+from . import activity, norms, overflow, products, torch_private
 from .policy import PrecisionMode
 
-# As they were at import: a class that has been patched since takes the long way.
-_FORWARDS: dict[type, Any] = {kind: kind.forward for kind in (nn.Linear, nn.Dropout)}
+_WEIGHT_OR_NONE = (nn.Parameter, type(None))
 
 
-def _is_plain_call(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> bool:
+def call(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Tensor | None:
+    """None where the call is not the usual one."""
+    kind = type(module)
+    if kind in _BUILT_IN:
+        forward, shortcut = _BUILT_IN[kind]
+    elif kind in norms.confirmed:
+        forward, shortcut = norms.confirmed[kind].forward, _declared_norm
+    else:
+        return None
     if len(args) != 1 or kwargs or type(args[0]) is not Tensor or torch_private.has_hooks(module):
-        return False
+        return None
     if mode.survey is not None or mode.policy.lists.names_modules or activity.counting_ops or overflow.searching:
-        return False
-    is_patched = "forward" in module.__dict__ or type(module).forward is not _FORWARDS[type(module)]
-    return not is_patched and torch_private.is_only_mode(mode) and not torch_private.is_compiled(module)
-
-
-def _linear(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Tensor | None:
-    if mode.handlers["linear"] is not products.layer or not _is_plain_call(mode, module, args, kwargs):
         return None
+    is_patched = "forward" in module.__dict__ or kind.forward is not forward
+    if is_patched or not torch_private.is_only_mode(mode) or torch_private.is_compiled(module):
+        return None
+    with torch_private.unobserved():
+        return shortcut(mode, module, args[0])
+
+
+def _weight_and_bias(module: nn.Module, weight_name: str | None, bias_name: str | None) -> tuple[Tensor, Any] | None:
+    """None unless they are the module's own, plain Parameters."""
     table = torch_private.parameter_table(module)
-    weight = table.get("weight")
-    if type(weight) is not nn.Parameter or type(table.get("bias", 0)) not in (nn.Parameter, type(None)):
+    weight, bias = table.get(weight_name or ""), table.get(bias_name, 0) if bias_name else None
+    return (weight, bias) if type(weight) is nn.Parameter and type(bias) in _WEIGHT_OR_NONE else None
+
+
+def _linear(mode: PrecisionMode, module: nn.Module, x: Tensor) -> Tensor | None:
+    if mode.handlers["linear"] is not products.layer or not (weights := _weight_and_bias(module, "weight", "bias")):
         return None
-    with torch_private.unobserved():
-        return products.layer(mode, F.linear, (args[0], weight, table["bias"]), kwargs)
+    return products.layer(mode, F.linear, (x, *weights), {})
 
 
-def _dropout(mode: PrecisionMode, module: Any, args: tuple, kwargs: dict) -> Tensor | None:
-    if mode.handlers["dropout"] is not None or not _is_plain_call(mode, module, args, kwargs):
+def _layer_norm(mode: PrecisionMode, module: Any, x: Tensor) -> Tensor | None:
+    handler = mode.handlers["layer_norm"]
+    if handler is not products.row_norm or not (weights := _weight_and_bias(module, "weight", "bias")):
         return None
-    with torch_private.unobserved():
-        return F.dropout(args[0], module.p, module.training, module.inplace)
+    return handler(mode, F.layer_norm, (x, module.normalized_shape, *weights, module.eps), {})
 
 
-# Each returns None where the call is not the usual one.
-SHORTCUTS: dict[type, Callable[..., torch.Tensor | None]] = {nn.Linear: _linear, nn.Dropout: _dropout}
+def _declared_norm(mode: PrecisionMode, module: nn.Module, x: Tensor) -> Tensor | None:
+    _, eps, weight_name, bias_name, centre = norms.confirmed[type(module)]
+    op, epsilon = torch.layer_norm if centre else torch.rms_norm, getattr(module, eps) if isinstance(eps, str) else eps
+    handler, weights = mode.handlers[op.__name__], _weight_and_bias(module, weight_name, bias_name)
+    if handler is not products.row_norm or not weights or not norms.fits(x, *weights, epsilon):
+        return None
+    return handler(mode, op, (x, x.shape[-1:], *(weights if centre else weights[:1]), epsilon), {})
+
+
+def _dropout(mode: PrecisionMode, module: Any, x: Tensor) -> Tensor | None:
+    return F.dropout(x, module.p, module.training, module.inplace) if mode.handlers["dropout"] is None else None
+
+
+# With each `forward` as it was at import: a class that has been patched since takes the long way.
+_BUILT_IN: dict[type, tuple[Any, Callable[..., Tensor | None]]] = {
+    nn.Linear: (nn.Linear.forward, _linear),
+    nn.LayerNorm: (nn.LayerNorm.forward, _layer_norm),
+    nn.Dropout: (nn.Dropout.forward, _dropout),
+}

@@ -26,8 +26,9 @@ class WeightCopies:
                 return weight
             if torch_private.in_function_transform():
                 return storage.restore(weight).to(self._low)
+            with_gradients = torch.is_grad_enabled()
             for member, copy in self._narrow(weight):
-                self._made[id(member)] = member, copy, _stamp(member), torch.is_grad_enabled()
+                self._made[id(member)] = member, copy, _stamp(member), with_gradients
         return self._made[id(weight)][1]
 
     def forget(self) -> None:
