@@ -71,8 +71,9 @@ def attend(noted: Attention, value: Tensor) -> Tensor | None:
     result = result.reshape(*noted.shape[:-1], -1) if len(noted.shape) < 4 else result
     if mode is None:  # and so `.view` is not guarded against the kernel's strides
         return result.clone(memory_format=torch.contiguous_format)
-    is_only_read = mode.survey is None and mode.policy.only_reads_attention
-    if torch.compiler.is_compiling() or is_only_read or not result.requires_grad:
+    if torch.compiler.is_compiling() or not result.requires_grad:
+        return result
+    if mode.survey is None and mode.policy.only_reads_attention:
         return result
     # The kernel keeps its result for the backward pass, and a product does not.
     result = result.clone()

@@ -151,9 +151,11 @@ class PrecisionMode(TorchFunctionMode):
             result = guards.into_out(self, handler, func, args, kwargs)
         else:
             result = handler(self, func, args, kwargs)
-        if self.survey is not None and not torch.compiler.is_compiling():
+        if torch.compiler.is_compiling():  # first, or the end of the survey would compile the model again
+            return result
+        if self.survey is not None:
             self.survey.note(func, args, kwargs, narrowed=self._narrowed_weights(handler, args, kwargs, result))
-        if activity.counting_ops and not torch.compiler.is_compiling() and handler not in _UNCOUNTED:
+        if activity.counting_ops and handler not in _UNCOUNTED:
             self._count(canonical(name), result, guards.has_low(self, args, kwargs))
         return result
 

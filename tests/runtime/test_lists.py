@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch import nn
+from torch._dynamo.testing import CompileCounterWithBackend
 from torch.utils.checkpoint import checkpoint
 
 import autohalf
@@ -175,6 +176,26 @@ def test_compiled_in_one_graph_it_computes_what_eager_does(level, dtype, whole_s
         for loss in (compiled, step(model))
     ]
     assert (found[0] - found[1]).norm() < 0.02 * found[1].norm()
+
+
+@pytest.mark.parametrize("level", ["O1", "O2", "O3"])
+def test_a_model_that_the_script_compiles_is_compiled_once(level, device):
+    class Attending(Everything):
+        def forward(self, tokens):
+            h = self.norm(self.embed(tokens))
+            return super().forward(tokens)["loss"] + ((autohalf.queries(h) @ h.mT).softmax(-1) @ h).mean()
+
+    torch.compiler.reset()
+    autohalf.configure(level=level, dtype="bf16")
+    counter, model = CompileCounterWithBackend("aot_eager"), Attending().to(device)
+    compiled = torch.compile(model, backend=counter, fullgraph=True)
+    optimizer = autohalf.fuse(torch.optim.Adam(model.parameters()))
+    for _ in range(5):
+        with autohalf.autocast():
+            loss = compiled(torch.randint(9, (3, 5)).to(device))
+        autohalf.backward(loss)
+        optimizer.step()
+    assert counter.frame_count == 1
 
 
 def test_white_listed_batch_norm_keeps_its_running_statistics(device):
