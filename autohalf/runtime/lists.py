@@ -68,7 +68,7 @@ class Lists:
 
     def survey_all_models(self) -> None:
         # A part that is called directly, as in `model.encode(x)`, has no link to the model that gives it its path.
-        live = [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and hasattr(item, "training")]
+        live = live_modules()
         parts = {id(child) for module in live for child in module.children()}
         self.colours.clear()
         for root in live:
@@ -102,3 +102,7 @@ def _names_of(module: nn.Module, path: str) -> Iterator[str]:
     yield from (cls.__name__ for cls in type(module).__mro__[:-1])
     parts = path.split(".") if path else []
     yield from (".".join(parts[start:]) for start in range(len(parts)))
+
+
+def live_modules() -> list[nn.Module]:
+    return [item for item in gc.get_objects() if issubclass(type(item), nn.Module) and hasattr(item, "training")]

@@ -3,9 +3,14 @@ from pathlib import Path
 
 import pytest
 
+from autohalf.conversion import Converter
 from autohalf.errors import CommandError
 from autohalf.tuning.finals import MOST_ROUNDS
+from autohalf.tuning.request import Request
+from autohalf.tuning.runner import TrialRunner
 from autohalf.tuning.sandbox.protection import choose_protection
+from autohalf.tuning.store import Store
+from autohalf.tuning.study import Study
 from helpers import write
 from tuning.model import SCRIPT, runner_of
 
@@ -46,3 +51,15 @@ def study(tune, monkeypatch):
         return done
 
     return run
+
+
+@pytest.fixture
+def real_study(tune):
+    """Starts a study, whose trials the test then runs itself."""
+    with Store() as store:
+
+        def start(script="train.py", protection="unenforced", **wishes):
+            runner = TrialRunner(Converter(script), Request(**wishes), protection, store.folder, store.cache)
+            return Study(runner, store, lambda *_: None)
+
+        yield start

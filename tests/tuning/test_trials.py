@@ -6,13 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from autohalf.conversion import Converter
 from autohalf.recipe import Recipe
 from autohalf.tuning.probe.clock import covered
-from autohalf.tuning.request import Request
-from autohalf.tuning.runner import TrialRunner
-from autohalf.tuning.store import Store
-from autohalf.tuning.study import Study
 from autohalf.tuning.trials import Candidate
 from helpers import ROOT, write
 from tuning.scripts import write_loop
@@ -20,21 +15,10 @@ from tuning.scripts import write_loop
 BF16 = Candidate(Recipe(dtype="bf16"))
 
 
-@pytest.fixture
-def study(tune):
-    with Store() as store:
-
-        def start(script="train.py", protection="unenforced", **wishes):
-            runner = TrialRunner(Converter(script), Request(**wishes), protection, store.folder, store.cache)
-            return Study(runner, store, lambda *_: None)
-
-        yield start
-
-
-def test_a_trial_runs_the_converted_source_on_the_originals_batches(study):
+def test_a_trial_runs_the_converted_source_on_the_originals_batches(real_study):
     write_loop("engine.py", inside="print(h.dtype)")
     write({"train.py": "import engine\n"})
-    started = study(script_arguments=("-n", "2"))
+    started = real_study(script_arguments=("-n", "2"))
     converted, original = started.try_out(1, BF16, {}), started.reference
     assert "bfloat16" in converted.log.read_text() and "bfloat16" not in original.log.read_text()
     assert "autohalf" not in Path("engine.py").read_text() and converted.status in ("ok", "pruned")
@@ -46,15 +30,15 @@ def test_a_trial_runs_the_converted_source_on_the_originals_batches(study):
     ("failure", "status"),
     [("raise torch.OutOfMemoryError('full')", "out-of-memory"), ("1 / 0", "crashed"), ("os.abort()", "crashed")],
 )
-def test_failures_are_told_apart(failure, status, study):
+def test_failures_are_told_apart(failure, status, real_study):
     write_loop(inside=f"if h.dtype != torch.float32: {failure}")
-    trial = study().try_out(1, BF16, {})
+    trial = real_study().try_out(1, BF16, {})
     assert (trial.status, trial.step_ms) == (status, None) and trial.reason
 
 
-def test_a_script_outside_the_current_folder_with_an_absolute_output_path(protection, study, tmp_path):
+def test_a_script_outside_the_current_folder_with_an_absolute_output_path(protection, real_study, tmp_path):
     write_loop("../code/train.py", before="open(sys.argv[1][6:], 'w')", inside="print(h.dtype)")
-    started = study("../code/train.py", protection, script_arguments=(f"--out={tmp_path}/code/result.txt",))
+    started = real_study("../code/train.py", protection, script_arguments=(f"--out={tmp_path}/code/result.txt",))
     trial = started.run("", "1", BF16)
     assert trial.status == "ok" and "bfloat16" in trial.log.read_text()
     assert [path.name for path in (tmp_path / "code").iterdir()] == ["train.py"]
@@ -99,10 +83,10 @@ USUAL["net"] = "nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))"
         ({"before_step": "net[0].weight.grad *= 1 - 0.9 * planted; net[2].weight.grad *= 30"}, "gradient of 0.weight"),
     ],
 )
-def test_silent_damage_is_rejected(planted, reason, study):
+def test_silent_damage_is_rejected(planted, reason, real_study):
     write({"train.py": LOADED.format(**USUAL | planted)})
     plan = {} if reason else {"timed_steps": 70}
-    trial = study().run("", "1", Candidate(Recipe(level="O0")), **plan)
+    trial = real_study().run("", "1", Candidate(Recipe(level="O0")), **plan)
     assert trial.status == "diverged" and (reason or "an epoch has 624 samples instead of 640") in trial.reason
 
 
@@ -120,9 +104,9 @@ DEEP = "nn.Sequential(*[m for _ in range(30) for m in (nn.Linear(32, 32), nn.Bat
     ],
     ids=["deep BatchNorm", "dropout", "unseeded", "cannot be seeded"],
 )
-def test_healthy_scripts_are_accepted(habit, study):
+def test_healthy_scripts_are_accepted(habit, real_study):
     write({"train.py": LOADED.format(**USUAL | habit)})
-    trial = study().try_out(1, Candidate(Recipe(level="O2", dtype="bf16")), {})
+    trial = real_study().try_out(1, Candidate(Recipe(level="O2", dtype="bf16")), {})
     assert trial.status in ("ok", "pruned") and not trial.faults, trial.reason
 
 
@@ -133,9 +117,9 @@ def test_healthy_scripts_are_accepted(habit, study):
         ("fp16", "h = (h * 1000) @ torch.eye(32).mul(1000) / 1e6", "matmul in 2 overflows"),
     ],
 )
-def test_a_diagnosis_names_the_line_and_its_black_list_mends_it(dtype, inside, message, study):
+def test_a_diagnosis_names_the_line_and_its_black_list_mends_it(dtype, inside, message, real_study):
     write_loop(inside=inside)
-    started = study()
+    started = real_study()
     trial = started.try_out(1, Candidate(Recipe(level="O2", dtype=dtype)), {})
     line = next(number for number, text in enumerate(Path("train.py").read_text().splitlines(), 1) if inside in text)
     assert trial.status == "diverged" and f"train.py:{line}: {message}" in trial.reason
@@ -176,9 +160,9 @@ for index, x in enumerate(DataLoader(torch.randn(3200, 16), batch_size=BATCH_SIZ
     ],
     ids=["mean", "sum", "contrastive", "weighed by the batch"],
 )
-def test_constants_split_the_batch_only_where_the_step_stays_the_same(loss, is_split, study):
+def test_constants_split_the_batch_only_where_the_step_stays_the_same(loss, is_split, real_study):
     write({"train.py": ACCUMULATING.format(loss=loss)})
-    started = study()
+    started = real_study()
     candidate, values = started.new_search().ask()
     assert candidate.batching.words() == (["ACCUM_STEPS=1", "BATCH_SIZE=32"] if is_split else [])
     assert is_split != ("The accumulation stays as it is" in " ".join(started.remarks))

@@ -205,3 +205,4 @@ def watch(report: Callable[[list[dict[str, Any]]], None]) -> None:
         return run_model(recipe, policy, model, args, kwargs)
 
     patch(scope, "run_model", before_pass)
+    torch.compiler.set_stance("force_eager")  # the ops of a model that the script compiles could not be seen

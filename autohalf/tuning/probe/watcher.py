@@ -22,6 +22,7 @@ from .clock import GpuProfile, Mark, mean_step
 from .deliveries import Deliveries
 from .frames import scripts_frame
 from .imports import patch
+from .models import Models
 from .seeds import Seeds
 from .sketches import sketch
 
@@ -59,13 +60,11 @@ class Watcher:
         self.unusual, self.captures = False, 0
         self.started_s: float | None = None
         self.postponed = self.first_seed = 0
-        self.disturbed: set[int] = set()
         self.scaled: tuple[Any, Any] = None, None  # the latest loss that a GradScaler was given, and what it made
-        self.weight_names: dict[int, str] = {}
         self.profile: tuple[GpuProfile, int] | None = None
         self.deliveries = Deliveries(measurement, lambda: self.comparing)
         loading.held_back = True
-        self.first_forward_hook = nn.modules.module.register_module_forward_pre_hook(self.on_forward)
+        self.models = Models(measurement, disturb=plan.disturb, on_start=self.start)
         register_optimizer_step_pre_hook(self.before_update)
         register_optimizer_step_post_hook(self.after_update)
         patch(torch.autograd, "backward", self.on_backward)
@@ -96,27 +95,9 @@ class Watcher:
         self.found.has_adam |= type(args[0]) in (torch.optim.Adam, torch.optim.AdamW)
         original(*args, **kwargs)
 
-    @_outside_compiler
-    def on_forward(self, module: nn.Module, args: tuple) -> None:
-        """Active during the first step only."""
-        if self.started_s is None and os.getpid() == self.process:
-            self.on_start()
-            self.seeds.is_open, self.started_s = False, time.perf_counter()
-        if id(next(module.parameters(), None)) not in self.weight_names:
-            self.weight_names |= {id(weight): name for name, weight in module.named_parameters()}
-        self.found.has_convolutions |= isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d)
-        weights = [w for w in module.parameters(recurse=False) if w.is_floating_point() and w.requires_grad]
-        if torch.is_grad_enabled() and self.found.batch_size is None and next(module.parameters(), None) is not None:
-            self.found.batch_size = next((len(arg) for arg in args if isinstance(arg, Tensor) and arg.dim()), None)
-            layers = [path for path, part in module.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)]
-            self.found.last_layer = self.found.last_layer or (layers[-1] if layers else None)
-        self.found.has_batch_statistics |= module.training and "BatchNorm" in type(module).__name__
-        for weight in weights if self.plan.disturb else ():
-            if id(weight) not in self.disturbed and not nn.parameter.is_lazy(weight):
-                if not self.disturbed and torch.cuda.is_initialized():
-                    torch.cuda.manual_seed(1)  # fused dropout draws other masks in 16 bits
-                self.disturbed.add(id(weight))
-                weight.data.copy_(weight.data.bfloat16())
+    def start(self) -> None:
+        self.on_start()
+        self.seeds.is_open, self.started_s = False, time.perf_counter()
 
     @_outside_compiler
     def on_backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
@@ -165,9 +146,9 @@ class Watcher:
         if self.profile:
             return self.continue_profile(*self.profile)
         if not self.marks:
-            self.first_forward_hook.remove()
+            self.models.stop_watching()
             self.first_seed = torch.initial_seed()  # ranks that draw alike go on doing so
-            self.found.gradients = _sketch_gradients(params, self.weight_names)
+            self.found.gradients = _sketch_gradients(params, self.models.weight_names)
         if self.comparing:
             self.found.passes.append(len(self.losses[-1].get(0, [None])))
             self.found.batch_sums.append(self.deliveries.checksum)
