@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.utils import _pytree
 
+COMPILER_PACKAGE = "torch._dynamo"  # until it is imported, nothing is being compiled
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 unobserved = torch._C.DisableTorchFunction

@@ -93,3 +93,7 @@ def test_several_tensors_are_summed_over_ranks_in_place():
     finally:
         torch.distributed.destroy_process_group()
     assert [tensor.sum() for tensor in tensors] == [6, 2]
+
+
+def test_the_compiler_lives_in_its_package():
+    assert type(torch.compile(nn.Linear(2, 2))).__module__.startswith(f"{torch_private.COMPILER_PACKAGE}.")

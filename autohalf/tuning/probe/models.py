@@ -29,7 +29,6 @@ class Models:
 
     def _new_hook(self) -> Callable[[nn.Module, tuple], None]:
         """It must not break a graph: a model that the script compiles would stay in pieces for the whole run."""
-
         see = self._see
 
         def while_tracing(kind: type, size: int | None) -> bool:
@@ -50,7 +49,7 @@ class Models:
             torch.compiler.assume_constant_result(while_tracing)  # called for real, and nothing of it is in the graph
             torch_private.never_compile_on_its_own(hook.__code__)
 
-        after_import("torch._dynamo", hide_from_the_compiler)
+        after_import(torch_private.COMPILER_PACKAGE, hide_from_the_compiler)
         return hook
 
     def _see_all_of(self, kind: type, size: int | None) -> None:
