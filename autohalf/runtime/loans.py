@@ -14,6 +14,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate, get_worker_info
 
+from autohalf_kernels import pinned_copy
+
 SMALLEST_BYTES, LARGEST_BYTES = 1 << 20, 1 << 28
 MOST_SLABS = 8  # of one worker
 SPARE_SHARED_MEMORY = 4  # times a batch of every worker
@@ -37,7 +39,7 @@ class Loan:
     def pin_memory(self) -> Tensor:
         # While the thread holds the slab, it stays mapped here too. The thread ends with the workers.
         vars(_pinning_thread)[str(self.slab.data_ptr())] = self.slab
-        copy = self.tensor().pin_memory()
+        copy = pinned_copy(self.tensor())
         self.slab[0] = 0
         return copy
 

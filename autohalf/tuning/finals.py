@@ -58,9 +58,12 @@ class Finals:
 
     def _ranked(self, trials: list[Trial]) -> list[Trial]:
         """By cost, but those that equal the best come in the order of their simplicity."""
-        bar = EQUAL_WITHIN * min(map(self._cost, trials), default=0.0)
-        equals = sorted((trial for trial in trials if self._cost(trial) <= bar), key=_complexity)
+        equals = sorted(self._best_and_its_equals(trials), key=_complexity)
         return equals + sorted((trial for trial in trials if trial not in equals), key=self._cost)
+
+    def _best_and_its_equals(self, trials: list[Trial]) -> list[Trial]:
+        bar = EQUAL_WITHIN * min(map(self._cost, trials), default=0.0)
+        return [trial for trial in trials if self._cost(trial) <= bar]
 
     def _retime(self, finalists: list[Trial]) -> None:
         """Further rounds are for the leader and its equals, and leave out one whose own runs agree."""
@@ -70,8 +73,7 @@ class Finals:
                 self._run_again(trial)
             running = finalists = [trial for trial in finalists if trial.status == "ok"]
             if done >= FEWEST_ROUNDS:
-                bar = EQUAL_WITHIN * min(map(self._cost, finalists), default=0.0)
-                undecided = [trial for trial in finalists if self._cost(trial) <= bar and not self._is_settled(trial)]
+                undecided = [trial for trial in self._best_and_its_equals(finalists) if not self._is_settled(trial)]
                 running = [trial for trial in undecided if max(trial.timings_ms) > STEADY * min(trial.timings_ms)]
             if not finalists or (done >= FEWEST_ROUNDS and not undecided):
                 return

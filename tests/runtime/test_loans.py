@@ -40,7 +40,7 @@ def assert_same(found, expected):
 
 @pytest.mark.parametrize("is_prompt", [True, False])
 def test_batches_are_the_default_ones_however_late_they_are_taken(is_prompt, monkeypatch):
-    monkeypatch.setattr(torch.Tensor, "pin_memory", torch.Tensor.clone)
+    monkeypatch.setattr(loans, "pinned_copy", torch.Tensor.clone)
     monkeypatch.setattr(loans, "SPARE_SHARED_MEMORY", 1)
     expected = list(DataLoader(Pictures(), 4, num_workers=1))
     lent, found = [], []

@@ -1,6 +1,5 @@
 """Learns about the models that a script calls in its first step, and rounds their weights if the plan says so."""
 
-import os
 from collections.abc import Callable
 
 import torch
@@ -13,10 +12,9 @@ from .imports import after_import
 
 
 class Models:
-    def __init__(self, found: Measurement, *, disturb: bool, on_start: Callable[[], None]) -> None:
-        """`on_start` is called before the first forward pass."""
-        self._found, self._disturb, self._on_start = found, disturb, on_start
-        self._process, self._has_started, self._has_reseeded = os.getpid(), False, False
+    def __init__(self, found: Measurement, *, disturb: bool, before_forward: Callable[[], None]) -> None:
+        self._found, self._disturb, self._before_forward = found, disturb, before_forward
+        self._has_reseeded = False
         self._disturbed: set[int] = set()
         self._traced: set[tuple] = set()
         self._live: list[nn.Module] = []
@@ -65,9 +63,7 @@ class Models:
 
     def _see(self, module: nn.Module, size: int | None) -> None:
         found, first_weight = self._found, next(module.parameters(), None)
-        if not self._has_started and os.getpid() == self._process:
-            self._has_started = True
-            self._on_start()
+        self._before_forward()
         if id(first_weight) not in self.weight_names:
             self.weight_names |= {id(weight): name for name, weight in module.named_parameters()}
         found.has_convolutions |= isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d)

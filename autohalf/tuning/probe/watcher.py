@@ -64,7 +64,7 @@ class Watcher:
         self.profile: tuple[GpuProfile, int] | None = None
         self.deliveries = Deliveries(measurement, lambda: self.comparing)
         loading.held_back = True
-        self.models = Models(measurement, disturb=plan.disturb, on_start=self.start)
+        self.models = Models(measurement, disturb=plan.disturb, before_forward=self.before_forward)
         register_optimizer_step_pre_hook(self.before_update)
         register_optimizer_step_post_hook(self.after_update)
         patch(torch.autograd, "backward", self.on_backward)
@@ -95,9 +95,10 @@ class Watcher:
         self.found.has_adam |= type(args[0]) in (torch.optim.Adam, torch.optim.AdamW)
         original(*args, **kwargs)
 
-    def start(self) -> None:
-        self.on_start()
-        self.seeds.is_open, self.started_s = False, time.perf_counter()
+    def before_forward(self) -> None:
+        if self.started_s is None and os.getpid() == self.process:
+            self.on_start()
+            self.seeds.is_open, self.started_s = False, time.perf_counter()
 
     @_outside_compiler
     def on_backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
