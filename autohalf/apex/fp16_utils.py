@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime import gradients
+from ..runtime.batch_statistics import is_batch_norm
 from .fallback import from_apex
 
 __all__ = [
@@ -116,7 +117,7 @@ class tofp16(nn.Module):
 
 def BN_convert_float(module: nn.Module) -> nn.Module:
     for part in module.modules():
-        if "BatchNorm" in type(part).__name__ and getattr(part, "affine", False):
+        if is_batch_norm(part) and getattr(part, "affine", False):
             part.float()
     return module
 

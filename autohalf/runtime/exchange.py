@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from . import overflow, ranks, settings, torch_private, whole_batch
 from .autograd_graph import ancestry
+from .batch_statistics import is_batch_norm
 
 SEARCHED_PASSES = 8  # in which a loss's graph is searched for weights that belong to no model
 
@@ -25,7 +26,7 @@ def enrol(model: nn.Module) -> None:
         _models.add(model)
         overflow.process_group = dist.group.WORLD
         _adopt([*model.parameters(), *model.buffers()])
-        if ranks.size > 1 and any("BatchNorm" in type(part).__name__ for part in model.modules()):
+        if ranks.size > 1 and any(map(is_batch_norm, model.modules())):
             whole_batch.share_statistics()
 
 

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from . import activity, torch_private
+from .batch_statistics import is_batch_norm
 from .thread_state import thread
 
 _PLAIN = (Tensor, type(None), bool, int, float, str, torch.dtype, torch.device)
@@ -105,7 +106,7 @@ def _blocks_of(module: nn.Module) -> list[nn.Module]:
 def _obstacle(module: nn.Module, forward: Callable[..., Any], batch: _Batch, size: int) -> str | None:
     """Tries the module on a few samples, and leaves no trace of that."""
     parts = list(module.modules())
-    if any(part.training and "BatchNorm" in type(part).__name__ for part in parts):
+    if any(part.training and is_batch_norm(part) for part in parts):
         return "it uses batch statistics"
     if any(torch_private.has_own_hooks(part) for part in parts[1:]):
         return "a hook would see only a part"

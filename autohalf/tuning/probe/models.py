@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ...runtime import torch_private
+from ...runtime.batch_statistics import is_batch_norm
 from ...runtime.lists import live_modules
 from ..measurement import Measurement
 from .imports import after_import
@@ -67,7 +68,7 @@ class Models:
         if id(first_weight) not in self.weight_names:
             self.weight_names |= {id(weight): name for name, weight in module.named_parameters()}
         found.has_convolutions |= isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d)
-        found.has_batch_statistics |= module.training and "BatchNorm" in type(module).__name__
+        found.has_batch_statistics |= module.training and is_batch_norm(module)
         if torch.is_grad_enabled() and found.batch_size is None and first_weight is not None:
             layers = [path for path, part in module.named_modules() if isinstance(part, nn.Linear | nn.Conv2d)]
             found.batch_size, found.last_layer = size, found.last_layer or (layers[-1] if layers else None)
