@@ -134,6 +134,7 @@ def fresh(outcome):
     ("middle", "argument", "count"),
     [
         ("nn.LayerNorm(32)", "with a last batch of one", 2),
+        ("nn.BatchNorm1d(32)", "uneven", 2),
         ("type('Norm', (nn.BatchNorm1d,), {})(32)", "uneven", 2),
         ("nn.Tanh()", "uneven", 3),
     ],
