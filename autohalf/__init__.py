@@ -3,25 +3,25 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from .runtime.settings import configure
+from .runtime.core.settings import configure
 
 if TYPE_CHECKING:
-    from .runtime.activity import report
-    from .runtime.attention import queries
-    from .runtime.checkpoints import inference_state_dict
-    from .runtime.clipping import clip_grad_norm_
-    from .runtime.frameworks import framework
-    from .runtime.gradients import backward, backward_all, grad
-    from .runtime.loading import loader
-    from .runtime.norms import layer_norm, rms_norm
-    from .runtime.optimizers import fuse
-    from .runtime.ranks import after_rank_0, on_rank_0
-    from .runtime.scope import autocast
-    from .runtime.sharding import sharded
-    from .runtime.uploads import overlapped
-    from .runtime.waits import later, settled
-    from .runtime.whole_step import whole_step
-    from .runtime.zeroing import zero_grad
+    from .runtime.core.activity import report
+    from .runtime.core.ranks import after_rank_0, on_rank_0
+    from .runtime.data.async_item import later, settled
+    from .runtime.data.h2d_prefetch import overlapped
+    from .runtime.data.loading import loader
+    from .runtime.distributed.sharding import sharded
+    from .runtime.entry.frameworks import framework
+    from .runtime.entry.scope import autocast
+    from .runtime.entry.whole_step import whole_step
+    from .runtime.fused_ops.attention import queries
+    from .runtime.fused_ops.norms import layer_norm, rms_norm
+    from .runtime.optim.clipping import clip_grad_norm_
+    from .runtime.optim.optimizers import fuse
+    from .runtime.optim.zeroing import zero_grad
+    from .runtime.params.inference_checkpoint import inference_state_dict
+    from .runtime.scaling.scaled_backward import backward, backward_all, grad
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,27 +50,27 @@ __all__ = [
 ]
 
 _HOMES = {
-    "after_rank_0": "ranks",
-    "autocast": "scope",
-    "backward": "gradients",
-    "backward_all": "gradients",
-    "clip_grad_norm_": "clipping",
-    "framework": "frameworks",
-    "fuse": "optimizers",
-    "grad": "gradients",
-    "inference_state_dict": "checkpoints",
-    "later": "waits",
-    "layer_norm": "norms",
-    "loader": "loading",
-    "on_rank_0": "ranks",
-    "overlapped": "uploads",
-    "queries": "attention",
-    "report": "activity",
-    "rms_norm": "norms",
-    "settled": "waits",
-    "sharded": "sharding",
-    "whole_step": "whole_step",
-    "zero_grad": "zeroing",
+    "after_rank_0": "core.ranks",
+    "autocast": "entry.scope",
+    "backward": "scaling.scaled_backward",
+    "backward_all": "scaling.scaled_backward",
+    "clip_grad_norm_": "optim.clipping",
+    "framework": "entry.frameworks",
+    "fuse": "optim.optimizers",
+    "grad": "scaling.scaled_backward",
+    "inference_state_dict": "params.inference_checkpoint",
+    "later": "data.async_item",
+    "layer_norm": "fused_ops.norms",
+    "loader": "data.loading",
+    "on_rank_0": "core.ranks",
+    "overlapped": "data.h2d_prefetch",
+    "queries": "fused_ops.attention",
+    "report": "core.activity",
+    "rms_norm": "fused_ops.norms",
+    "settled": "data.async_item",
+    "sharded": "distributed.sharding",
+    "whole_step": "entry.whole_step",
+    "zero_grad": "optim.zeroing",
 }
 
 

@@ -45,8 +45,8 @@ def tune(monkeypatch, capfd, project):
     Timings are short and finals few: no test judges a speed.
     """
     from autohalf import cli
-    from autohalf.tuning import finals, runner
-    from autohalf.tuning.environment import trial_environment
+    from autohalf.tuning.search import finals, runner
+    from autohalf.tuning.search.environment import trial_environment
 
     def steady_environment():
         varying = ("PYTEST_CURRENT_TEST", "TRITON_INTERPRET")
@@ -70,9 +70,13 @@ def tune(monkeypatch, capfd, project):
 @pytest.fixture(autouse=True)
 def fresh_runtime(monkeypatch):
     # Not at the top: this may import Triton, which reads TRITON_INTERPRET once.
-    from autohalf.runtime import activity, attention_kernel, gradients, overflow, policy, settings, whole_step
+    from autohalf.runtime.core import activity, settings
+    from autohalf.runtime.entry import whole_step
+    from autohalf.runtime.fused_ops import attention_kernel
+    from autohalf.runtime.precision import policy
+    from autohalf.runtime.scaling import overflow, scaled_backward
 
-    monkeypatch.setattr("autohalf.runtime.graphs.SPARE_MEMORY", 0)  # the card may be shared
+    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph.SPARE_MEMORY", 0)  # the card may be shared
     torch.manual_seed(0)
     yield
     settings.recipe = None
@@ -80,7 +84,7 @@ def fresh_runtime(monkeypatch):
     for store in (
         activity.notes,
         activity.events,
-        gradients._scales,
+        scaled_backward._scales,
         overflow.models,
         whole_step._changes,
         attention_kernel.causal_masks.verdicts,

@@ -62,5 +62,5 @@ def install(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cuda", property(lambda _: True), raising=False)
     # Triton's interpreter goes round the dispatcher, and these two would take the "GPU's" state for the host's.
     monkeypatch.delenv("TRITON_INTERPRET")
-    monkeypatch.setattr("autohalf.runtime.graphs._host_random_state", list)
-    monkeypatch.setattr("autohalf.runtime.snapshot.Snapshot._current_measures", lambda _: [])
+    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph._host_random_state", list)
+    monkeypatch.setattr("autohalf.runtime.python_state.snapshot.Snapshot._current_measures", lambda _: [])

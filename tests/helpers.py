@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from autohalf.conversion import Converter
+from autohalf.convert.conversion import Converter
 from autohalf.recipe import Recipe
 from autohalf_rules import RULES
 
@@ -27,7 +27,7 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "autohalf.conversion", "pytest"])
+_processes.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "autohalf.convert.conversion", "pytest"])
 
 
 def write(files):

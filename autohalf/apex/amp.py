@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..recipe import LEVELS
-from ..runtime import activity, settings
-from ..runtime.policy import call_in_fp32
-from ..runtime.policy import suspended as disable_casts
-from ..runtime.tensors import recast
-from ..runtime.thread_state import thread
+from ..runtime.core import activity, settings
+from ..runtime.core.tensors import recast
+from ..runtime.core.thread_state import thread
+from ..runtime.precision.policy import call_in_fp32
+from ..runtime.precision.policy import suspended as disable_casts
 from .fallback import from_apex
 
 __all__ = [

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..runtime import gradients
-from ..runtime.batch_statistics import is_batch_norm
+from ..runtime.core.batch_statistics import is_batch_norm
+from ..runtime.scaling import scaled_backward
 from .fallback import from_apex
 
 __all__ = [
@@ -62,7 +62,7 @@ class FP16_Optimizer:
         for weight, master in self._pairs if scale != 1 else ():
             if weight is master and weight.grad is not None:
                 weight.grad.mul_(scale)
-        gradients.backward(loss.float() * scale, retain_graph=retain_graph)
+        scaled_backward.backward(loss.float() * scale, retain_graph=retain_graph)
         for weight, master in self._pairs if scale != 1 else ():
             if weight is master and weight.grad is not None:
                 weight.grad.div_(scale)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..runtime.optimizers import fuse
+from ..runtime.optim.optimizers import fuse
 from .fallback import from_apex
 from .fp16_utils import FP16_Optimizer
 

@@ -4,7 +4,7 @@ import types
 import pytest
 import torch
 
-from autohalf import doctor
+from autohalf.cli import doctor
 from helpers import autohalf_command
 
 

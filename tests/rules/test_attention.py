@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import autohalf
-from autohalf.runtime import activity
+from autohalf.runtime.core import activity
 from helpers import convert, write
 
 SCRIPT = """

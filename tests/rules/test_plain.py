@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from autohalf.errors import UnusableInput
+from autohalf.common.errors import UnusableInput
 from helpers import DTYPES, ROOT, convert, declined, figures, run, write
 from test_same_training import CASES, original_figures
 

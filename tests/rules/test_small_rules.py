@@ -3,8 +3,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from autohalf.op_names import canonical
-from autohalf.runtime import op_tables
+from autohalf.common.op_names import canonical
+from autohalf.runtime.casting import op_tables
 from autohalf_rules.analysis.vocabulary import MODULE_CLASSES, OPS
 from helpers import convert, write
 

@@ -3,14 +3,14 @@ from pathlib import Path
 
 import pytest
 
-from autohalf.conversion import Converter
-from autohalf.errors import CommandError
-from autohalf.tuning.finals import MOST_ROUNDS
+from autohalf.common.errors import CommandError
+from autohalf.convert.conversion import Converter
 from autohalf.tuning.request import Request
-from autohalf.tuning.runner import TrialRunner
 from autohalf.tuning.sandbox.protection import choose_protection
-from autohalf.tuning.store import Store
-from autohalf.tuning.study import Study
+from autohalf.tuning.search.finals import MOST_ROUNDS
+from autohalf.tuning.search.runner import TrialRunner
+from autohalf.tuning.search.study import Study
+from autohalf.tuning.storage.store import Store
 from helpers import write
 from tuning.model import SCRIPT, runner_of
 
@@ -42,10 +42,10 @@ def enforced(protection):
 def study(tune, monkeypatch):
     """Tunes with `outcome(candidate, name)` in place of real trials."""
     write({"train.py": SCRIPT})
-    monkeypatch.setattr("autohalf.tuning.finals.MOST_ROUNDS", MOST_ROUNDS)
+    monkeypatch.setattr("autohalf.tuning.search.finals.MOST_ROUNDS", MOST_ROUNDS)
 
     def run(outcome, *options, **more):
-        monkeypatch.setattr("autohalf.tuning.command.TrialRunner", runner_of(outcome, runs := []))
+        monkeypatch.setattr("autohalf.cli.tune.TrialRunner", runner_of(outcome, runs := []))
         done = tune("--protection", "unenforced", *options, **more)
         done.runs = runs
         return done

@@ -2,9 +2,9 @@
 
 import dataclasses
 
+from autohalf.tuning.candidates.trials import Trial
 from autohalf.tuning.measurement import Measurement
-from autohalf.tuning.runner import TrialRunner
-from autohalf.tuning.trials import Trial
+from autohalf.tuning.search.runner import TrialRunner
 
 SCRIPT = "import torch\nfor x in loader:\n    model(x).softmax(0).backward()\n"
 ORIGINAL = Measurement(

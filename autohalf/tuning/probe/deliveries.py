@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
-from ...runtime.batches import InWorker
-from ...runtime.loading import WatchfulLoader
+from ...runtime.data.batches import InWorker
+from ...runtime.data.loading import WatchfulLoader
 from ..measurement import Measurement
 from .imports import patch
 

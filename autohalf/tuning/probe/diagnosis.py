@@ -15,10 +15,12 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ...op_names import canonical
+from ...common.op_names import canonical
 from ...recipe import Recipe
-from ...runtime import op_tables, scope, settings, torch_private
-from ...runtime.policy import PrecisionMode, active, policy_for, suspended
+from ...runtime.casting import op_tables
+from ...runtime.core import settings, torch_private
+from ...runtime.entry import scope
+from ...runtime.precision.policy import PrecisionMode, active, policy_for, suspended
 from .frames import scripts_frame, stack
 from .imports import patch
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ...runtime import torch_private
-from ...runtime.batch_statistics import is_batch_norm
-from ...runtime.lists import live_modules
+from ...runtime.casting.lists import live_modules
+from ...runtime.core import torch_private
+from ...runtime.core.batch_statistics import is_batch_norm
 from ..measurement import Measurement
 from .imports import after_import
 

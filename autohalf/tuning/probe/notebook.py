@@ -6,7 +6,7 @@ import sys
 import types
 from pathlib import Path
 
-from ...notebooks import CELL_END, MAGIC, Notebook
+from ...convert.sources.notebooks import CELL_END, MAGIC, Notebook
 
 
 def run_notebook(path: str) -> None:

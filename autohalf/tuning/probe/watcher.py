@@ -14,8 +14,9 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from ...runtime import activity, loading
-from ...runtime.autograd_graph import ancestry
+from ...runtime.core import activity
+from ...runtime.core.autograd_graph import ancestry
+from ...runtime.data import loading
 from ..measurement import Measurement, Plan, own_rank
 from . import dropout
 from .clock import GpuProfile, Mark, mean_step

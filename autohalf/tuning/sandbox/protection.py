@@ -6,7 +6,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from ...errors import CommandError
+from ...common.errors import CommandError
 from .job import Job
 from .launch import new_scratch, run_job
 

@@ -1,0 +1,1 @@
+"""From a script and a recipe to changed files."""

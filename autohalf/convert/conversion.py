@@ -1,0 +1,185 @@
+"""From a script and a recipe to changed files and notes."""
+
+import ast
+import dataclasses
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from autohalf_rules import RULES, Analysis, Note, Options, Rewrite, RewriteError, analyse, rewrite, rewrite_plainly
+from autohalf_rules.analysis.apex_uses import stated_settings
+from autohalf_rules.constants import named_integers, with_values
+from autohalf_rules.engine import with_texts
+from autohalf_rules.header import configure_call
+
+from ..common.errors import CommandError
+from ..recipe import Recipe
+from .deep_stack import with_deep_stack
+from .fitting import Fitting
+from .list_names import check_list_names
+from .output.diffs import Change
+from .output.line_matching import LineMatcher
+from .sources.project_files import ProjectFiles, load_project
+
+
+class NothingToConvert(CommandError):
+    pass
+
+
+@dataclass(frozen=True)
+class Conversion:
+    recipe: Recipe
+    changes: list[Change]
+    notes: list[Note]
+
+
+class Converter:
+    """Reads and analyses a project once, for any number of recipes."""
+
+    def __init__(
+        self,
+        script: str,
+        rules: frozenset[str] = frozenset(RULES),
+        *,
+        is_module: bool = False,
+        also: Sequence[str] = (),
+        plain: bool = False,
+    ) -> None:
+        self.rules, self.plain = rules, plain
+        self.project: ProjectFiles = with_deep_stack(lambda: load_project(script, is_module=is_module, also=also))
+        texts = {name: file.text for name, file in self.project.files.items()}
+        self.analysis: Analysis = with_deep_stack(lambda: analyse(texts, self.project.entry, self.project.links))
+
+    @property
+    def trains(self) -> bool:
+        return bool(self.analysis.backward_sites or self.analysis.drivers)
+
+    @property
+    def is_stock(self) -> bool:
+        """Whether casting is left to PyTorch's own autocast."""
+        return self.plain or bool(self.analysis.drivers)
+
+    def earlier_recipe(self) -> Recipe | None:
+        """The settings that the script has from an earlier conversion."""
+        if (call := configure_call(self.analysis)) is None:
+            return None
+        try:
+            return Recipe.from_dict({given.arg or "**": ast.literal_eval(given.value) for given in call.keywords})
+        except ValueError as error:
+            raise CommandError(
+                f"{self.project.entry}:{call.lineno}: unreadable settings ({error}); pass --level to replace them"
+            ) from error
+
+    def recipe_for(self, stated: Mapping[str, Any]) -> Recipe:
+        """Any stated setting replaces all of an earlier conversion's."""
+        earlier = None if stated else self.earlier_recipe()
+        from_apex = stated_settings(self.analysis.project) if "apex" in self.rules and not self.plain else {}
+        if from_apex.get("level") == "O3" and stated.get("micro_batches", 1) > 1:
+            from_apex["level"] = "O2"
+        return earlier or Recipe(**{**from_apex, **stated})
+
+    def convert(self, recipe: Recipe, constants: Mapping[str, int] | None = None) -> Conversion:
+        """`constants` are new values for the project's named integers, by their keys."""
+        return with_deep_stack(lambda: self._convert(recipe, constants or {}))
+
+    def place_before(self, recipe: Recipe, path: str, line: int) -> tuple[str, int]:
+        """Where a line of a converted file, or of a trial's copy of it, stands in the user's own."""
+        name = next((name for name, file in self.project.files.items() if path.endswith(str(file.path))), path)
+        if (text := with_deep_stack(lambda: self._rewrite(self._fitted(recipe).recipe)).texts.get(name)) is not None:
+            before, after = (
+                [row.strip() for row in t.encode().splitlines()] for t in (self.project.files[name].text, text)
+            )
+            matches = LineMatcher(before, after).get_opcodes()
+            line = next((max(a + 1, b - (end - line)) for _, a, b, start, end in matches if start < line <= end), line)
+        note = self._in_its_cell(Note("", name, line, False, ""))
+        return f"{name}:cell {note.cell}" if note.cell else name, note.line
+
+    def _fitted(self, recipe: Recipe) -> Fitting:
+        return Fitting(self.analysis, self.rules, recipe, plain=self.plain)
+
+    def _convert(self, wanted: Recipe, constants: Mapping[str, int]) -> Conversion:
+        self._require_something_to_convert()
+        recipe, notes = (fitting := self._fitted(wanted)).recipe, fitting.notes
+        check_list_names(recipe.black_list + recipe.white_list, self.analysis, self.project.packages)
+        result = self._rewrite(recipe)
+        texts = dict(result.texts)
+        for source in self.analysis.project.sources.values() if constants else ():
+            for constant in (found for found in named_integers(source) if found.key in constants):
+                texts[source.path] = with_values(source.path, texts.get(source.path, source.text), constants)
+                message = f"{constant.name} is {constants[constant.key]} instead of {constant.value}"
+                notes.append(Note("batch-split", source.path, constant.node.lineno, True, message))
+        changes = [self._change(name, texts[name]) for name in sorted(texts)]
+        notes = [*map(self._in_its_cell, self.project.notes + notes + result.notes + self._general_notes())]
+        return Conversion(recipe, changes, notes + self._unread_cells())
+
+    def _rewrite(self, recipe: Recipe) -> Rewrite:
+        try:
+            if not self.plain:
+                return rewrite(self.analysis, _options(recipe, self.rules))
+            undone = rewrite(self.analysis, _options(Recipe(), frozenset())).texts
+            result = rewrite_plainly(with_texts(self.analysis, undone), _options(recipe, self.rules))
+            return Rewrite(undone | result.texts, result.notes)
+        except RewriteError as error:
+            raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
+
+    def _change(self, name: str, text: str) -> Change:
+        file = self.project.files[name]
+        pairs = zip(file.notebook.cells, file.notebook.sources(text), strict=True) if file.notebook else ()
+        cells = tuple((cell.number, cell.source, new) for cell, new in pairs if new != cell.source)
+        return Change(file.path, name, file.data, file.encoded(text), file.encoding, cells)
+
+    def _in_its_cell(self, note: Note) -> Note:
+        entry = self.project.files[self.project.entry]
+        if (notebook := entry.notebook) is None:
+            return note
+        own_lines = r"|(?<=\bline )(\d+)" if note.path == entry.name else ""
+
+        def placed(match: re.Match) -> str:
+            cell, line = notebook.place(int(match[0]))
+            return f"cell {cell}:{line}" if match[1] else f"{line} of cell {cell}"
+
+        message = re.sub(rf"(?<={re.escape(entry.name)}:)(\d+){own_lines}", placed, note.message)
+        cell, line = notebook.place(note.line) if note.path == entry.name else (None, note.line)
+        return dataclasses.replace(note, message=message, cell=cell, line=line)
+
+    def _unread_cells(self) -> list[Note]:
+        entry = self.project.files[self.project.entry]
+        numbers = entry.notebook.unread if entry.notebook else []
+        return [Note("notebook", entry.name, 1, False, "left alone: this cell is not valid Python", n) for n in numbers]
+
+    def _require_something_to_convert(self) -> None:
+        if not self.trains and not self.analysis.other_model_calls:
+            skipped = "".join(f"\n{note.path}:{note.line}: {note.message}" for note in self.project.notes)
+            raise NothingToConvert(
+                f"no training (a backward call) or inference (a model call) found in {self.project.entry} or the local "
+                "files that it imports. Files outside the current folder are not read, and --include names those that "
+                f"are loaded by a computed name.{skipped}"
+            )
+
+    def _general_notes(self) -> list[Note]:
+        dynamic = self.analysis.project.calls_to("importlib.import_module", "builtins.__import__")
+        unseen = "left alone: a file that is imported by a computed name is not followed; --include names it"
+        return [
+            Note("imports", source.path, call.lineno, False, unseen)
+            for source, call in dynamic
+            if (source.path, call.lineno) not in self.project.followed
+        ] + [
+            Note("comments", source.path, line, False, f"no rule is called {name!r}; see `autohalf rules`")
+            for source in self.analysis.project.sources.values()
+            for line, names in source.ignore_comments.items()
+            for name in names
+            if name not in RULES
+        ]
+
+
+def _options(recipe: Recipe, rules: frozenset[str]) -> Options:
+    alike = {field.name for field in dataclasses.fields(Options)} & vars(recipe).keys()
+    return Options(
+        rules=rules,
+        configure_arguments=recipe.arguments(),
+        precision="" if recipe.level == "O0" else f"{recipe.level}, {recipe.dtype}",
+        may_be_fp16=recipe.level != "O0" and recipe.dtype != "bf16",
+        stores_weights=recipe.level == "O3",
+        **{name: getattr(recipe, name) for name in alike},
+    )

@@ -1,0 +1,131 @@
+"""Fits a recipe to a project: what the rules, the script or a framework cannot carry is taken out, with a note."""
+
+import dataclasses
+from typing import Any
+
+from autohalf_rules import Analysis, Note
+from autohalf_rules.analysis.division import division_obstacles, own_process_group
+from autohalf_rules.analysis.hazards import Hazard, compile_hazard, raw_weight_access
+from autohalf_rules.analysis.stock_hazards import code_under_autocast, stock_hazard
+from autohalf_rules.catalog.fused_norm import BUILT_IN
+from autohalf_rules.header import configure_anchor
+
+from ..common.errors import CommandError, UnusableInput
+from ..recipe import Recipe
+
+# The settings that each rule stands for.
+_SETTINGS_OF = {
+    "tf32": {"tf32": False},
+    "cuda-graphs": {"graphs": False},
+    "precision-lists": {"black_list": (), "white_list": ()},
+    "fused-norm": {"fuse_norms": False},
+    "fused-loss": {"fuse_loss": False},
+    "compile": {"compile": "off"},
+    "whole-step": {"whole_step": False},
+    "overlapped-copies": {"overlap": False},
+    "batch-split": {"micro_batches": 1},
+    "convolutions": {"channels_last": False, "cudnn_benchmark": False},
+    "ddp": {"ddp": False, "compress_gradients": False},
+}
+_RUNTIME_ONLY = (
+    "graphs",
+    "whole_step",
+    "overlap",
+    "channels_last",
+    "micro_batches",
+    "loss_scale",
+    "compress_gradients",
+)
+
+
+class Fitting:
+    def __init__(self, analysis: Analysis, rules: frozenset[str], recipe: Recipe, *, plain: bool) -> None:
+        self._analysis, self.recipe = analysis, recipe
+        self.notes: list[Note] = []
+        project = analysis.project
+        for rule in _SETTINGS_OF.keys() - rules:
+            self._change(**_SETTINGS_OF[rule])  # type: ignore[arg-type]
+        # Built-in norms are fused without an edit, so a comment on one can only switch that off for all.
+        if any(source.is_ignored("fused-norm", call) for source, call in project.calls_to(*BUILT_IN)):
+            self._change(fuse_norms=False)
+        if plain or analysis.drivers:
+            self._keep_to_stock_torch("--plain" if plain else analysis.drivers[0].kind)
+        if self.recipe.ddp:
+            self._check_division(rules)
+        self._respect_own_precision()
+        if self.recipe.level == "O3" and "stored-weights" not in rules:
+            self._change(level="O2")
+        if self.recipe.level == "O3" and (hazard := raw_weight_access(project)):
+            self._decline("stored-weights", hazard, "O2 instead of O3", level="O2")
+        if self.recipe.compile != "off" and (hazard := compile_hazard(project)):
+            self._decline("compile", hazard, "nothing is compiled", compile="off")
+
+    def _change(self, **settings: Any) -> None:
+        self.recipe = dataclasses.replace(self.recipe, **settings)
+
+    def _decline(self, rule: str, hazard: Hazard, outcome: str, **settings: Any) -> None:
+        self.notes.append(Note(rule, hazard.source.path, hazard.node.lineno, False, f"{outcome}: {hazard.what}"))
+        self._change(**settings)
+
+    def _at_top(self, what: str) -> Hazard:
+        return Hazard(self._analysis.project.entry, configure_anchor(self._analysis), what)
+
+    def _keep_to_stock_torch(self, user: str) -> None:
+        recipe, defaults, analysis = self.recipe, Recipe().as_dict(), self._analysis
+        if recipe.black_list or recipe.white_list or recipe.ddp:
+            raise UnusableInput(f"{'--ddp' if recipe.ddp else 'a black or white list'} cannot be used with {user}")
+        reason = self._at_top(f"{user} has stock PyTorch's means only")
+        if recipe.level in ("O2", "O3"):
+            self._decline("configure", reason, f"O1 instead of {recipe.level}", level="O1")
+        for name in (name for name in _RUNTIME_ONLY if name in recipe.changes()):
+            self._decline("configure", reason, f"{name} is left out", **{name: defaults[name]})
+        has_16_bits = analysis.drivers and self.recipe.level != "O0"
+        if has_16_bits and (hazard := stock_hazard(analysis, code_under_autocast(analysis, []))):
+            self._decline("framework-options", hazard, "the precision stays as it is", level="O0")
+
+    def _respect_own_precision(self) -> None:
+        """Then `configure` should not name a level that nothing runs at."""
+        sign = self._analysis.existing_precision
+        if sign and (sign.is_engine or not sign.is_framework):
+            if self.recipe.level != "O0":
+                self._decline(
+                    "cast-training", Hazard(sign.source, sign.call, sign.reason), "the precision stays as it is"
+                )
+            self._change(
+                level="O0",
+                dtype="auto",
+                black_list=(),
+                white_list=(),
+                graphs=False,
+                whole_step=False,
+                channels_last=False,
+            )
+
+    def _check_division(self, rules: frozenset[str]) -> None:
+        analysis = self._analysis
+        if own := own_process_group(analysis):
+            self._decline("ddp", Hazard(*own, "the script has its own process group"), "--ddp adds nothing", ddp=False)
+            return
+        sign = analysis.existing_precision
+        obstacles = [*map(str, division_obstacles(analysis)), *([sign.reason] if sign else [])]
+        obstacles += [] if analysis.backward_sites else ["it trains nothing"]
+        needed = [
+            (rule, site.source, site.call) for site in analysis.backward_sites for rule in ("loss-scaling", "ddp")
+        ]
+        needed += [("cast-training", *call) for calls in analysis.training_calls.values() for call in calls]
+        obstacles += [
+            f"it needs the rule {r} ({s.path}:{c.lineno})" for r, s, c in needed if r not in rules or s.is_ignored(r, c)
+        ]
+        obstacles += [
+            f"no model call leads to its loss ({s.source.path}:{s.call.lineno})"
+            for s, c in analysis.training_calls.items()
+            if not c
+        ]
+        if obstacles:
+            raise CommandError(
+                "the script cannot be divided among ranks:" + "".join(f"\n  {o}" for o in dict.fromkeys(obstacles))
+            )
+        if self.recipe.level == "O3":
+            self._decline(
+                "stored-weights", self._at_top("ranks exchange fp32 gradients"), "O2 instead of O3", level="O2"
+            )

@@ -1,0 +1,1 @@
+"""Shows changes as diffs, and writes them."""

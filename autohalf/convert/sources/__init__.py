@@ -1,0 +1,1 @@
+"""Finds and reads a project's files."""

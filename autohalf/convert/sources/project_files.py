@@ -1,0 +1,164 @@
+"""Collects a script and the local files that it imports."""
+
+import ast
+import glob
+import itertools
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from autohalf_rules import Note
+from autohalf_rules.analysis import trees
+from autohalf_rules.analysis.project import DYNAMIC
+
+from ...common.errors import UnusableInput
+from .dynamic_imports import computed_modules, configured_modules
+from .source_files import SourceFile, read_source
+
+# A copy of a framework in the project is still the framework, and is not edited.
+_LIBRARIES = (
+    "autohalf", "autohalf_rules", "autohalf_kernels", "torch", "torchvision", "apex", "accelerate", "deepspeed",
+    "lightning", "pytorch_lightning",
+)  # fmt: skip
+
+
+@dataclass
+class ProjectFiles:
+    root: Path  # nothing outside it is read or edited
+    entry: str
+    command: list[str]  # what follows `python`
+    files: dict[str, SourceFile] = field(default_factory=dict)
+    links: dict[tuple[str, str], str] = field(default_factory=dict)
+    packages: set[str] = field(default_factory=set)  # imported from elsewhere
+    followed: set[tuple[str, int]] = field(default_factory=set)  # the imports by a computed name that led to files
+    notes: list[Note] = field(default_factory=list)
+
+
+def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = ()) -> ProjectFiles:
+    """`also` are files, folders or patterns that the script loads in a way that cannot be seen."""
+    here = Path.cwd()
+    listed = [Path(os.path.realpath(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
+    path = _main_of(script, [here, *listed, here / "src"]) if is_module else Path(os.path.realpath(script))
+    first = read_source(path, _name(path) if path.is_file() else script)
+    if _is_installed(path):
+        raise UnusableInput(f"{first.name} belongs to an installed package, which autohalf does not edit")
+    root = here if path.is_relative_to(here) else path.parent
+    project = ProjectFiles(root, first.name, ["-m", script] if is_module else [first.name], {first.name: first})
+    above = [folder for folder in path.parents if folder.is_relative_to(root)]
+    loader = _Loader(
+        project,
+        list(
+            dict.fromkeys([*[path.parent] * (not is_module), *listed, *above[:: -1 if is_module else 1], root / "src"])
+        ),
+    )
+    for named in (file for pattern in also for file in _named_files(pattern, root)):
+        project.files.setdefault(name := _name(named), read_source(named, name))
+        project.links[first.name, f"{DYNAMIC}{name}"] = name
+    for package in itertools.accumulate(script.split(".")[:-1], lambda a, b: f"{a}.{b}") if is_module else ():
+        loader.follow(first, package, 1)
+    loader.follow_imports()
+    if project.packages & {"hydra", "lightning.pytorch.cli", "pytorch_lightning.cli"}:
+        for module in sorted(configured_modules(root)):
+            loader.follow(first, module, 1, is_dynamic=True)
+        loader.follow_imports()
+    return project
+
+
+class _Loader:
+    def __init__(self, project: ProjectFiles, search_path: list[Path]) -> None:
+        self._project, self._search_path = project, search_path
+        self._done: set[str] = set()
+
+    def follow_imports(self) -> None:
+        while pending := [file for name, file in self._project.files.items() if name not in self._done]:
+            for importer in pending:
+                self._done.add(importer.name)
+                for module, line in _imported_modules(importer.tree):
+                    self.follow(importer, module, line)
+                for pattern, line in computed_modules(importer.tree) if "import_" in importer.text else ():
+                    for module in self._matching(pattern, importer.path):
+                        if self.follow(importer, module, line, is_dynamic=True):
+                            self._project.followed.add((importer.name, line))
+
+    def _matching(self, pattern: str, importer: Path) -> list[str]:
+        dotted = pattern.lstrip(".")
+        for folder in [importer.parent] if dotted != pattern else self._search_path:
+            if found := sorted(folder.glob(f"{dotted.replace('.', '/')}.py")):
+                names = (".".join(path.relative_to(folder).with_suffix("").parts) for path in found)
+                return ["." * (dotted != pattern) + name for name in names]
+        return []
+
+    def follow(self, importer: SourceFile, module: str, line: int, *, is_dynamic: bool = False) -> bool:
+        project, is_library = self._project, module.partition(".")[0] in _LIBRARIES
+        found = None if is_library else _locate(module, importer.path, self._search_path)
+        if found is None:
+            if not module.startswith((".", "autohalf")) and ("." not in module or module.endswith(".cli")):
+                project.packages.add(module)
+            return False
+        if (name := _name(found)) not in project.files and name not in self._done:
+            try:
+                if not found.is_relative_to(project.root):
+                    raise UnusableInput(f"{name} is outside the current folder")
+                project.files[name] = read_source(found, name)
+            except UnusableInput as problem:
+                self._done.add(name)
+                project.notes.append(Note("imports", importer.name, line, False, f"left alone: {problem}"))
+        project.links[importer.name, f"{DYNAMIC}{name}" if is_dynamic else module] = name
+        return True
+
+
+def _main_of(module: str, search_path: list[Path]) -> Path:
+    is_name = all(part.isidentifier() for part in module.split("."))
+    found = is_name and (
+        _locate(f"{module}.__main__", Path.cwd() / "_", search_path) or _locate(module, Path.cwd() / "_", search_path)
+    )
+    if not found or found.name == "__init__.py" or not found.is_relative_to(Path.cwd()):
+        raise UnusableInput(f"no module {module} that `python -m` could run is in the current folder or in src/")
+    return found
+
+
+def _named_files(pattern: str, root: Path) -> list[Path]:
+    matches = [pattern] if os.path.exists(pattern) else sorted(glob.glob(pattern, recursive=True))
+    paths = [Path(os.path.realpath(match)) for match in matches]
+    files = [file.resolve() for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
+    if not files:
+        raise UnusableInput(f"--include {pattern} names no Python file")
+    if outside := next((file for file in files if not file.is_relative_to(root) or _is_installed(file)), None):
+        raise UnusableInput(f"{_name(outside)} is outside the project, or belongs to an installed package")
+    return files
+
+
+def _is_installed(path: Path) -> bool:
+    return bool({"site-packages", "dist-packages"} & set(path.parts))
+
+
+def _name(path: Path) -> str:
+    return Path(os.path.relpath(path)).as_posix()
+
+
+def _imported_modules(tree: ast.Module) -> Iterator[tuple[str, int]]:
+    """Each module that an import may load, with the packages above it."""
+    for node in trees.walk(tree):
+        if isinstance(node, ast.Import):
+            written = [("", alias.name) for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            written = [("." * node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
+        else:
+            continue
+        for dots, dotted in written:
+            parts = dotted.removesuffix("*").rstrip(".").split(".")
+            yield from ((dots + ".".join(parts[:n]), node.lineno) for n in range(not dots, len(parts) + 1))
+
+
+def _locate(module: str, importer: Path, search_path: list[Path]) -> Path | None:
+    dotted = module.lstrip(".")
+    level = len(module) - len(dotted)
+    # The importer's own folder comes last: scripts often put such a folder on sys.path.
+    for folder in list(importer.parents)[level - 1 : level] if level else [*search_path, importer.parent]:
+        base = folder.joinpath(*dotted.split("."))
+        for candidate in (base / "__init__.py", *([base.with_name(f"{base.name}.py")] if dotted else [])):
+            if os.path.isfile(candidate):
+                real = Path(os.path.realpath(candidate))
+                return None if _is_installed(real) else real
+    return None

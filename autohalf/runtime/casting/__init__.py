@@ -1,0 +1,1 @@
+"""The rules by which single ops are cast."""

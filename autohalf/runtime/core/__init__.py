@@ -1,0 +1,1 @@
+"""The runtime's state, its record of refusals, and all that it does to torch itself."""

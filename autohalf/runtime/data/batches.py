@@ -1,0 +1,83 @@
+"""Fetching one batch, here or in a worker, and getting it to the script."""
+
+import functools
+import pickle
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.reduction import ForkingPickler
+from typing import Any
+
+import torch
+
+from autohalf_kernels import pinned_copy
+
+from ..python_state.snapshot import Snapshot
+from .shm_pool import LARGEST_BYTES, Loan, collate_on_loan
+
+
+def fetch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
+    if getattr(dataset, "__getitems__", None):
+        return collate(dataset.__getitems__(indices))
+    return collate([dataset[index] for index in indices])
+
+
+def as_delivered(delivery: Any) -> Any:
+    return delivery
+
+
+@dataclass
+class Delivery:
+    batch: Any = None
+    problem: str | None = None
+
+    def pin_memory(self) -> "Delivery":
+        return Delivery(pinned(self.batch), self.problem)
+
+
+class InWorker(torch.utils.data.Dataset):
+    def __init__(self, dataset: Any, collate: Callable[[Any], Any], expected_digest: int | None, pins: bool) -> None:
+        self.dataset, self.collate, self.expected_digest = dataset, collate, expected_digest
+        self.lends = pins and collate is torch.utils.data.default_collate
+
+    @functools.cached_property
+    def state(self) -> Snapshot:
+        return Snapshot(self.dataset, self.collate)
+
+    def __getitem__(self, indices: Any) -> Delivery:
+        state = self.state
+        if self.expected_digest is not None and state.digest() != self.expected_digest:
+            return Delivery(problem="a spawned worker sees other globals than the main process")
+        batch = fetch(self.dataset, collate_on_loan if self.lends else self.collate, indices)
+        if torch.cuda.is_initialized():
+            return Delivery(problem="the dataset uses the GPU")
+        if not state.unchanged():
+            return Delivery(problem="the dataset's state changes while it is read")
+        try:
+            # Pickled here, because the queue's own thread would only print the error and leave the script waiting.
+            return Delivery(_Packed(bytes(ForkingPickler.dumps(batch))))
+        except Exception as error:
+            return Delivery(problem=f"a batch cannot be sent between processes ({error})")
+
+
+@dataclass
+class _Packed:
+    """Turns back into the batch when it is unpickled."""
+
+    payload: bytes
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickle.loads, (self.payload,)
+
+
+def pinned(batch: Any) -> Any:
+    """Unlike torch's own pinning, this keeps a tuple a tuple and passes over what cannot be pinned."""
+    if type(batch) is torch.Tensor:
+        plain = batch.is_cpu and batch.layout == torch.strided and not batch.requires_grad
+        return pinned_copy(batch) if plain and batch.is_contiguous() and batch.nbytes < LARGEST_BYTES else batch
+    if type(batch) is Loan:
+        return batch.pin_memory()
+    if type(batch) in (list, tuple):
+        return type(batch)(map(pinned, batch))
+    if type(batch) is dict:
+        return {key: pinned(value) for key, value in batch.items()}
+    return batch

@@ -1,0 +1,226 @@
+"""Moves a DataLoader's work to worker processes, for as long as the script would see the same samples."""
+
+import collections
+import itertools
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset, default_collate
+
+from ...common.cores import available_cores
+from ..core import activity, settings
+from ..python_state.snapshot import Snapshot
+from . import worker_safety
+from .batches import Delivery, InWorker, as_delivered, fetch, pinned
+from .shm_pool import collate_on_loan
+
+AnyLoader = TypeVar("AnyLoader")
+
+# While true, no workers start. The tuner compares losses on the original's own random stream.
+held_back = False
+# Accelerate builds its own loader from the options of the one that it is given, so they have to be set at once.
+loaders_are_rebuilt = False
+
+_ITERABLE = "each worker would deliver the whole iterable dataset"
+MOST_WORKERS = 12
+WORTHWHILE_BATCH_S, WORTHWHILE_EPOCH_S = 0.002, 1.0  # starting workers costs a few tenths of a second an epoch
+
+
+def loader(given: AnyLoader) -> AnyLoader:
+    """Return the same loader, with workers, prefetching and pinned memory where they change no sample."""
+    recipe = settings.recipe
+    if recipe is None or not isinstance(given, DataLoader) or isinstance(given, WatchfulLoader):
+        return given
+    if type(given) is not DataLoader:
+        activity.note(f"{type(given).__name__} is left as it is: it may load in a way of its own")
+    elif loaders_are_rebuilt:
+        if recipe.workers and not given.num_workers and suits_workers(given.dataset, given.collate_fn):
+            given.num_workers, given.prefetch_factor = recipe.workers, 2
+    else:
+        given.__class__ = WatchfulLoader  # type: ignore[assignment]
+    return given
+
+
+def suits_workers(dataset: Any, collate: Any) -> bool:
+    """For a loader that cannot be watched as it runs. A trial worker fetches a batch, so that nothing changes here."""
+    state, problem = Snapshot(dataset, collate), None
+    if isinstance(dataset, IterableDataset):
+        problem = _ITERABLE
+    elif not (problem := worker_safety.dataset_hazard(state) or worker_safety.process_hazard(DataLoader(dataset))):
+        options: dict[str, Any] = {"batch_size": None, "collate_fn": as_delivered, "generator": torch.Generator()}
+        try:
+            problem = next(
+                iter(DataLoader(InWorker(dataset, len, None, False), sampler=[[0]], num_workers=1, **options))
+            ).problem
+        except Exception as error:
+            problem = f"a worker failed ({type(error).__name__})"
+    if problem:
+        _note_no_workers(dataset, problem)
+    return not problem
+
+
+def _note_no_workers(dataset: Any, reason: str) -> None:
+    activity.note(f"the loader of {type(dataset).__name__} gets no workers: {reason}")
+
+
+def usable_cores() -> int:
+    return max(1, available_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", "1")))
+
+
+class WatchfulLoader(DataLoader):
+    has_used_workers = False
+    declined = False
+
+    def __iter__(self) -> Any:
+        recipe = settings.recipe
+        if recipe is None:
+            return super().__iter__()
+        if isinstance(self.dataset, IterableDataset):
+            if recipe.workers and not self.num_workers:
+                self.decline(_ITERABLE)
+        elif self.num_workers:
+            self._add_workers(recipe.workers or 0)
+        elif self.batch_sampler is not None:
+            return _Epoch(self, recipe.workers)
+        if not self.num_workers or self.collate_fn is not default_collate or not torch.cuda.is_initialized():
+            return super().__iter__()
+        self.pin_memory = True
+        self.collate_fn = default_collate if self.batch_sampler is None else collate_on_loan
+        try:
+            return super().__iter__()
+        finally:
+            self.collate_fn = default_collate
+
+    def _add_workers(self, wanted: int) -> None:
+        """More workers deliver the same samples, unless each has state or set-up of its own."""
+        if wanted <= self.num_workers or held_back:
+            return
+        own_set_up = self.worker_init_fn and "each runs a worker_init_fn"
+        if hazard := own_set_up or worker_safety.dataset_hazard(Snapshot(self.dataset, self.collate_fn)):
+            activity.note(f"the loader of {type(self.dataset).__name__} keeps its {self.num_workers} workers: {hazard}")
+        else:
+            self.num_workers = wanted
+
+    def decline(self, reason: str) -> None:
+        self.declined = True
+        _note_no_workers(self.dataset, reason)
+
+
+class _Epoch:
+    """Starts in the main process, hands over to workers, and takes back the moment that they could differ."""
+
+    def __init__(self, owner: WatchfulLoader, workers: int | None) -> None:
+        self._owner, self._workers = owner, workers
+        self._indices: Iterator[Any] = iter(owner.batch_sampler)  # type: ignore[arg-type]
+        # DataLoader draws this seed at every epoch. Drawing it too keeps shuffling and dropout as they were.
+        self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=owner.generator))
+        self._sent: collections.deque[Any] = collections.deque()
+        self._from_workers: Iterator[Delivery] | None = None
+        self._state: Snapshot | None = None
+        self._seconds: list[float] = []
+        self._considering = workers != 0 and not owner.declined
+
+    def __iter__(self) -> "_Epoch":
+        return self
+
+    def __len__(self) -> int:
+        return len(self._owner)
+
+    def __next__(self) -> Any:
+        if self._considering and not held_back:
+            self._consider_workers()
+        if self._from_workers is not None and (delivery := self._receive()) is not None:
+            return delivery.batch
+        indices = next(self._indices)
+        started = time.perf_counter()
+        batch = fetch(self._owner.dataset, self._owner.collate_fn, indices)
+        if self._considering:
+            self._seconds.append(time.perf_counter() - started)
+        return pinned(batch) if torch.cuda.is_initialized() else batch
+
+    def _consider_workers(self) -> None:
+        owner = self._owner
+        if not self._seconds or (self._state is None and not self._worker_count()):
+            self._considering = not self._seconds
+            return
+        if self._state is None:
+            self._state = Snapshot(owner.dataset, owner.collate_fn)
+            if not owner.has_used_workers:
+                return  # watch one more batch being fetched here
+        self._considering = False
+        hazard = (
+            worker_safety.dataset_hazard(self._state)
+            or (None if self._state.unchanged() else "the dataset's state changes while it is read")
+            or worker_safety.sampler_hazard(owner)
+            or worker_safety.process_hazard(owner)
+        )
+        if hazard:
+            owner.decline(hazard)
+        elif count := self._worker_count():
+            self._start_workers(count, self._state)
+
+    def _worker_count(self) -> int:
+        if self._workers is not None:
+            return self._workers
+        try:
+            remaining = len(self) - len(self._seconds)
+        except TypeError:
+            remaining = 1 << 20
+        seconds = min(self._seconds)
+        if seconds < WORTHWHILE_BATCH_S or seconds * remaining < WORTHWHILE_EPOCH_S:
+            return 0
+        return min(usable_cores() - 1, MOST_WORKERS, remaining)
+
+    def _start_workers(self, count: int, state: Snapshot) -> None:
+        owner = self._owner
+        method, pins = worker_safety.start_method(owner), torch.cuda.is_initialized()
+        stream = zlib.crc32(bytes(torch.get_rng_state()[:64].tolist()), self._seed & 0xFFFFFFFF)
+        try:
+            self._from_workers = iter(
+                DataLoader(
+                    InWorker(owner.dataset, owner.collate_fn, None if method == "fork" else state.digest(), pins),
+                    sampler=_recorded(self._indices, self._sent),
+                    batch_size=None,
+                    collate_fn=as_delivered,
+                    num_workers=count,
+                    pin_memory=pins,
+                    multiprocessing_context=method,
+                    generator=torch.Generator().manual_seed(stream),
+                )
+            )
+        except Exception as error:
+            self._take_back(f"they could not start ({type(error).__name__}: {error})")
+        else:
+            owner.has_used_workers = True
+            activity.events["epochs loaded by workers"] += 1
+
+    def _receive(self) -> Delivery | None:
+        assert self._from_workers is not None and self._state is not None
+        if not self._state.unchanged():
+            return self._take_back("the script changes the dataset in the middle of an epoch")
+        try:
+            delivery = next(self._from_workers)
+        except StopIteration:
+            self._from_workers = None
+            raise
+        except Exception as error:  # if the fault is the dataset's own, the main process is about to raise it too
+            return self._take_back(f"a worker failed ({str(error).strip().splitlines()[-1:] or error!r})")
+        if delivery.problem:
+            return self._take_back(delivery.problem)
+        self._sent.popleft()
+        return delivery
+
+    def _take_back(self, reason: str) -> Any:
+        self._from_workers = None
+        self._indices = itertools.chain(list(self._sent), self._indices)
+        self._owner.decline(reason)
+
+
+def _recorded(indices: Iterator[Any], sent: collections.deque[Any]) -> Iterator[Any]:
+    for batch in indices:
+        sent.append(batch)
+        yield batch

@@ -1,0 +1,1 @@
+"""What `--ddp` adds to a script."""

@@ -1,0 +1,1 @@
+"""Where a converted script enters the runtime."""

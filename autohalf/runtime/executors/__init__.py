@@ -1,0 +1,1 @@
+"""The ways to run a region faster than eagerly."""

@@ -1,0 +1,1 @@
+"""Attention, norms and the loss, each as one kernel."""

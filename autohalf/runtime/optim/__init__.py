@@ -1,0 +1,1 @@
+"""Fused optimizer steps and clipping."""

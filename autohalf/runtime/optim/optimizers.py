@@ -1,0 +1,82 @@
+"""Gives an optimizer a fused step. Its class, groups and state stay exactly what the unconverted script has."""
+
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.optim import SGD, Adam, AdamW, Optimizer
+
+from ..core import activity, settings, torch_private
+from ..params import bf16_weights
+from ..precision.policy import suspended
+from .adam_plan import laid_out_alike
+from .adam_step import AdamStep, made_own_choice
+
+AnyOptimizer = TypeVar("AnyOptimizer")
+
+_fused: weakref.WeakKeyDictionary[Optimizer, AdamStep] = weakref.WeakKeyDictionary()
+
+
+def fuse(optimizer: AnyOptimizer) -> AnyOptimizer:
+    """Return the same optimizer, which from now on takes its steps in the fastest form that its gradients allow."""
+    if settings.recipe is None or not isinstance(optimizer, Optimizer):
+        return optimizer
+    name = type(optimizer).__name__
+    if not type(optimizer).__module__.startswith("torch.optim."):
+        activity.note(f"{name} is not fused: it has arithmetic of its own")
+    elif "foreach" in optimizer.defaults:
+        _fused.setdefault(optimizer, AdamStep())
+        if not hasattr(type(optimizer).step, "has_fused_form"):
+            torch_private.wrap_step(type(optimizer), _with_fused_form)
+    return optimizer
+
+
+def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
+    """Goes on the class: a method on the instance would be a cycle, and keep a discarded optimizer's memory alive."""
+
+    @functools.wraps(plain_step)
+    def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
+        if torch.compiler.is_compiling() or settings.recipe is None or optimizer not in _fused:
+            return plain_step(optimizer, closure)
+        loss = None
+        if closure is not None:
+            with torch.enable_grad():
+                loss = closure()
+        with suspended():
+            if type(optimizer) not in (Adam, AdamW) or not _fused[optimizer].take(optimizer, settings.recipe):
+                if settings.recipe.level == "O3":
+                    bf16_weights.step_down("only a fused Adam or AdamW can update them in 16 bits")
+                _multi_tensor_step(optimizer, plain_step)
+        return loss
+
+    step.has_fused_form = True  # type: ignore[attr-defined]
+    return step
+
+
+def _multi_tensor_step(optimizer: Optimizer, plain_step: Callable[..., Any]) -> None:
+    """The flag is set for this step alone, so that it does not travel in checkpoints."""
+    flags = [(group, flag) for group in optimizer.param_groups if (flag := _fastest_form(optimizer, group))]
+    try:
+        for group, flag in flags:
+            group[flag] = True
+        plain_step(optimizer)
+    finally:
+        for group, flag in flags:
+            group[flag] = None
+
+
+def _fastest_form(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
+    params = [param for param in group["params"] if param.grad is not None]
+    if made_own_choice(group) or isinstance(group["lr"], Tensor) or len(set(map(id, params))) < len(params):
+        return None
+    if not all((param.is_cuda or param.is_cpu) and laid_out_alike(param, param.grad) for param in params):
+        return None
+    if type(optimizer) is SGD and "fused" in group:
+        momenta = [optimizer.state.get(param, {}).get("momentum_buffer") for param in params]
+        pairs = list(zip(params, momenta, strict=True))
+        if all(m is None for m in momenta) or all(m is not None and laid_out_alike(p, m) for p, m in pairs):
+            return "fused"
+    return "foreach"

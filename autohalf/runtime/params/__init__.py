@@ -1,0 +1,1 @@
+"""Weights, their 16-bit copies, and their gradients."""

@@ -1,0 +1,1 @@
+"""What a call reads and changes beside its arguments and results."""

@@ -1,0 +1,1 @@
+"""What a trial may try, and how its outcome is judged."""

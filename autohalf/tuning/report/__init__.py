@@ -1,0 +1,1 @@
+"""Shows a study in a terminal and as a page."""

@@ -1,0 +1,107 @@
+"""Says what a study found, and why."""
+
+import math
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from ..candidates.intervals import speedup, speedup_interval
+from ..candidates.trials import Trial
+from ..search.study import Study
+
+UNSTEADY = 1.25
+_PLACES = {"data": "waiting for data", "host": "on the host", "gpu": "on the GPU"}
+
+
+def payback_steps(before: Trial, after: Trial) -> int | None:
+    """After how many steps the winner has made up for its slower start."""
+    extra_s, saved_ms = after.startup_s - before.startup_s, before.cost_ms(None) - after.cost_ms(None)
+    return math.ceil(max(0.0, 1000 * extra_s) / saved_ms) if saved_ms > 0 else None
+
+
+def _settings(trial: Trial) -> dict[str, Any]:
+    recipe = trial.candidate.recipe
+    settings = (recipe.as_dict() if recipe else {}) | {"batch": " ".join(trial.candidate.batching.words())}
+    if recipe and recipe.level == "O0":  # these mean nothing there, so they do not tell it from another level
+        return {name: value for name, value in settings.items() if name not in ("dtype", "black_list", "white_list")}
+    return settings
+
+
+def contributions(trials: list[Trial], best: Trial) -> list[dict[str, Any]]:
+    """For each setting of the winner, from the nearest two trials that differ in nothing else."""
+    timed = [(t, _settings(t)) for t in trials if t.status in ("ok", "pruned") and t.step_ms and t.candidate.recipe]
+    winning = _settings(best)
+    # What the winner leaves alone has contributed nothing, however bad the alternative.
+    chosen = {name for name, value in winning.items() if value and value != "off"}
+    found: dict[tuple, dict[str, Any]] = {}
+    for ours, with_it in sorted(timed, key=lambda pair: sum(v != winning.get(n) for n, v in pair[1].items())):
+        for theirs, without in timed:
+            differing = [name for name in with_it.keys() & without.keys() if with_it[name] != without[name]]
+            if len(differing) == 1 and (name := differing[0]) in chosen and with_it[name] == winning[name]:
+                shown = {"setting": name, "value": _shown(with_it[name]), "instead_of": _shown(without[name])}
+                # First runs, because only the finalists have later ones.
+                factor = ours.candidate.batching.factor / theirs.candidate.batching.factor
+                gain = factor * theirs.timings_ms[0] / ours.timings_ms[0]
+                found.setdefault((name, shown["instead_of"]), shown | {"factor": gain})
+    return sorted(found.values(), key=lambda row: -row["factor"])
+
+
+def _shown(value: Any) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return "auto" if value is None else (",".join(value) if isinstance(value, list) else str(value)) or "as written"
+
+
+def findings(study: Study, best: Trial) -> Iterator[str]:
+    reference, request = study.reference, study.request
+    device, is_stand_in = reference.measurement.device, reference is not study.baseline.original
+    if is_stand_in:
+        yield f"The original runs out of memory, so trials are compared with {reference.candidate.summary()}."
+    if best.candidate.recipe is None:
+        yield "The original is fastest: no recipe that trains the same beat it by more than noise."
+    else:
+        low, high = speedup_interval(reference, best)
+        yield (
+            f"Best: {best.candidate.summary()}, {speedup(reference, best):.2f}x as fast as "
+            f"{'that' if is_stand_in else 'the original'} on {device} (95% interval {low:.2f}x to {high:.2f}x)."
+        )
+    for moment, trial in {"Before": reference, "After": best}.items() if best is not reference else [("Now", best)]:
+        if split := trial.time_split:
+            places = _PLACES if device != "cpu" else {"data": _PLACES["data"], "host": "computing"}
+            parts = ", ".join(f"{split[name]:.1f} {place}" for name, place in places.items())
+            yield f"{moment}, a step takes {trial.step_ms:.1f} ms: {parts}."
+    if len(ranks := best.measurement.rank_memory) > 1:
+        yield f"Peak memory by rank: {', '.join(f'{peak / 1e9:.2f} GB' if peak else 'unknown' for peak in ranks)}."
+    yield from dict.fromkeys(_describe(fault) for trial in study.trials for fault in trial.faults)
+    if max(timings := reference.timings_ms) > UNSTEADY * min(timings):
+        yield (
+            f"The original's own runs took between {min(timings):.1f} and {max(timings):.1f} ms a step, so the timings "
+            "are unreliable. Is something else running? `autohalf doctor` may tell."
+        )
+    if (steps := payback_steps(reference, best)) and (extra_s := best.startup_s - reference.startup_s) >= 1:
+        advice = "" if request.run_steps else " For a shorter run, give its length with --run-steps."
+        yield f"It takes {extra_s:.0f} s longer to start, which pays back after {steps:,} steps.{advice}"
+    if (factor := best.candidate.batching.factor) > 1:
+        rule, size = (
+            ("the square-root rule for Adam", factor**0.5) if best.measurement.has_adam else ("the linear rule", factor)
+        )
+        yield (
+            f"This CHANGES TRAINING: the effective batch is {factor} times as large, so an epoch has 1/{factor} of the "
+            f"updates, and its losses were not compared. autohalf has not changed the learning rate; {rule} would "
+            f"multiply it by {size:.3g}, with a longer warm-up."
+        )
+    yield from (f"While it ran: {note}" for note in best.measurement.runtime.get("notes", []))
+    yield from (f"In a trial, {refusal}" for refusal in study.runner.refusals)
+    yield from study.remarks
+    if best.candidate.batching.arguments:
+        launcher = ["torchrun", f"--nproc-per-node={request.nproc_per_node}"] if request.nproc_per_node else ["python"]
+        yield f"Run it with: {shlex.join([*launcher, *study.runner.converter.project.command, *best.arguments])}"
+    if device == "cpu":
+        yield "This was measured on a CPU, and does not carry over to a GPU."
+
+
+def _describe(fault: dict[str, Any]) -> str:
+    remedy = (
+        f"; black-listing {','.join(fault['entries'])} mends it" if fault["entries"] else "; no black list mends it"
+    )
+    return f"{fault['path']}:{fault['line']}: {fault['message']}{remedy}."

@@ -1,0 +1,1 @@
+"""Proposes trials, runs them, and picks the winner."""

@@ -1,0 +1,112 @@
+"""Runs the untouched script, and learns what trials are compared with."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ...common.errors import CommandError
+from ..candidates.space import PARTS
+from ..candidates.trials import Candidate, Trial
+from ..candidates.verdict import first_non_finite_step
+from ..measurement import Measurement
+from .runner import TrialRunner
+
+FEWEST_STEPS = 6
+SHOWN_OUTPUT_LINES = 12
+
+Progress = Callable[[str, Trial | None], None]  # called with a label when a run starts, and again with its result
+
+
+@dataclass
+class Baseline:
+    original: Trial
+    reference: Trial  # the original, or if that runs out of memory, the nearest thing that fits
+    disturbed: Measurement | None = None
+
+    def plan(self, candidate: Candidate) -> dict[str, Any]:
+        """For a run that is compared with the reference."""
+        measured, recipe = self.reference.measurement, candidate.recipe
+        plan = {"compared_steps": len(measured.losses), "timed_steps": measured.timed_steps, "seeds": measured.seeds}
+        waits = recipe and (recipe.workers or (recipe.workers is None and measured.data_share > 0.02))
+        if recipe and waits and measured.loader_batch_sizes:
+            # Workers start with a lead of two batches each, which flatters the first steps.
+            plan |= {"settling_steps": 2 + 2 * (recipe.workers or 8), "timed_steps": max(measured.timed_steps, 48)}
+        return plan
+
+
+def establish(runner: TrialRunner, progress: Progress) -> Baseline:
+    def run(label: str, name: str, candidate: Candidate, **plan: Any) -> Trial:
+        progress(label, None)
+        progress(label, trial := runner.run(name, candidate, **plan))
+        return trial
+
+    os.makedirs(downloads := str(runner.cache / "downloads"), exist_ok=True)
+    original = run("the original", "0", Candidate(None), survey=downloads)
+    runner.downloads = original.measurement.downloads
+    inputs = original.measurement.inputs
+    if runner.is_warm and (original.measurement.needs_own_start or _may_be_the_forks_fault(original)):
+        runner.is_warm = False
+        original = run("the original, in a fresh interpreter", "0", Candidate(None))
+    elif runner.downloads:
+        original = run("the original, with its downloads in place", "0", Candidate(None))
+    if runner.downloads and original.status == "crashed":
+        runner.downloads = {}
+        original = run("the original, without them", "0", Candidate(None))
+    reference = original
+    for candidate in _leaner(runner) if original.status == "out-of-memory" else ():
+        reference = run(f"in place of the original: {candidate.summary()}", "0-leaner", candidate)
+        if reference.status != "out-of-memory":
+            break
+    _require_usable(original, reference)
+    reference.measurement.inputs = inputs
+
+    baseline = Baseline(original, reference)
+    plan = baseline.plan(Candidate(None)) | {"disturb": True, "profile": True}
+    again = run("the original again, to learn its noise", "0-disturbed", reference.candidate, **plan)
+    if not _problem(again):
+        baseline.disturbed = again.measurement
+        reference.timings_ms += again.timings_ms
+        reference.measurement.gpu_ms = again.measurement.gpu_ms
+    return baseline
+
+
+def _may_be_the_forks_fault(original: Trial) -> bool:
+    return original.status in ("crashed", "timed-out") and "EOFError" not in original.reason
+
+
+def _leaner(runner: TrialRunner) -> Iterator[Candidate]:
+    """fp32 first, so that 16 bits have something to be judged by."""
+    settings = [("O0", count) for count in PARTS] + [("O2", count) for count in (1, 4, 32)]
+    for level, count in [("O1", 1)] if runner.converter.is_stock else settings:
+        yield Candidate(dataclasses.replace(runner.request.base, level=level, workers=0, micro_batches=count))
+
+
+def _require_usable(original: Trial, reference: Trial) -> None:
+    if problem := _problem(reference):
+        if reference is not original:
+            problem = f"it runs out of memory, and with {reference.candidate.summary()} too it fails: {problem}"
+        output = reference.log.read_text(encoding="utf-8") if reference.log else ""
+        lines = output.replace("\r", "\n").strip().splitlines()
+        shown = "".join(f"\n  | {line[:200]}" for line in lines[-SHOWN_OUTPUT_LINES:])
+        raise CommandError(f"the untouched script cannot be tuned: {problem}{shown}")
+
+
+def _problem(run: Trial) -> str | None:
+    measured = run.measurement
+    if "EOFError" in run.reason:
+        return "it asks for input on standard input, which trials keep closed (EOFError)"
+    if run.status == "timed-out":
+        return f"{run.reason}. If it is only slow to start, raise --trial-timeout"
+    if run.status != "ok":
+        return run.reason
+    if step := first_non_finite_step(measured):
+        return f"its own loss is not finite (NaN or inf) from step {step} on"
+    if not measured.stays_finite:
+        return f"its own loss stops being finite (NaN or inf) within {measured.steps} steps"
+    if not measured.steps:
+        return "it ended without a training step in its own process"
+    if measured.steps < FEWEST_STEPS or run.step_ms is None:
+        return f"it ended after {measured.steps} steps, too few to time: at least {FEWEST_STEPS} are needed"
+    return None

@@ -1,0 +1,74 @@
+"""Runs a study's trials, on one card or on several side by side, until the ledger has them all."""
+
+import threading
+import time
+
+from ...common.errors import CommandError
+from ..storage.ledger import Entry, Ledger
+from .study import Study
+
+POLL_S = 0.5
+
+
+class Dispatch:
+    def __init__(self, study: Study, ledger: Ledger) -> None:
+        self._study, self._ledger, self._search = study, ledger, study.new_search()
+        self._lock = threading.Lock()
+        self._known: set[int] = set()
+        self._failure: BaseException | None = None
+        self.is_exhausted = False
+
+    def run(self) -> None:
+        first, *others = self._study.runner.cards
+        # Daemons: on Ctrl-C the tuner just exits, which ends every trial.
+        threads = [threading.Thread(target=self._work_beside, args=(card,), daemon=True) for card in others]
+        for thread in threads:
+            thread.start()
+        self._work_beside(first)
+        for thread in threads if not isinstance(self._failure, KeyboardInterrupt) else ():
+            thread.join()
+        if self._failure:
+            raise self._failure
+        self._study.trials.sort(key=lambda trial: trial.number)
+
+    def _work_beside(self, card: str | None) -> None:
+        try:
+            self._study.runner.place.card = card
+            while entry := self._next():
+                trial = self._study.try_out(entry.number, entry.candidate, entry.values)
+                found, expected = trial.measurement.device, self._study.reference.measurement.device
+                if trial.step_ms and found != expected and card is not None:
+                    raise CommandError(
+                        f"card {card} ({found}) differs from the first ({expected}); leave it out of --gpus"
+                    )
+                with self._lock:
+                    self._ledger.complete(entry, trial)
+        except BaseException as error:
+            self._failure = self._failure or error
+
+    def _next(self) -> Entry | None:
+        """Waits while others' trials run: one of them may die, or call for a follow-up."""
+        while self._failure is None:
+            with self._lock:
+                entries = self._absorbed()
+                has_room = len(entries) < self._ledger.count
+                if has_room and (asked := self._ledger.abandoned() or self._search.ask()):
+                    if entry := self._ledger.claim(*asked):
+                        return entry
+                    continue
+                if all(entry.trial for entry in entries):
+                    self.is_exhausted = has_room
+                    return None
+            time.sleep(POLL_S)
+        return None
+
+    def _absorbed(self) -> list[Entry]:
+        entries = self._ledger.entries()
+        for entry in entries:
+            if entry.trial is None:
+                self._search.exclude(entry.candidate)
+            elif entry.number not in self._known:
+                self._known.add(entry.number)
+                entry.trial.number = entry.number
+                self._study.add(entry.trial, self._search)
+        return entries

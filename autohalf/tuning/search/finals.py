@@ -1,0 +1,147 @@
+"""Picks the winner: the best trials run again, in turn with the original, until their gain is sure or gone."""
+
+import dataclasses
+
+from ...common.errors import CommandError
+from ...recipe import COMPILE, Recipe
+from ..candidates import verdict
+from ..candidates.intervals import EQUAL_WITHIN, speedup, speedup_interval
+from ..candidates.trials import Trial
+from .study import Study
+
+FINALISTS, MOST_TRIED = 2, 6
+FEWEST_ROUNDS, MOST_ROUNDS = 2, 4
+SMALLEST_GAIN = 1.05
+OUT_OF_REACH = 1.15  # luck does not make up for this much
+PRECISE_ENOUGH, STEADY = 1.1, 1.02
+LARGER_BATCHES = (2, 4)
+
+
+class Finals:
+    def __init__(self, study: Study) -> None:
+        self._study, self._reference, self._request = study, study.reference, study.request
+        # Where the original does not fit, anything that does is a gain.
+        self._must_gain = study.is_eligible(study.baseline.original)
+        self._long_runs: list[Trial] = []
+        self.verified: dict[str, list] | None = None  # the losses of the longer comparison
+
+    def winner(self) -> Trial:
+        waiting = self._ranked([trial for trial in self._study.trials[1:] if self._is_contender(trial)])[:MOST_TRIED]
+        while waiting:
+            reach = OUT_OF_REACH * self._cost(waiting[0])
+            finalists = [trial for trial in waiting[:FINALISTS] if self._cost(trial) <= reach]
+            waiting = [trial for trial in waiting if trial not in finalists]
+            self._retime(finalists)
+            for best in self._ranked(list(filter(self._gains, finalists))):
+                if self._holds_for_longer(best):
+                    return self._with_larger_batch(best)
+            if any(trial.status == "ok" for trial in finalists):
+                break  # they were too slow, and the rest are slower
+        if not self._must_gain:
+            peaks = [trial.measurement.peak_memory or 0 for trial in self._study.trials if trial.step_ms]
+            raise CommandError(
+                f"no recipe that trains the same fits in memory; the leanest took {min(peaks) / 1e9:.2f} GB. "
+                "More --trials may find one"
+            )
+        return self._with_larger_batch(self._reference)
+
+    def _cost(self, trial: Trial) -> float:
+        return trial.cost_ms(self._request.run_steps)
+
+    def _is_contender(self, trial: Trial) -> bool:
+        if not self._study.is_eligible(trial) or not self._must_gain:
+            return self._study.is_eligible(trial)
+        return speedup(self._reference, trial) >= SMALLEST_GAIN and self._cost(trial) < self._cost(self._reference)
+
+    def _gains(self, trial: Trial) -> bool:
+        return self._is_contender(trial) and (not self._must_gain or speedup_interval(self._reference, trial)[0] > 1)
+
+    def _ranked(self, trials: list[Trial]) -> list[Trial]:
+        """By cost, but those that equal the best come in the order of their simplicity."""
+        equals = sorted(self._best_and_its_equals(trials), key=_complexity)
+        return equals + sorted((trial for trial in trials if trial not in equals), key=self._cost)
+
+    def _best_and_its_equals(self, trials: list[Trial]) -> list[Trial]:
+        bar = EQUAL_WITHIN * min(map(self._cost, trials), default=0.0)
+        return [trial for trial in trials if self._cost(trial) <= bar]
+
+    def _retime(self, finalists: list[Trial]) -> None:
+        """Further rounds are for the leader and its equals, and leave out one whose own runs agree."""
+        running = finalists
+        for done in range(1, MOST_ROUNDS + 1):
+            for trial in dict.fromkeys([self._reference, *running]):
+                self._run_again(trial)
+            running = finalists = [trial for trial in finalists if trial.status == "ok"]
+            if done >= FEWEST_ROUNDS:
+                undecided = [trial for trial in self._best_and_its_equals(finalists) if not self._is_settled(trial)]
+                running = [trial for trial in undecided if max(trial.timings_ms) > STEADY * min(trial.timings_ms)]
+            if not finalists or (done >= FEWEST_ROUNDS and not undecided):
+                return
+
+    def _run_again(self, trial: Trial) -> None:
+        number, count = self._study.trials.index(trial), len(trial.retimed_ms) + 1
+        label, lacks_profile = f"final {count} of trial {number}", trial.measurement.gpu_ms is None and count == 1
+        again = self._study.run(label, f"{number}-final-{count}", trial.candidate, profile=lacks_profile)
+        if trial is not self._reference:
+            trial.status, trial.reason = again.status, again.reason
+        trial.timings_ms += again.timings_ms
+        trial.retimed_ms += again.timings_ms
+        trial.measurement.gpu_ms = trial.measurement.gpu_ms or again.measurement.gpu_ms
+
+    def _is_settled(self, trial: Trial) -> bool:
+        ratio, high = speedup(self._reference, trial), speedup_interval(self._reference, trial)[1]
+        return not self._is_contender(trial) or (self._gains(trial) and high / ratio <= PRECISE_ENOUGH)
+
+    def _holds_for_longer(self, best: Trial) -> bool:
+        if not (steps := self._request.verify_steps) or best is self._reference:
+            return True
+        if not self._long_runs:
+            self._long_runs = [self._run_long(self._reference, steps, disturb=noisy) for noisy in (False, True)]
+        expected, disturbed = (run.measurement for run in self._long_runs)
+        if failed := next((run for run in self._long_runs if run.status != "ok"), None):
+            raise CommandError(f"the original does not last {steps} steps: {failed.reason}")
+        run = self._run_long(best, steps)
+        if reason := run.reason or verdict.divergence(run.measurement, expected, disturbed):
+            best.status, best.reason = "diverged" if run.status == "ok" else run.status, f"over {steps} steps, {reason}"
+            return False
+        self.verified = {"original": self._long_runs[0].as_dict()["losses"], "best": run.as_dict()["losses"]}
+        return True
+
+    def _run_long(self, trial: Trial, steps: int, *, disturb: bool = False) -> Trial:
+        study, number = self._study, self._study.trials.index(trial)
+        plan = study.baseline.plan(trial.candidate) | {"compared_steps": steps, "timed_steps": 0, "disturb": disturb}
+        timeout = self._request.trial_timeout + 3 * steps * max(trial.step_ms or 0, self._reference.step_ms or 0) / 1000
+        study.progress(label := f"{steps} steps of {trial.candidate.summary()}{', disturbed' * disturb}", None)
+        run = study.runner.run(f"{number}-long{'-disturbed' * disturb}", trial.candidate, timeout=timeout, **plan)
+        study.progress(label, run)
+        return run
+
+    def _with_larger_batch(self, best: Trial) -> Trial:
+        study, start = self._study, best
+        for factor in LARGER_BATCHES if self._request.allow_batch_change else ():
+            if (batching := study.knobs.grown(start.measurement.passes_per_step, factor)) is None:
+                study.remarks.append("The batch stays as it is: no one flag or constant was found to set it.")
+                break
+            candidate = dataclasses.replace(start.candidate, batching=batching)
+            candidate = dataclasses.replace(
+                candidate, recipe=candidate.recipe or Recipe(level="O0", ddp=self._request.base.ddp)
+            )
+            study.trials.append(trial := study.run(f"{factor} times the batch", f"batch-{factor}", candidate))
+            expected = factor * (start.measurement.samples_per_step or 0)
+            if trial.status == "ok" and trial.measurement.samples_per_step != expected:
+                trial.status, trial.reason = "diverged", f"a step does not take {expected} samples"
+            if trial.status != "ok" or SMALLEST_GAIN * self._cost(trial) > self._cost(best):
+                break
+            self._retime([trial])
+            if not self._gains(trial) or SMALLEST_GAIN * self._cost(trial) > self._cost(best):
+                break
+            best = trial
+        return best
+
+
+def _complexity(trial: Trial) -> tuple:
+    """Between equals: the smaller diff, fewer list entries, no loss scaling, a quicker start, the same arguments."""
+    recipe = trial.candidate.recipe or Recipe()
+    entries, start = len(recipe.black_list + recipe.white_list), COMPILE.index(recipe.compile)
+    arguments = len(trial.candidate.batching.arguments)
+    return trial.diff_lines, entries, recipe.dtype == "fp16", start, arguments, trial.step_ms or 0.0

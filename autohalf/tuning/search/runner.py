@@ -1,0 +1,154 @@
+"""Runs one candidate in a protected process of its own."""
+
+import dataclasses
+import json
+import os
+import shutil
+import signal
+import sys
+import threading
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ...common.errors import CommandError, UnusableInput
+from ...convert.conversion import Converter
+from ...convert.output.diffs import Change, unified_diff
+from ..candidates.trials import Candidate, Status, Trial
+from ..measurement import Measurement, Plan
+from ..request import Request
+from ..sandbox.job import DEVICES, SETUP_FAILED, Job, copy_root, python_module
+from ..sandbox.launch import Outcome, new_scratch, run_job
+from ..sandbox.protection import refused_write
+from ..storage.store import read_json, taking_turns
+from .environment import cache_variables, download_caches, trial_environment
+
+
+class TrialRunner:
+    def __init__(self, converter: Converter, request: Request, protection: str, study: Path, cache: Path) -> None:
+        """The `cache` starts empty, so that the first trial to compile shows what a cold start costs."""
+        self.converter, self.request, self.protection = converter, request, protection
+        self.study, self.cache = study, cache
+        # Elsewhere, forking after torch's import is not safe. torchrun starts its own processes.
+        self.is_warm = sys.platform == "linux" and not request.nproc_per_node
+        self.cards = _cards(request)
+        self.place = threading.local()  # `card`: where this thread's trials run
+        self.downloads: dict[str, str] = {}
+        self.refusals: dict[str, None] = {}
+
+    def run(self, name: str, candidate: Candidate, *, timeout: float | None = None, **fields: Any) -> Trial:
+        """`fields` are those of `Plan`. The run's output is kept in the study under `name`."""
+        shutil.rmtree(folder := self.study / name, ignore_errors=True)
+        folder.mkdir()
+        recipe, batching, timeout = candidate.recipe, candidate.batching, timeout or self.request.trial_timeout
+        changes = self.converter.convert(recipe, dict(batching.constants)).changes if recipe else []
+        arguments = (*self.request.script_arguments, *batching.arguments)
+        card = getattr(self.place, "card", self.cards[0])
+        with taking_turns(card):
+            job, plan = self._job(folder, changes, arguments, card, fields)
+            outcome = run_job(job, trial_environment(), timeout, warm=self.is_warm)
+        (log := folder / "output.txt").write_text(outcome.output, encoding="utf-8")
+        trial = Trial(candidate, arguments, "ok", log=log, diff_lines=_changed_lines(changes))
+        if (measured := _measurement(plan, self.request.nproc_per_node or 1)) is None:
+            trial.status, trial.reason = _explain_silence(outcome, timeout)
+        else:
+            trial.measurement = measured
+            trial.status, trial.reason, trial.startup_s = _status(measured), measured.error or "", measured.startup_s
+            trial.timings_ms = [measured.step_ms] if measured.step_ms and not measured.error else []
+        if refusal := refused_write(outcome.output):
+            self.refusals[refusal] = None
+            trial.reason = refusal if trial.status == "crashed" else trial.reason
+        return trial
+
+    def _job(
+        self, folder: Path, changes: list[Change], arguments: tuple[str, ...], card: str | None, fields: dict
+    ) -> tuple[Job, Plan]:
+        project, scratch = self.converter.project, new_scratch()
+        replacements = {}
+        for number, change in enumerate(changes):
+            Path(holder := os.path.join(scratch, f"converted{number}")).write_bytes(change.after)
+            replacements[str(change.path)] = holder
+        # Only the run that fills it may write to the folder of downloads.
+        (shared := self.cache / "shared").mkdir(exist_ok=True)
+        own: Iterable = (folder, shared, *filter(None, [fields.get("survey")]))
+        kept = [os.path.realpath(p) for p in (*own, *download_caches(project.root), *self.request.allow_write)]
+        copy = None if self.protection == "overlay" else copy_root(scratch)
+        plan = Plan(kept[0], str(project.root), copy=copy, writable=[scratch, *kept, *DEVICES], **fields)
+        Path(plan_path := os.path.join(kept[0], "plan.json")).write_text(json.dumps(dataclasses.asdict(plan)))
+        variables = cache_variables(Path(kept[1]), Path(scratch))
+        variables |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
+        variables |= {"AUTOHALF_TRIAL_RANKS": "1"} if self.request.nproc_per_node else {}
+        job = Job(
+            protection=self.protection,
+            project=str(project.root),
+            folder=os.getcwd(),
+            scratch=scratch,
+            command=[*_torchrun(self.request), *python_module("autohalf.tuning.probe"), plan_path, *project.command],
+            kept=kept,
+            sources=[str(file.path) for file in project.files.values()],
+            arguments=list(arguments),
+            replacements=replacements,
+            downloads=self.downloads,
+            variables=variables,
+        )
+        return job, plan
+
+
+def _cards(request: Request) -> list[str | None]:
+    """For each trial that can run at one time, its CUDA_VISIBLE_DEVICES. Numbers count the visible cards."""
+    visible, each = (
+        list(filter(None, os.environ.get("CUDA_VISIBLE_DEVICES", "").split(","))),
+        request.nproc_per_node or 1,
+    )
+    if len(set(request.gpus)) < len(request.gpus) or len(request.gpus) % each:
+        raise UnusableInput(f"--gpus needs different cards, {each} for each trial")
+    if beyond := [card for card in request.gpus if visible and card.isdecimal() and int(card) >= len(visible)]:
+        raise UnusableInput(f"--gpus names card {beyond[0]}, and CUDA_VISIBLE_DEVICES shows only {len(visible)}")
+    cards = [visible[int(card)] if visible and card.isdecimal() else card for card in request.gpus]
+    return [",".join(cards[start : start + each]) for start in range(0, len(cards), each)] or [None]  # type: ignore[return-value]
+
+
+def _torchrun(request: Request) -> list[str]:
+    options = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={request.nproc_per_node}", "--no-python"]
+    return [*python_module("torch.distributed.run"), *options] if request.nproc_per_node else []
+
+
+def _measurement(plan: Plan, ranks: int) -> Measurement | None:
+    """Rank 0's, unless a rank failed before that was done. The others fail in its wake."""
+    found = {rank: Measurement(**fields) for rank in range(ranks) if (fields := read_json(plan.result_path(rank)))}
+    failed = sorted(
+        (rank for rank in found if found[rank].error), key=lambda rank: plan.result_path(rank).stat().st_mtime_ns
+    )
+    rank = 0 if not failed or (0 in found and 0 not in failed) else failed[0]
+    if (measured := found.get(rank)) and ranks > 1:
+        measured.error = measured.error and f"rank {rank}: {measured.error}"
+        measured.ranks, measured.rank_memory = (
+            ranks,
+            [found[n].peak_memory if n in found else None for n in range(ranks)],
+        )
+        measured.peak_memory = max(filter(None, measured.rank_memory), default=None)
+    return measured
+
+
+def _changed_lines(changes: list[Change]) -> int:
+    return sum(line.startswith((b"+", b"-")) for line in unified_diff(changes).splitlines())
+
+
+def _status(measured: Measurement) -> Status:
+    if not measured.error:
+        return "pruned" if measured.pruned else "ok"
+    if measured.out_of_memory:
+        return "out-of-memory"
+    return "diverged" if "FloatingPointError: autohalf" in measured.error else "crashed"
+
+
+def _explain_silence(outcome: Outcome, timeout: float) -> tuple[Status, str]:
+    if outcome.status is None:
+        return "timed-out", f"it timed out after {timeout:g} s"
+    if outcome.status == SETUP_FAILED:
+        raise CommandError(f"a trial could not be isolated, so it was not run: {outcome.output.strip()}")
+    if outcome.status == 128 + signal.SIGKILL:
+        return "out-of-memory", "it was killed, which is how the system answers a lack of memory"
+    if outcome.status - 128 in signal.valid_signals():
+        return "crashed", f"it died of a signal: {signal.strsignal(outcome.status - 128)}"
+    return "crashed", f"it ended its own process, with status {outcome.status}"

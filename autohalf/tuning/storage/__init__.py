@@ -1,0 +1,1 @@
+"""Keeps studies in a folder or a database."""
