@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from . import old_paths
 from .runtime.core.settings import configure
 
 if TYPE_CHECKING:
@@ -22,6 +23,8 @@ if TYPE_CHECKING:
     from .runtime.optim.zeroing import zero_grad
     from .runtime.params.inference_checkpoint import inference_state_dict
     from .runtime.scaling.scaled_backward import backward, backward_all, grad
+
+old_paths.install()
 
 __version__ = "0.1.0"
 __all__ = [

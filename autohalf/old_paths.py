@@ -1,0 +1,85 @@
+"""Keeps modules importable at the paths that they had in earlier releases. Programs and pickles name them."""
+
+import importlib
+import importlib.abc
+import importlib.machinery
+import sys
+from types import ModuleType
+from typing import Any
+
+MOVED = {
+    "arguments": "cli.arguments",
+    "configuration": "cli.configuration",
+    "conversion": "convert.conversion",
+    "copies": "convert.output.copies",
+    "cores": "common.cores",
+    "deep_stack": "convert.deep_stack",
+    "diffs": "convert.output.diffs",
+    "doctor": "cli.doctor",
+    "dynamic_imports": "convert.sources.dynamic_imports",
+    "errors": "common.errors",
+    "fitting": "convert.fitting",
+    "line_matching": "convert.output.line_matching",
+    "list_names": "convert.list_names",
+    "notebooks": "convert.sources.notebooks",
+    "op_names": "common.op_names",
+    "output": "convert.output.terminal",
+    "passwords": "common.passwords",
+    "project_files": "convert.sources.project_files",
+    "runtime.activity": "runtime.core.activity",
+    "runtime.attention": "runtime.fused_ops.attention",
+    "runtime.checkpoints": "runtime.params.inference_checkpoint",
+    "runtime.clipping": "runtime.optim.clipping",
+    "runtime.frameworks": "runtime.entry.frameworks",
+    "runtime.gradients": "runtime.scaling.scaled_backward",
+    "runtime.loading": "runtime.data.loading",
+    "runtime.norms": "runtime.fused_ops.norms",
+    "runtime.optimizers": "runtime.optim.optimizers",
+    "runtime.ranks": "runtime.core.ranks",
+    "runtime.scaled_hooks": "runtime.scaling.scaled_hooks",
+    "runtime.scope": "runtime.entry.scope",
+    "runtime.settings": "runtime.core.settings",
+    "runtime.sharding": "runtime.distributed.sharding",
+    "runtime.uploads": "runtime.data.h2d_prefetch",
+    "runtime.waits": "runtime.data.async_item",
+    "runtime.whole_step": "runtime.entry.whole_step",
+    "runtime.zeroing": "runtime.optim.zeroing",
+    "source_files": "convert.sources.source_files",
+    "state_folder": "common.state_folder",
+    "tuning.baseline": "tuning.search.baseline",
+    "tuning.batching": "tuning.candidates.batching",
+    "tuning.charts": "tuning.report.charts",
+    "tuning.command": "cli.tune",
+    "tuning.database": "tuning.storage.database",
+    "tuning.dispatch": "tuning.search.dispatch",
+    "tuning.display": "tuning.report.display",
+    "tuning.environment": "tuning.search.environment",
+    "tuning.explanation": "tuning.report.explanation",
+    "tuning.finals": "tuning.search.finals",
+    "tuning.identity": "tuning.storage.identity",
+    "tuning.intervals": "tuning.candidates.intervals",
+    "tuning.ledger": "tuning.storage.ledger",
+    "tuning.page": "tuning.report.page",
+    "tuning.record": "tuning.storage.record",
+    "tuning.runner": "tuning.search.runner",
+    "tuning.space": "tuning.candidates.space",
+    "tuning.store": "tuning.storage.store",
+    "tuning.study": "tuning.search.study",
+    "tuning.trials": "tuning.candidates.trials",
+    "tuning.verdict": "tuning.candidates.verdict",
+    "writing": "convert.output.writing",
+}
+
+
+class _OldPaths(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+    def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
+        package, _, rest = name.partition(".")
+        return importlib.machinery.ModuleSpec(name, self) if package == "autohalf" and rest in MOVED else None
+
+    def exec_module(self, module: ModuleType) -> None:
+        """Python hands out whatever stands in `sys.modules` afterwards, so both paths give the same module."""
+        sys.modules[module.__name__] = importlib.import_module(f"autohalf.{MOVED[module.__name__.partition('.')[2]]}")
+
+
+def install() -> None:
+    sys.meta_path.append(_OldPaths())
