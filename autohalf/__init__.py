@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from .runtime.data.h2d_prefetch import overlapped
     from .runtime.data.loading import loader
     from .runtime.distributed.sharding import sharded
-    from .runtime.entry.frameworks import framework
     from .runtime.entry.scope import autocast
     from .runtime.entry.whole_step import whole_step
+    from .runtime.frameworks import framework
     from .runtime.fused_ops.attention import queries
     from .runtime.fused_ops.norms import layer_norm, rms_norm
     from .runtime.optim.clipping import clip_grad_norm_
@@ -58,7 +58,7 @@ _HOMES = {
     "backward": "scaling.scaled_backward",
     "backward_all": "scaling.scaled_backward",
     "clip_grad_norm_": "optim.clipping",
-    "framework": "entry.frameworks",
+    "framework": "frameworks",
     "fuse": "optim.optimizers",
     "grad": "scaling.scaled_backward",
     "inference_state_dict": "params.inference_checkpoint",

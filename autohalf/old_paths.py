@@ -30,7 +30,7 @@ MOVED = {
     "runtime.attention": "runtime.fused_ops.attention",
     "runtime.checkpoints": "runtime.params.inference_checkpoint",
     "runtime.clipping": "runtime.optim.clipping",
-    "runtime.frameworks": "runtime.entry.frameworks",
+    "runtime.entry.frameworks": "runtime.frameworks",
     "runtime.gradients": "runtime.scaling.scaled_backward",
     "runtime.loading": "runtime.data.loading",
     "runtime.norms": "runtime.fused_ops.norms",
