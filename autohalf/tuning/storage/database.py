@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import datetime
 import hashlib
 import json
 import threading
@@ -80,7 +79,12 @@ class Database:
 
 
 class SharedLedger(Ledger):
-    """A running trial's worker counts up in the database. Each watcher times a silence by its own clock."""
+    """A running trial's worker counts up in the database. Each watcher times a silence by its own clock.
+
+    Optuna's heartbeats do not fit. Only `Study.optimize` sends them, so the thread would stay. `fail_stale_trials`
+    passes over a trial that has none, so a study would wait forever for one that a worker left before its first beat,
+    or that an earlier release left.
+    """
 
     def __init__(
         self, database: Database, name: str | None, identity: dict[str, Any], store: Store, count: int
@@ -168,7 +172,6 @@ class SharedLedger(Ledger):
         """The database numbers trials in one order for all, and of two claims the lower number stands."""
         attributes = {"candidate": dataclasses.asdict(candidate), "values": values}
         template = optuna.trial.create_trial(state=TrialState.RUNNING, user_attrs=attributes)
-        template.datetime_start = datetime.datetime.now()
         made = self._attempt(lambda: self._storage.create_new_trial(self._study, template))
         entry = Entry(self._attempt(lambda: self._storage.get_trial_number_from_id(made)) + 1, candidate, values)
         earlier = [_entry(t).candidate for t in self._trials()[: entry.number - 1] if t.state != TrialState.FAIL]

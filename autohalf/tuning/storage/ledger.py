@@ -16,7 +16,11 @@ class Entry:
 
 
 class Ledger:
-    """Of one tuner, in its study's folder."""
+    """Of one tuner, in its study's folder.
+
+    Not in Optuna's journal file: a line that a crash has torn spoils that once more is appended, where here it costs
+    one trial. A shared study needs these files too, for the trials that finish while its database is gone.
+    """
 
     def __init__(self, store: Store, count: int) -> None:
         self.store, self.count = store, count
