@@ -1,0 +1,102 @@
+import json
+import math
+import os
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+
+def to_fp32(result):
+    """What leaves autocast is float32 again."""
+    if isinstance(result, dict):
+        for key in list(result):
+            result[key] = to_fp32(result[key])
+    elif isinstance(result, (tuple, list)):
+        parts = [to_fp32(part) for part in result]
+        return type(result)(*parts) if hasattr(result, "_fields") else type(result)(parts)
+    return result.float() if getattr(result, "dtype", None) in (torch.float16, torch.bfloat16) else result
+
+
+VOCABULARY, WIDTH, LENGTH = 12, 8, 8
+
+
+class LayerNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.gamma, self.beta = nn.Parameter(torch.ones(WIDTH)), nn.Parameter(torch.zeros(WIDTH))
+
+    def forward(self, x):
+        mean = x.mean(-1, keepdim=True)
+        variance = (x - mean).pow(2).mean(-1, keepdim=True)
+        return self.gamma * (x - mean) / torch.sqrt(variance + 1e-5) + self.beta
+
+
+class RMSNorm(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(WIDTH))
+
+    def forward(self, x):
+        return torch.nn.functional.rms_norm(x, x.shape[-1:], self.weight, 1e-06)
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv, self.out = LayerNorm(), nn.Linear(WIDTH, 3 * WIDTH, bias=False), nn.Linear(WIDTH, WIDTH)
+        self.register_buffer("mask", torch.tril(torch.ones(LENGTH, LENGTH)))
+
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).unsqueeze(1).chunk(3, dim=-1)
+        mixed = torch.nn.functional.scaled_dot_product_attention(q, k, v, attn_mask=self.mask != 0, scale=1.0 / math.sqrt(WIDTH))
+        return x + self.out(F.gelu(mixed.squeeze(1)))
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.blocks = nn.Embedding(VOCABULARY, WIDTH), nn.ModuleList([Block(), Block()])
+        self.norm, self.head = RMSNorm(), nn.Linear(WIDTH, VOCABULARY)
+
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        for block in self.blocks:
+            x = block(x)
+        return self.head(self.norm(x))
+
+
+def main():
+    torch.manual_seed(0)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    text = (torch.arange(192).unsqueeze(1) + torch.arange(LENGTH + 1)) % VOCABULARY
+    loader = DataLoader(TensorDataset(text[:, :-1], text[:, 1:]), batch_size=16, shuffle=True)
+    model = Model().to(device)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, fused=True)
+    if os.path.exists("checkpoint.pt"):
+        saved = torch.load("checkpoint.pt")
+        model.load_state_dict(saved["model"])
+        optimizer.load_state_dict(saved["optimizer"])
+    for epoch in range(2):
+        total = 0.0
+        for tokens, targets in loader:
+            tokens, targets = tokens.to(device, non_blocking=True), targets.to(device, non_blocking=True)
+            with torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16):
+                logits = model(tokens).float()
+            loss = F.cross_entropy(logits.view(-1, VOCABULARY), targets.view(-1))
+            optimizer.zero_grad(set_to_none=False)
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            total += loss.item()
+        print(f"epoch {epoch} loss {total / len(loader):.4f}")
+    with torch.no_grad():
+        with torch.autocast("cuda" if torch.cuda.is_available() else "cpu", torch.bfloat16):
+            final = F.cross_entropy(to_fp32(model(text[:, :-1].to(device))).transpose(1, 2), text[:, 1:].to(device))
+    torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, "checkpoint.pt")
+    print("RESULT", json.dumps({"training": total / len(loader), "final": final.item()}))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,3 @@
+from helpers import ROOT
+
+RELEASED = ROOT / "tests" / "compatibility" / "released"
