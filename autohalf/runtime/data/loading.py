@@ -1,6 +1,7 @@
 """Moves a DataLoader's work to worker processes, for as long as the script would see the same samples."""
 
 import collections
+import copy
 import itertools
 import os
 import time
@@ -47,20 +48,42 @@ def loader(given: AnyLoader) -> AnyLoader:
 
 def suits_workers(dataset: Any, collate: Any) -> bool:
     """For a loader that cannot be watched as it runs. A trial worker fetches a batch, so that nothing changes here."""
-    state, problem = Snapshot(dataset, collate), None
+    trial_collate = _TrialCollate(collate)
+    state, problem = Snapshot(dataset, trial_collate), None
     if isinstance(dataset, IterableDataset):
         problem = _ITERABLE
     elif not (problem := worker_safety.dataset_hazard(state) or worker_safety.process_hazard(DataLoader(dataset))):
+        method = worker_safety.start_method(DataLoader(dataset))
+        trial = InWorker(dataset, trial_collate, None if method == "fork" else state.digest(), False)
         options: dict[str, Any] = {"batch_size": None, "collate_fn": as_delivered, "generator": torch.Generator()}
         try:
-            problem = next(
-                iter(DataLoader(InWorker(dataset, len, None, False), sampler=[[0]], num_workers=1, **options))
-            ).problem
+            loaded = DataLoader(trial, sampler=[[0]], num_workers=1, multiprocessing_context=method, **options)
+            problem = next(iter(loaded)).problem
         except Exception as error:
-            problem = f"a worker failed ({type(error).__name__})"
+            problem = f"a worker failed ({type(error).__name__}: {' '.join(str(error).strip().splitlines()[-1:])})"
     if problem:
         _note_no_workers(dataset, problem)
     return not problem
+
+
+class _TrialCollate:
+    """Takes the script's collate function to the trial worker, which has to unpickle it if it is not forked."""
+
+    def __init__(self, collate: Any) -> None:
+        self.collate = collate
+
+    def __call__(self, samples: Any) -> None:
+        """Only a change in the second call counts as state: a tokenizer notes in the first that it has warned."""
+        try:
+            (collate := copy.deepcopy(self.collate))(samples)
+            state = Snapshot(collate)
+            collate(samples)
+        except Exception as error:  # it may need a whole batch, or one from which the framework has dropped columns
+            if "CUDA" in str(error):
+                raise
+        else:
+            if not state.unchanged():
+                raise RuntimeError("the collate function's state changes as it is called")
 
 
 def _note_no_workers(dataset: Any, reason: str) -> None:
