@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -15,20 +16,35 @@ from ..runtime.core.tensors import recast
 from ..runtime.core.thread_state import thread
 from ..runtime.precision.policy import call_in_fp32
 from ..runtime.precision.policy import suspended as disable_casts
+from .amp_state import AmpState
 from .fallback import from_apex
 
 __all__ = [
-    "disable_casts", "float_function", "half_function", "initialize", "load_state_dict", "master_params",
+    "_amp_state", "disable_casts", "float_function", "half_function", "initialize", "load_state_dict", "master_params",
     "promote_function", "register_float_function", "register_half_function", "register_promote_function",
     "scale_loss", "state_dict",
 ]  # fmt: skip
 __getattr__ = from_apex(__name__)
 
-_state: dict[str, Any] = {}
+_amp_state = AmpState()
+sys.modules[f"{__name__}._amp_state"] = sys.modules[__name__]  # in apex, a module has that name too
 
 
 def initialize(
-    models: Any, optimizers: Any = None, enabled: bool = True, opt_level: str = "O1", *args: Any, **options: Any
+    models: Any,
+    optimizers: Any = None,
+    enabled: bool = True,
+    opt_level: str = "O1",
+    cast_model_type: Any = None,
+    patch_torch_functions: Any = None,
+    keep_batchnorm_fp32: Any = None,
+    master_weights: Any = None,
+    loss_scale: Any = None,
+    cast_model_outputs: Any = None,
+    num_losses: int = 1,
+    verbosity: int = 1,
+    *more: Any,
+    **options: Any,
 ) -> Any:
     if enabled and opt_level not in LEVELS:
         raise RuntimeError(f"Unexpected optimization level {opt_level}. Options are 'O0', 'O1', 'O2', 'O3'.")
@@ -36,8 +52,18 @@ def initialize(
         activity.note(
             f"opt_level {opt_level} has no effect: the configure line sets the level, {settings.recipe.level}"
         )
-    for number in range(options.get("num_losses", 1) * enabled):
-        _state.setdefault(f"loss_scaler{number}", {"loss_scale": 65536.0, "unskipped": 0})
+    # The properties describe what the script gets: an fp32 model that is its own master, and an unscaled loss.
+    _amp_state.start(
+        num_losses if enabled else 0,
+        verbosity,
+        enabled=enabled,
+        opt_level=opt_level,
+        cast_model_type=None,
+        patch_torch_functions=False,
+        keep_batchnorm_fp32=None,
+        master_weights=False,
+        loss_scale=1.0,
+    )
     for model in (models if isinstance(models, list) else [models]) if enabled and opt_level != "O0" else ():
         _accept_fp16_inputs(model.float())
     return models if optimizers is None else (models, optimizers)
@@ -62,8 +88,10 @@ class _WidenInputs:
 
 
 @contextlib.contextmanager
-def scale_loss(loss: Tensor, *args: Any, **kwargs: Any) -> Iterator[Tensor]:
+def scale_loss(loss: Tensor, optimizers: Any = None, loss_id: int = 0, *args: Any, **kwargs: Any) -> Iterator[Tensor]:
     yield loss
+    for scaler in _amp_state.loss_scalers[loss_id : loss_id + 1]:
+        scaler.count_step()
 
 
 def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -73,12 +101,15 @@ def master_params(optimizer: Optimizer) -> Iterator[Tensor]:
 def state_dict(destination: Any = None) -> dict[str, Any]:
     """In apex's form, so that the unconverted script can load it. autohalf finds its own scale anew."""
     destination = {} if destination is None else destination
-    destination.update({name: dict(scaler) for name, scaler in _state.items()})
+    for number, scaler in enumerate(_amp_state.loss_scalers):
+        destination[f"loss_scaler{number}"] = {"loss_scale": scaler._loss_scale, "unskipped": scaler._unskipped}
     return destination
 
 
 def load_state_dict(state_dict: dict[str, Any]) -> None:
-    _state.update(state_dict)
+    _amp_state.have_scalers(len(state_dict))
+    for scaler, saved in zip(_amp_state.loss_scalers, state_dict.values(), strict=False):
+        scaler._loss_scale, scaler._unskipped = saved["loss_scale"], saved["unskipped"]
 
 
 def float_function(function: Callable[..., Any]) -> Callable[..., Any]:

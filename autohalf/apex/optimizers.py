@@ -5,10 +5,13 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.optim.optimizer import required
 
 from ..runtime.optim.optimizers import fuse
 from .fallback import from_apex
 from .fp16_utils import FP16_Optimizer
+from .fp32_moments import Fp32Moments, new_state
+from .step_hooks import before_update, with_gradients
 
 __all__ = ["FP16_Optimizer", "FusedAdam", "FusedSGD"]
 __getattr__ = from_apex(__name__)
@@ -43,9 +46,9 @@ class FusedAdam(metaclass=_StandsFor):
         weight_decay: float = 0.0,
         amsgrad: bool = False,
         set_grad_none: bool = True,
-        *,
         capturable: bool = False,
         master_weights: bool = False,
+        *,
         max_grad_norm: float = 0.0,  # of the first FusedAdam
     ) -> Optimizer:
         if amsgrad:
@@ -53,18 +56,20 @@ class FusedAdam(metaclass=_StandsFor):
         kind = torch.optim.AdamW if adam_w_mode else torch.optim.Adam
         optimizer = kind(params, lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
         if not all(group.get("bias_correction", bias_correction) for group in optimizer.param_groups):
-            optimizer.register_step_pre_hook(functools.partial(_start_uncorrected, bias_correction))
+            before_update(optimizer, functools.partial(_start_uncorrected, bias_correction))
         if max_grad_norm > 0:
-            optimizer.register_step_pre_hook(functools.partial(_clip_each_group, max_grad_norm))
+            before_update(optimizer, functools.partial(_clip_each_group, max_grad_norm))
         optimizer.register_state_dict_post_hook(functools.partial(_add_apex_keys, bias_correction))
-        return _like_apex(optimizer, set_grad_none)
+        Fp32Moments(keeps_masters=master_weights, is_decoupled=adam_w_mode).attach(optimizer, capturable=capturable)
+        options = {"adam_w_mode": int(adam_w_mode), "capturable": capturable, "master_weights": master_weights}
+        return _like_apex(optimizer, set_grad_none=set_grad_none, **options)
 
 
 class FusedSGD(metaclass=_StandsFor):
     @staticmethod
     def build(
         params: Any,
-        lr: float,
+        lr: float | None = None,
         momentum: float = 0.0,
         dampening: float = 0.0,
         weight_decay: float = 0.0,
@@ -73,41 +78,41 @@ class FusedSGD(metaclass=_StandsFor):
         materialize_master_grads: bool = True,
         set_grad_none: bool = False,
     ) -> Optimizer:
-        optimizer = torch.optim.SGD(params, lr, momentum, dampening, weight_decay, nesterov)
+        params = list(params) if lr is None else params
+        if lr is None and not all(isinstance(group, dict) and "lr" in group for group in params):
+            raise ValueError("parameter group didn't specify a value of required optimization parameter lr")
+        optimizer = torch.optim.SGD(params, 0.0 if lr is None else lr, momentum, dampening, weight_decay, nesterov)
+        if lr is None:
+            optimizer.defaults["lr"] = required  # so that a group which is added later has to bring its own
         if wd_after_momentum:
-            optimizer.register_step_pre_hook(_decay_directly)
+            before_update(optimizer, _decay_directly)
             optimizer.register_step_post_hook(_restore_decay)
-        return _like_apex(optimizer, set_grad_none)
+        return _like_apex(optimizer, set_grad_none=set_grad_none, wd_after_momentum=wd_after_momentum)
 
 
-def _like_apex(optimizer: Optimizer, set_grad_none: bool) -> Optimizer:
+def _like_apex(optimizer: Optimizer, **attributes: Any) -> Optimizer:
+    """`set_grad_none=False` changes nothing: apex then calls torch's `zero_grad`, which sets None too."""
     optimizer.register_load_state_dict_pre_hook(_from_apex_checkpoint)
-    if not set_grad_none:
-        optimizer.zero_grad = functools.partial(type(optimizer).zero_grad, optimizer, set_to_none=False)  # type: ignore[method-assign]
+    vars(optimizer).update(attributes)
     return optimizer
 
 
-def _with_gradients(group: dict[str, Any]) -> list[torch.Tensor]:
-    return [weight for weight in group["params"] if weight.grad is not None]
-
-
-def _start_uncorrected(default: bool, optimizer: Optimizer, *call: Any) -> None:
+def _start_uncorrected(default: bool, optimizer: Optimizer) -> None:
     for group in (group for group in optimizer.param_groups if not group.get("bias_correction", default)):
-        for weight in (weight for weight in _with_gradients(group) if not optimizer.state.get(weight)):
-            moments = {name: torch.zeros_like(weight) for name in ("exp_avg", "exp_avg_sq")}
-            optimizer.state[weight] = {"step": torch.tensor(_ENDLESS), **moments}
+        for weight in (weight for weight in with_gradients(group) if not optimizer.state.get(weight)):
+            optimizer.state[weight] = new_state(weight, step=_ENDLESS)
 
 
-def _clip_each_group(limit: float, optimizer: Optimizer, *call: Any) -> None:
+def _clip_each_group(limit: float, optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         torch.nn.utils.clip_grad_norm_(group["params"], limit)
 
 
 @torch.no_grad()
-def _decay_directly(optimizer: Optimizer, *call: Any) -> None:
+def _decay_directly(optimizer: Optimizer) -> None:
     for group in optimizer.param_groups:
         group["held_decay"], group["weight_decay"] = group["weight_decay"], 0.0
-        for weight in _with_gradients(group):
+        for weight in with_gradients(group):
             weight.mul_(1 - group["lr"] * group["held_decay"])
 
 
@@ -130,4 +135,6 @@ def _from_apex_checkpoint(optimizer: Optimizer, saved: dict[str, Any]) -> dict[s
         for entries in (state[index] for index in group["params"] if "exp_avg" in state.get(index, ())):
             step = entries.get("step", group.get("step", 0)) if group.get("bias_correction", True) else _ENDLESS
             entries["step"] = torch.tensor(float(step))
-    return {**saved, "state": state, "param_groups": [optimizer.defaults | group for group in saved["param_groups"]]}
+    # With `capturable`, apex saves the rate as a tensor.
+    groups = [optimizer.defaults | group | {"lr": float(group["lr"])} for group in saved["param_groups"]]
+    return {**saved, "state": state, "param_groups": groups}

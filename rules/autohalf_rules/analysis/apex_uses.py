@@ -8,10 +8,11 @@ from .origins import origins
 from .project import Project
 from .source import Source, last_name
 
-# What autohalf.apex holds, by module. tests/test_apex.py compares the two.
+# What autohalf.apex holds, by module. A test compares the two.
 REPLACED = {
-    "amp": """disable_casts float_function half_function initialize load_state_dict master_params promote_function
-        register_float_function register_half_function register_promote_function scale_loss state_dict""",
+    "amp": """_amp_state disable_casts float_function half_function initialize load_state_dict master_params
+        promote_function register_float_function register_half_function register_promote_function scale_loss
+        state_dict""",
     "fp16_utils": """BN_convert_float FP16_Optimizer master_params_to_model_params model_grads_to_master_grads
         network_to_half prep_param_lists to_python_float tofp16""",
     "normalization": "FusedLayerNorm FusedRMSNorm MixedFusedLayerNorm MixedFusedRMSNorm",
