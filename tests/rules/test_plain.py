@@ -145,6 +145,126 @@ def test_workers_and_compiling(inside, gets_workers, project):
     assert "autohalf" not in text and "graphs is left out" in declined(conversion)
 
 
+TRANSFORMED = """
+import torch
+from torchvision import datasets, transforms
+def double(x): return 2 * x
+def pipeline(): return transforms.Compose([transforms.Lambda(lambda x: 2 * x)])
+class Pictures(torch.utils.data.Dataset):
+    def __init__(self, transform=None):
+        self.transform, self.order = transform, sorted(range(8), key=lambda index: -index)
+    def __getitem__(self, index):
+        return self.transform(torch.ones(3)) * SIZE
+SIZE = 1
+if __name__ == "__main__":
+    {}
+    for x in torch.utils.data.DataLoader(data):
+        torch.nn.Linear(3, 1)(x).sum().backward()
+"""
+
+
+@pytest.mark.parametrize(
+    ("making", "reason"),
+    [
+        ("data = datasets.MNIST('.', transform=transforms.Lambda(double))", None),
+        ("data = Pictures(double)", None),
+        ("data = datasets.MNIST('.', transform=transforms.Lambda(lambda x: 2 * x))", "holds a lambda"),
+        ("data = torch.utils.data.Subset(Pictures(pipeline()), [0])", "holds a lambda"),
+        ("data = Pictures(); data.transform = lambda x: x", "holds a lambda"),
+        ("steps = []; steps.insert(0, lambda x: x); data = Pictures(transforms.Compose(steps))", "holds a lambda"),
+        ("def halve(x): return x / 2\n    data = Pictures(halve)", "holds halve"),
+        ("SIZE = 2; data = Pictures(double)", "reads the global SIZE"),
+    ],
+)
+def test_workers_are_added_only_if_they_could_be_spawned(making, reason, project):
+    write({"train.py": TRANSFORMED.format(making)})
+    conversion = convert(plain=True, level="O0", workers=1)
+    assert ("num_workers" in Path("train.py").read_text()) == (reason is None), declined(conversion)
+    assert (reason or "") in declined(conversion)
+
+
+LIGHTNING = """
+import lightning as L, torch, yaml
+from lightning.pytorch.cli import LightningCLI
+class Task(L.LightningModule):
+    def configure_optimizers(self):
+        return torch.optim.AdamW(self.parameters())
+{}
+"""
+
+
+@pytest.mark.parametrize(
+    ("launch", "is_fused"),
+    [
+        ("L.Trainer(max_epochs=1).fit(Task())", True),
+        ("L.Trainer(**yaml.safe_load(open('trainer.yaml'))).fit(Task())", False),
+        ("LightningCLI(Task)", False),
+        ("import launcher; launcher.fit(Task()); Task()(1).backward()", False),
+    ],
+)
+def test_no_fused_step_where_lightning_may_clip(launch, is_fused, project):
+    write({"train.py": LIGHTNING.format(launch)})
+    conversion = convert(plain=True, dtype="bf16")
+    assert ("fused=True" in Path("train.py").read_text()) == is_fused
+    assert is_fused or "does not clip" in declined(conversion)
+
+
+@pytest.mark.parametrize(
+    ("launch", "reason"),
+    [
+        ("L.Trainer(plugins=[L.pytorch.plugins.Precision()])", "plugins may set the precision"),
+        ("class Trainer(L.Trainer):\n    def __init__(self): super().__init__()\nTrainer()", "constructor of its own"),
+        ("torch.optim.SGD([], fused=True); L.Trainer(gradient_clip_val=1)", "the script's fused optimizer"),
+    ],
+)
+def test_no_precision_where_lightning_would_raise(launch, reason, project):
+    write({"train.py": LIGHTNING.format(launch)})
+    assert reason in declined(convert(plain=True, dtype="bf16")) and "mixed" not in Path("train.py").read_text()
+
+
+@pytest.mark.parametrize(("body", "compiles"), [("pass", True), ("print(dict(model.named_parameters()))", False)])
+def test_the_trainer_compiles_unless_the_script_would_see_other_names(body, compiles, project):
+    script = f"""
+    from transformers import Trainer, TrainingArguments
+    class Own(Trainer):
+        def training_step(self, model, batch): {body}
+    Own(None, TrainingArguments("out")).train()
+    """
+    write({"train.py": script})
+    conversion = convert(plain=True, dtype="bf16", compile="whole")
+    assert ("torch_compile" in Path("train.py").read_text()) == compiles != ("_orig_mod" in declined(conversion))
+
+
+PRINTING = """
+import torch
+net = torch.nn.Linear(3, 1)
+optimizer = torch.optim.SGD(net.parameters(), lr=0.01)
+for (x,) in torch.utils.data.DataLoader(torch.utils.data.TensorDataset(torch.ones(2, 3))):
+    loss = net(x).square().mean()
+    loss.backward()
+    print(f"{}")
+with torch.no_grad():
+    print(f"{}")
+"""
+
+
+@pytest.mark.parametrize(
+    ("in_loop", "after"),
+    [("{x.cuda()=}", "{net(x)=}"), ("{ (x.cuda()).shape = !s}", "a {net(x).sum().item() = :.2f}")],
+)
+def test_code_that_an_f_string_prints_is_not_edited(in_loop, after, project):
+    write({"train.py": PRINTING.format(in_loop, after)})
+    conversion, text = convert(plain=True, dtype="bf16"), Path("train.py").read_text()
+    assert in_loop in text and after in text and text.count("autocast(") == 1
+    assert declined(conversion).count("an f-string prints") == 2
+
+
+def test_other_f_strings_are_edited(project):
+    write({"train.py": PRINTING.format("", "result={net(x)}")})
+    convert(plain=True, dtype="bf16")
+    assert Path("train.py").read_text().count("autocast(") == 2
+
+
 def test_gradients_that_outlive_a_step_get_no_scaler(project):
     write({"train.py": LOADING.format("pass").replace("optimizer.zero_grad()", "pass")})
     assert "does not zero its gradients" in declined(convert(plain=True, dtype="fp16"))

@@ -18,6 +18,7 @@ from ..analysis.stock_hazards import code_under_autocast, stock_hazard, unscaled
 from ..blocks import obstacle
 from ..findings import Finding
 from .context import Context
+from .printed_code import PRINTED, is_printed
 from .scaler import ScalerPlan, plan_scaler, scaler_findings
 
 _TO_FP32 = '''def {name}(result):
@@ -82,6 +83,8 @@ def _obstacle(context: Context, source: Source, call: ast.Call) -> str | None:
         return f"the forward and the backward pass share a line {where}"
     if isinstance(source.parent[call], ast.Expr):
         return f"the call leaves its results in attributes, where they would stay in 16 bits {where}"
+    if is_printed(source, *source.span(call)):
+        return f"{PRINTED} {where}"
     return obstacle(source, call, leader)
 
 

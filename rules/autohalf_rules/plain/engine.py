@@ -7,10 +7,11 @@ from ..analysis import Analysis
 from ..analysis.source import Source
 from ..catalog import non_blocking
 from ..engine import Rewrite, with_texts
-from ..findings import Note, Options
+from ..findings import Finding, Note, Options
 from ..verify import RewriteError
 from . import attention, casting, frameworks, loaders, norms, optimizers, switches
 from .context import Context
+from .printed_code import PRINTED, is_printed
 
 _FINDERS = {
     "cast-training": casting.find_training,
@@ -40,7 +41,7 @@ def _one_pass(analysis: Analysis, options: Options) -> tuple[dict[str, str], lis
     context, notes = Context(analysis, options), []
     planned: dict[Source, list[edits.Edit | edits.Enclose]] = defaultdict(list)
     for name, find in _FINDERS.items():
-        for finding in find(context) if name in options.rules else ():
+        for finding in _keeping_printed_text(list(find(context))) if name in options.rules else ():
             source, message = finding.source, finding.message
             applied = not finding.declined and context.is_on(name, source, finding.node)
             planned[source] += [finding.edit] if applied and finding.edit else []
@@ -51,6 +52,18 @@ def _one_pass(analysis: Analysis, options: Options) -> tuple[dict[str, str], lis
             planned[source].insert(0, header.below_imports(analysis, source, _as_lines(source, list(parts))))
     texts = {source.path: edits.apply(source, found) for source, found in planned.items() if found}
     return texts, sorted(dict.fromkeys(notes), key=lambda note: (note.path, note.line))
+
+
+def _keeping_printed_text(findings: list[Finding]) -> list[Finding]:
+    """The edits for one place depend on each other, so all go if one of them would change what an f-string prints."""
+    refused = {
+        finding.node
+        for finding in findings
+        if isinstance(edit := finding.edit, edits.Edit) and is_printed(finding.source, edit.start, edit.end)
+    }
+    return [
+        Finding(f.source, f.node, f"left alone: {PRINTED}", declined=True) if f.node in refused else f for f in findings
+    ]
 
 
 def _as_lines(source: Source, parts: list[str]) -> list[str]:

@@ -12,6 +12,7 @@ from ..analysis.project import Binding
 from ..analysis.source import Source, last_name
 from ..findings import Finding
 from .context import Context
+from .spawning import spawn_hazard
 
 USUAL_WORKERS = 4
 _STOCK = re.compile(r"torchvision\.datasets\.|torch\.utils\.data\.(dataset\.)?TensorDataset")
@@ -25,7 +26,8 @@ def find(context: Context) -> Iterator[Finding]:
     wanted, sign = context.options.workers, context.analysis.existing_precision
     for source, call in context.project.calls_to(*DATA_LOADER) if wanted != 0 else ():
         given = {keyword.arg: keyword.value for keyword in call.keywords}
-        made = _datasets(context, source, call.args[0] if call.args else given.get("dataset"))
+        dataset = call.args[0] if call.args else given.get("dataset")
+        made = _datasets(context, source, dataset)
         problem = sign.reason if sign and sign.is_engine else None
         if None in given or len(call.args) > 3 or "num_workers" in given:
             problem = "the script has its own options"
@@ -45,6 +47,10 @@ def find(context: Context) -> Iterator[Finding]:
             problem = (
                 problem or 'without an `if __name__ == "__main__":` guard, spawned workers would run the script again'
             )
+        if "worker_init_fn" in given:
+            problem = problem or "they would run a worker_init_fn that the script has never run"
+        if dataset and not problem and (hazard := spawn_hazard(context.project, source, dataset)):
+            problem = f"{hazard}, which a spawned worker could not get"
         if not wanted and all(last_name(getattr(node, "func", node)) == "TensorDataset" for _, node in made):
             problem = problem or "its samples are in memory already"
         if problem or not made:

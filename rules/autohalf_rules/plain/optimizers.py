@@ -8,12 +8,12 @@ from ..catalog.fused_optimizer import FUSED, torch_optimizers
 from ..findings import Finding
 from .casting import uses_scaler
 from .context import Context
+from .frameworks import lightning_may_clip
 
 _UNSUITED = {
     r"sparse ?= ?True|sparse_grad": "a gradient is sparse",
     r"\b(cfloat|cdouble|complex64|complex128)\b": "a weight may be complex",
     r"channels_last|Parameter\(.*\.(t\(\)|T\b|transpose|permute)": "a weight may have unusual strides",
-    r"gradient_clip_val": "Lightning does not clip for a fused optimizer",
     r"torch_xla|apex": "another library steps the optimizer",
 }
 
@@ -24,6 +24,8 @@ def find(context: Context) -> Iterator[Finding]:
     sign = context.analysis.existing_precision
     if sign and sign.is_engine:
         reason = sign.reason
+    elif lightning_may_clip(context):
+        reason = "Lightning does not clip for a fused optimizer, and it may be asked to"
     elif re.search(r"opt\w*\.load_state_dict", text) and (uses_scaler(context) or "GradScaler" in text):
         reason = "GradScaler fails on a fused optimizer that has loaded an unfused checkpoint"
     for source, call in context.project.calls:

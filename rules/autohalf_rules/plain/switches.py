@@ -12,6 +12,8 @@ from ..findings import Finding
 from ..header import configure_anchor
 from .context import Context
 
+_OWN_COMPILER = ("dynamo_backend", "dynamo_plugin")
+
 
 def _line(context: Context, rule: str, statement: str, message: str) -> Iterator[Finding]:
     entry, anchor = context.project.entry, configure_anchor(context.analysis)
@@ -33,7 +35,11 @@ def find_cudnn_benchmark(context: Context) -> Iterator[Finding]:
 def find_compile(context: Context) -> Iterator[Finding]:
     analysis, project, seen = context.analysis, context.project, set()
     compiled = {ast.unparse(call.func) for _, call in project.calls_by_name.get("compile", [])}
-    is_wanted = context.options.compile != "off" and not analysis.drivers
+    # Accelerate's own option would put `_orig_mod.` in the names of the parameters.
+    is_wanted = context.options.compile != "off" and all(
+        driver.kind == "Accelerate" and not any(given.arg in _OWN_COMPILER for given in driver.call.keywords)
+        for driver in analysis.drivers
+    )
     for source, call in (call for calls in analysis.training_calls.values() for call in calls if is_wanted):
         model = ast.unparse(call.func)
         if model in seen or analysis.models.grade(source, call) is not Grade.MODEL:

@@ -1,11 +1,13 @@
 """Against the real packages."""
 
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
 import torch
 
-from helpers import convert, declined, figures, run, write
+from helpers import convert, declined, figures, run, user_environment, write
 
 DATA = """
 import json, sys, torch
@@ -105,6 +107,35 @@ def test_plain_options_are_literal(project):
     assert "autohalf" not in Path("train.py").read_text() and run().products[torch.bfloat16] > 100
     write({"train.py": DATA + LIGHTNING})
     assert "comes from parsed arguments" in declined(convert(plain=True, dtype="bf16"))
+
+
+def test_plain_compiles_in_place_under_accelerate(project):
+    write({"train.py": DATA + ACCELERATE})
+    convert(plain=True, dtype="bf16", compile="whole")
+    text = Path("train.py").read_text()
+    assert "net.compile()\nfor batch in loader" in text and "dynamo_backend" not in text
+
+
+SPAWNING = """
+import json, multiprocessing, torch
+from torch.utils.data import DataLoader
+def importable(rows): return sum(rows)
+if __name__ == "__main__":
+    from accelerate import Accelerator
+    multiprocessing.set_start_method("spawn")
+    accelerator, found = Accelerator(), []
+    for collate in (lambda rows: sum(rows), importable):
+        loader = accelerator.prepare(DataLoader(range(4), batch_size=2, collate_fn=collate))
+        found.append([loader.num_workers, list(loader)])
+    print("RESULT", json.dumps(found))
+"""
+
+
+def test_workers_that_are_spawned_get_no_lambda(project):
+    write({"train.py": SPAWNING})
+    convert(level="O0", workers=1)
+    outcome = subprocess.run([sys.executable, "train.py"], capture_output=True, text=True, env=user_environment())
+    assert figures(outcome) == [[0, [1, 5]], [1, [1, 5]]] and "lambda" in outcome.stderr
 
 
 def test_a_framework_is_tuned_through_its_own_batch_options(tune):
