@@ -18,6 +18,7 @@ from ..recipe import Recipe
 from .deep_stack import with_deep_stack
 from .fitting import Fitting
 from .list_names import check_list_names
+from .name_clashes import require_our_name
 from .output.diffs import Change
 from .output.line_matching import LineMatcher
 from .sources.project_files import ProjectFiles, load_project
@@ -100,6 +101,8 @@ class Converter:
 
     def _convert(self, wanted: Recipe, constants: Mapping[str, int]) -> Conversion:
         self._require_something_to_convert()
+        if not self.plain:
+            require_our_name(self.project, self.analysis)
         recipe, notes = (fitting := self._fitted(wanted)).recipe, fitting.notes
         check_list_names(recipe.black_list + recipe.white_list, self.analysis, self.project.packages)
         result = self._rewrite(recipe)

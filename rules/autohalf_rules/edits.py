@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 import libcst as cst
 
+from . import debug_fields
 from .analysis.project import Project
 from .analysis.source import Source
 
@@ -34,6 +35,8 @@ class Enclose:
 
 def apply(source: Source, edits: Iterable[Edit | Enclose]) -> str:
     edits = list(edits)
+    edited = [(edit.start, edit.end) for edit in edits if isinstance(edit, Edit)]
+    edits += [replace(*replacement) for replacement in debug_fields.spelled_out(source, edited)]
     spans = {(e.start, e.end, e.start == e.end and id(e)): e for e in edits if isinstance(e, Edit)}
     blocks = _blocks(source, [edit for edit in edits if isinstance(edit, Enclose)])
     # Insertions first, then outer spans before inner ones.

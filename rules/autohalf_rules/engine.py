@@ -3,7 +3,7 @@
 import dataclasses
 import warnings
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
 from . import edits, header, lifting
@@ -26,11 +26,13 @@ class Rewrite:
 
 def rewrite(analysis: Analysis, options: Options) -> Rewrite:
     given = analysis.project.sources
-    flat = _lowered(analysis)
+    renamed = _edited(analysis, header.renamings)
+    flat = _lowered(renamed)
     settled, notes = _settled(flat, options)
     final = _lifted(settled, options)
     texts = {path: text for path, text in final.items() if text != given[path].text}
-    return Rewrite(texts, [_on_given_line(note, flat.project.sources[note.path], given[note.path]) for note in notes])
+    flat_sources, on_given_lines = flat.project.sources, renamed.project.sources
+    return Rewrite(texts, [_on_given_line(note, flat_sources[note.path], on_given_lines[note.path]) for note in notes])
 
 
 def _settled(analysis: Analysis, options: Options) -> tuple[Analysis, list[Note]]:
@@ -55,7 +57,11 @@ def with_texts(analysis: Analysis, changed: dict[str, str]) -> Analysis:
 
 
 def _lowered(analysis: Analysis) -> Analysis:
-    planned = {source: list(lifting.lowerings(source)) for source in analysis.project.sources.values()}
+    return _edited(analysis, lifting.lowerings)
+
+
+def _edited(analysis: Analysis, plan: Callable[[Source], Iterable[edits.Edit]]) -> Analysis:
+    planned = {source: list(plan(source)) for source in analysis.project.sources.values()}
     return with_texts(analysis, {source.path: edits.apply(source, found) for source, found in planned.items() if found})
 
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 from . import edits
 from .analysis import Analysis, trees
+from .analysis.runtime_names import RENAMED
 from .analysis.source import Source
 
 _IMPORTS = (ast.Import, ast.ImportFrom)
@@ -29,12 +30,21 @@ def runtime_uses(analysis: Analysis, source: Source) -> list[ast.Name]:
     return [name for name in source.all(ast.Name) if name.id == source.runtime_alias and name not in own]
 
 
+def renamings(source: Source) -> Iterator[edits.Edit]:
+    """Brings an earlier release's calls to today's names, so that the rules know only those."""
+    for name in source.names.get(source.runtime_alias, []):
+        if isinstance(user := source.parent[name], ast.Attribute) and user.attr in RENAMED:
+            end = source.span(user)[1]
+            yield edits.replace(end - len(user.attr), end, RENAMED[user.attr])
+
+
 def header_edits(
     analysis: Analysis, source: Source, *, uses_runtime: bool, arguments: str | None
 ) -> Iterator[edits.Edit]:
     """`arguments` are those of the `configure` line, for the one file that should have it."""
     alias = source.runtime_alias
-    imported = next((s for s in source.all(ast.Import) if any(a.name == "autohalf" for a in s.names)), None)
+    for_whole_file = (s for s in source.all(ast.Import) if source.scope_of(s) is source.tree)
+    imported = next((s for s in for_whole_file if any(a.name == "autohalf" for a in s.names)), None)
     existing = configure_call(analysis) if source is analysis.project.entry else None
     line = f"{alias}.configure({arguments})"
     if existing and arguments is not None:

@@ -42,6 +42,8 @@ def lowerings(source: Source) -> Iterator[edits.Edit]:
         returns = [node for node in source.all(ast.Return) if source.scope_of(node) is function]
         if call is None or returns != [last] or len(function.body) < 2 or returns[0].value is None:
             continue
+        if any(source.scope_of(node) is function for node in (*source.all(ast.Global), *source.all(ast.Nonlocal))):
+            continue
         expected = f"{ast.unparse(returns[0].value)} = {function.name}({ast.unparse(function.args)})"
         if len(source.names[function.name]) == 1 and ast.unparse(call) == ast.unparse(ast.parse(expected)):
             edit = edits.rewrite_statements(source, function, call, change)

@@ -7,7 +7,7 @@ from typing import Any
 from .analysis.source import Source
 
 _ADDED_KEYWORDS = ("non_blocking", "set_to_none")
-_WRAPPERS = ("fuse", "loader", "queries", "overlapped", "framework", "sharded", "on_rank_0", "after_rank_0")
+_WRAPPERS = ("fuse", "loader", "attention_query", "async_copy", "framework", "sharded", "on_rank_0", "after_rank_0")
 
 
 class RewriteError(Exception):
@@ -76,7 +76,7 @@ class _Comparison:
                     kept += self._own_items(item.body)
                 case ast.Expr(value) if self._ours(value) == "configure":
                     pass
-                case ast.Assign(_, value) if self._ours(value) == "settled":
+                case ast.Assign(_, value) if self._ours(value) == "sync_items":
                     pass
                 case ast.Import([ast.alias("autohalf")]):
                     pass
@@ -90,7 +90,7 @@ class _Comparison:
 
     def _plain_call(self, call: Any) -> Any:
         name = self._ours(call)
-        if name == "later" and call.args:
+        if name == "async_item" and call.args:
             return ast.Call(ast.Attribute(call.args[0], "item", ast.Load()), [], [])
         if name in ("backward", "zero_grad") and call.args:
             call = ast.Call(ast.Attribute(call.args[0], name, ast.Load()), call.args[1:], call.keywords)

@@ -143,7 +143,10 @@ def test_same_result_and_gradients(name, level, dtype, error, project, device):
     write_script((SPELLINGS | LOOKALIKES)[name])
     expected = outcome(device)
     convert(level=level, dtype=dtype)
-    assert "autohalf.queries(" in (project / "train.py").read_text() and not convert(level=level, dtype=dtype).changes
+    assert (
+        "autohalf.attention_query(" in (project / "train.py").read_text()
+        and not convert(level=level, dtype=dtype).changes
+    )
     for found, wanted in zip(outcome(device), expected, strict=True):
         assert (found - wanted).norm() <= error * wanted.norm()
     assert activity.events["fused attention"] == (name in SPELLINGS)
@@ -211,7 +214,7 @@ def test_a_hook_gets_the_weights(project):
 def test_left_alone_with_the_reason(reason, project):
     write_script(DECLINED[reason])
     (note,) = [note for note in convert().notes if note.rule == "fused-attention"]
-    assert not note.applied and reason in note.message and "queries" not in (project / "train.py").read_text()
+    assert not note.applied and reason in note.message and "attention_query" not in (project / "train.py").read_text()
 
 
 @pytest.mark.parametrize(
@@ -220,4 +223,4 @@ def test_left_alone_with_the_reason(reason, project):
 def test_a_mask_that_can_vary_is_not_called_fixed(mask, project):
     write_script(f"return (q @ k.mT).masked_fill({mask}, -1e9).softmax(-1) @ v")
     convert()
-    assert "autohalf.queries(q) @" in (project / "train.py").read_text()
+    assert "autohalf.attention_query(q) @" in (project / "train.py").read_text()

@@ -50,7 +50,7 @@ def test_every_printed_value_stays(body, project):
     settings = {"level": "O0", "overlap": True, "whole_step": True}
     convert(**settings)
     converted = (project / "train.py").read_text()
-    assert ".item()" not in converted and "overlapped(torch.randn(4, 3))" in converted and "compute_loss" in converted
+    assert ".item()" not in converted and "async_copy(torch.randn(4, 3))" in converted and "compute_loss" in converted
     assert run().stdout == expected and not convert(**settings).changes
     convert(rules=())
     assert (project / "train.py").read_text() == original
@@ -61,7 +61,7 @@ def test_a_wait_that_has_to_stay_gets_a_note(reason, project):
     write_script(WAITING[reason])
     notes = [note for note in convert().notes if note.rule == "deferred-reads"]
     assert reason in notes[0].message and not any(note.applied for note in notes)
-    assert "later" not in (project / "train.py").read_text()
+    assert "async_item" not in (project / "train.py").read_text()
 
 
 def test_a_read_that_is_added_after_conversion_is_settled_by_the_next_one(project):
@@ -70,7 +70,7 @@ def test_a_read_that_is_added_after_conversion_is_settled_by_the_next_one(projec
     script = project / "train.py"
     script.write_text(script.read_text().replace("pass", "print(total)"))
     convert()
-    assert "later" not in script.read_text() and "settled" not in script.read_text()
+    assert "async_item" not in script.read_text() and "sync_items" not in script.read_text()
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_logits_stay_in_16_bits_only_where_they_are_just_read(body, fused, proje
     assert "autohalf.autocast():" in (project / "train.py").read_text()
 
 
-def test_a_lifted_step_returns_what_is_read_later_and_notes_keep_their_lines(project):
+def test_a_lifted_step_returns_what_it_assigns_and_notes_keep_their_lines(project):
     write_script("print(out.shape)")
     convert(whole_step=True)
     lines = (project / "train.py").read_text().splitlines()

@@ -33,6 +33,7 @@ class ProjectFiles:
     packages: set[str] = field(default_factory=set)  # imported from elsewhere
     followed: set[tuple[str, int]] = field(default_factory=set)  # the imports by a computed name that led to files
     notes: list[Note] = field(default_factory=list)
+    first_on_path: Path = field(default_factory=Path.cwd)  # what Python puts before the installed packages
 
 
 def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = ()) -> ProjectFiles:
@@ -45,6 +46,7 @@ def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = 
         raise UnusableInput(f"{first.name} belongs to an installed package, which autohalf does not edit")
     root = here if path.is_relative_to(here) else path.parent
     project = ProjectFiles(root, first.name, ["-m", script] if is_module else [first.name], {first.name: first})
+    project.first_on_path = here if is_module else path.parent
     above = [folder for folder in path.parents if folder.is_relative_to(root)]
     loader = _Loader(
         project,

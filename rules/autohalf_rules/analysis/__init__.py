@@ -6,8 +6,9 @@ import functools
 from .backward_sites import BackwardSite, find_backward_sites
 from .existing_precision import Sign, find_existing_precision
 from .frameworks import find_drivers
-from .hazards import Hazard, reused_pinned_memory, second_derivatives
+from .hazards import Hazard, second_derivatives
 from .model_calls import Grade, ModelCalls
+from .needed_waits import unfinished_copy
 from .project import Project
 from .slicing import Call, forward_calls
 from .source import Source
@@ -43,8 +44,8 @@ class Analysis:
         return second_derivatives(self.project)
 
     @functools.cached_property
-    def reused_pinned_memory(self) -> Hazard | None:
-        return reused_pinned_memory(self.project)
+    def unfinished_copy(self) -> Hazard | None:
+        return unfinished_copy(self.project)
 
     @functools.cached_property
     def other_model_calls(self) -> list[tuple[Source, ast.Call, bool]]:

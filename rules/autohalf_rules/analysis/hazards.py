@@ -22,7 +22,6 @@ _BYPASSING = {
     "torch.nn.parallel.replicate": "replicate",
 }
 _CONSTRUCTORS = (".Parameter", ".Variable", "Tensor", ".tensor", ".as_tensor", ".asarray", ".from_dlpack", ".to_dlpack")
-_FACTORIES = ("empty", "zeros", "ones", "full", "tensor", "new_")
 _DIFFERENTIATING_TWICE = ("higher.", "learn2learn.", "torchopt.", "torch.autograd.functional.", "backpack.")
 
 
@@ -38,7 +37,7 @@ class Hazard(NamedTuple):
 def second_derivatives(project: Project) -> Hazard | None:
     """Fused attention and compiled graphs have none."""
     for source, call in project.calls:
-        if _may_be_true(call, "create_graph"):
+        if may_be_true(call, "create_graph"):
             return Hazard(source, call, "the script takes second derivatives")
         if any(name.startswith(_DIFFERENTIATING_TWICE) for name in project.full_names(source, call.func)):
             return Hazard(source, call, "the script may take second derivatives")
@@ -49,7 +48,7 @@ def compile_hazard(project: Project) -> Hazard | None:
     for source, call in project.calls:
         if project.is_call_to(source, call, "torch.compile"):
             return Hazard(source, call, "the script compiles its model itself")
-        if _may_be_true(call, "retain_graph"):
+        if may_be_true(call, "retain_graph"):
             return Hazard(source, call, "a compiled graph cannot be differentiated twice")
     return second_derivatives(project)
 
@@ -71,16 +70,7 @@ def raw_weight_access(project: Project) -> Hazard | None:
     return None
 
 
-def reused_pinned_memory(project: Project) -> Hazard | None:
-    """The wait for a step's loss may be all that keeps the next batch from overwriting one still being copied."""
-    for source, call in project.calls:
-        makes_a_tensor = _may_be_true(call, "pin_memory") and (last_name(call.func) or "").startswith(_FACTORIES)
-        if (last_name(call.func) == "pin_memory" or makes_a_tensor) and isinstance(source.parent[call], ast.Assign):
-            return Hazard(source, call, "the script keeps pinned memory of its own")
-    return None
-
-
-def _may_be_true(call: ast.Call, keyword: str) -> bool:
+def may_be_true(call: ast.Call, keyword: str) -> bool:
     return any(given.arg == keyword and ast.unparse(given.value) not in ("False", "None") for given in call.keywords)
 
 

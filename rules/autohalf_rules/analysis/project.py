@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from .reachability import dormant_calls
+from .runtime_names import current_name
 from .source import Function, Source, last_name
 
 # (importing file, module as written, with its leading dots) -> imported file
@@ -49,6 +50,10 @@ class Project:
         dormant = dormant_calls(list(self.sources.values()), self.entry, loaded)
         for source in self.sources.values():
             self._index(source, dormant)
+        if any(self._stars.values()):  # `import *` carries names from file to file, ours among them
+            shared = {name for source in self.sources.values() for name in source.names_like_ours}
+            for source in self.sources.values():
+                source.names_from_elsewhere = shared
 
     def _index(self, source: Source, dormant: set[ast.AST]) -> None:
         for declaration in (*source.all(ast.Global), *source.all(ast.Nonlocal)):
@@ -131,7 +136,7 @@ class Project:
         return self._meanings[expression]
 
     def full_names(self, source: Source, expression: ast.expr) -> list[str]:
-        return [meaning for meaning in self.meanings(source, expression) if isinstance(meaning, str)]
+        return [current_name(meaning) for meaning in self.meanings(source, expression) if isinstance(meaning, str)]
 
     def is_call_to(self, source: Source, node: ast.AST | None, *names: str) -> bool:
         return isinstance(node, ast.Call) and any(name in names for name in self.full_names(source, node.func))

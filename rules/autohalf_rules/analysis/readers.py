@@ -50,7 +50,8 @@ def _is_reassigned_before(source: Source, name: ast.Name, assignment: ast.stmt, 
                 return True
         if isinstance(parent, ast.For) and node in parent.body and _binds(parent.target, name.id):
             return True
-        if parent in loops:
+        is_caught = isinstance(parent, ast.stmt) and hasattr(parent, "handlers")
+        if parent in loops or (is_caught and parent in source.ancestors(assignment)):
             return False
         node = parent
     return False

@@ -28,6 +28,7 @@ class Source:
         self._starts = [0, *itertools.accumulate(map(len, self.lines))]
         ending = re.search(r"\r\n|\r|\n", text)
         self.newline = ending.group() if ending else "\n"
+        self.names_from_elsewhere: set[str] = set()  # that `import *` may bring in or carry off
         self.parent: dict[ast.AST, ast.AST] = {}
         self._owner: dict[ast.AST, ast.AST] = {self.tree: self.tree}
         self._by_type: dict[type, list] = defaultdict(list)
@@ -148,10 +149,16 @@ class Source:
             for alias in statement.names:
                 if alias.name == "autohalf":
                     return alias.asname or alias.name
-        taken = {node.id for node in self.all(ast.Name)} | {node.arg for node in self.all(ast.arg)}
-        taken |= {node.asname or node.name for node in self.all(ast.alias)}
-        taken |= {node.name for node in self.all(ast.FunctionDef)} | {node.name for node in self.all(ast.ClassDef)}
+        taken = {*self.names_like_ours, *self.names_from_elsewhere} | {
+            n for n in self.names if n.startswith("autohalf")
+        }
         return next(name for count in itertools.count() if (name := "autohalf" + "_" * count) not in taken)
+
+    @functools.cached_property
+    def names_like_ours(self) -> dict[str, ast.AST]:
+        """The file's variables, in any scope, whose name starts with "autohalf", each with a place that binds it."""
+        nodes = (node for found in self._by_type.values() for node in found) if "autohalf" in self.text else ()
+        return {name: node for node in nodes if (name := _name_bound_by(self, node)) and name.startswith("autohalf")}
 
     @functools.cached_property
     def ignore_comments(self) -> dict[int, list[str]]:
@@ -172,6 +179,19 @@ class Source:
         lines = {*range(statement.lineno, last + 1), node.lineno}
         lines |= {ancestor.lineno for ancestor in self.ancestors(statement) if isinstance(ancestor, ast.stmt)}
         return any(not (rules := self.ignore_comments[n]) or rule in rules for n in lines & self.ignore_comments.keys())
+
+
+def _name_bound_by(source: Source, node: ast.AST) -> str | None:
+    match node:
+        case ast.Name(name, ast.Store() | ast.Del()) | ast.arg(name):
+            return name
+        case ast.alias(name, alias):
+            is_ours = name == "autohalf" or (name.startswith("autohalf.") and not alias)
+            is_ours &= isinstance(source.parent[node], ast.Import)
+            return None if is_ours else alias or name.partition(".")[0]
+    # Definitions, `except ... as`, the captures of `case`, and type parameters.
+    bound = getattr(node, "name", None) or getattr(node, "rest", None)
+    return bound if isinstance(bound, str) else None
 
 
 def calls_run_by(node: ast.AST) -> Iterator[ast.Call]:

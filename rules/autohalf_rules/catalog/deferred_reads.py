@@ -1,20 +1,24 @@
 """Removes the wait for the GPU that `.item()` makes at every step.
 
-    total += autohalf.later(loss)        # was loss.item()
+    total += autohalf.async_item(loss)    # was loss.item()
     ...
-    total = autohalf.settled(total)      # before each read, and after the loop
+    total = autohalf.sync_items(total)    # before each read, and after the loop
 
 The number is copied in the background and added by Python in the same order, so every printed value stays the same.
-It applies to a local total or list that is not read at every step.
+It applies to a local total or list that is not read at every step, and not where a clock or a copy needs the wait.
+The running script checks that again, and waits as before if an edit has since made it untrue.
 """
 
 import ast
+import functools
 from collections.abc import Iterator
 from typing import Any
 
 from .. import edits
 from ..analysis import Analysis, trees
+from ..analysis.needed_waits import clock_reads
 from ..analysis.readers import LOOPS, mentions
+from ..analysis.shared_variables import catching_blocks, reflecting_calls, use_from_elsewhere
 from ..analysis.source import Source
 from ..findings import Finding, Options, Rule
 
@@ -26,7 +30,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     for loop, source in analysis.training_loops.items():
         findings += _examine(analysis, source, loop)
     kept = {finding.undo.start for _, finding in findings if finding.undo}
-    for source, call in analysis.project.calls_to("autohalf.later", "autohalf.settled"):
+    for source, call in analysis.project.calls_to("autohalf.async_item", "autohalf.sync_items"):
         if (undo := _undo(analysis, source, call)) and undo.start not in kept:  # the script has changed around it
             yield Finding(source, call, "no longer fits the loop", undo=undo, declined=True)
     # Of two lines that go to one place, the one that belongs to the inner loop comes first.
@@ -51,8 +55,8 @@ def _examine(analysis: Analysis, source: Source, loop: Any) -> Iterator[tuple[in
         sharing = [other for other, name in totals.items() if name and name.id == total.id]
         anchor = next((other for other in sharing if source.is_ignored(RULE.name, other)), read)
         message = f"{total.id} is gathered without waiting for the GPU"
-        later = edits.runtime_name(source, "later")
-        edit = edits.rewrite_call(source, read, lambda call, later=later: edits.method_to_function(call, later))  # type: ignore[misc]
+        defer = functools.partial(edits.method_to_function, function=edits.runtime_name(source, "async_item"))
+        edit = edits.rewrite_call(source, read, defer)
         yield 0, Finding(source, anchor, message, None if undo else edit, undo)
         if read is sharing[0]:
             for depth, add, remove in _settling(analysis, source, loop, total):
@@ -63,7 +67,7 @@ def _is_read(analysis: Analysis, source: Source, node: ast.AST) -> bool:
     match node:
         case ast.Call(ast.Attribute(_, "item"), [], []):
             return True
-    return analysis.project.is_call_to(source, node, "autohalf.later")
+    return analysis.project.is_call_to(source, node, "autohalf.async_item")
 
 
 def _loop_of(source: Source, node: ast.AST) -> ast.AST | None:
@@ -95,7 +99,7 @@ def _uses(analysis: Analysis, source: Source, total: ast.Name) -> list[ast.Name]
         user = source.parent[name]
         if isinstance(user, ast.AugAssign) and user.target is name:
             return not isinstance(user.op, ast.Add)
-        appends = getattr(user, "attr", None) == "append"
+        appends = getattr(user, "attr", None) == "append" and isinstance(source.parent[user], ast.Call)
         return (
             isinstance(name.ctx, ast.Load) and not appends and not _settles(analysis, source.statement_of(name), source)
         )
@@ -106,39 +110,73 @@ def _uses(analysis: Analysis, source: Source, total: ast.Name) -> list[ast.Name]
 def _obstacle(analysis: Analysis, source: Source, loop: Any, read: ast.Call, total: ast.Name | None) -> str | None:
     if total is None:
         return "this value is not just added to a local variable or list"
-    if analysis.reused_pinned_memory:
-        return str(analysis.reused_pinned_memory)
-    scope, uses = source.scope_of(loop), _uses(analysis, source, total)
-    bindings = analysis.project.bindings(source, total)
-    is_list = not isinstance(source.parent[total], ast.AugAssign)
-    # One in a branch may not have run, and the line that settles the total would then fail.
-    blocks = [node for node in (loop, *source.enclosing(loop)) if isinstance(node, ast.stmt) and node is not scope]
-    certain = {earlier for block in blocks for earlier in source.earlier_siblings(block)}
-    fresh = [
-        source.statement_of(binding.node)
-        for binding in bindings
-        if binding.kind == "value" and isinstance(binding.value, ast.List if is_list else ast.Constant)
-    ]
-    start = max((statement.lineno for statement in fresh if statement in certain), default=None)
-    if start is None or any(source.scope_of(node) is not scope for node in (*uses, *(b.node for b in bindings))):
-        return f"{total.id} is not a plain local {'list' if is_list else 'number'} that is always set before the loop"
-    if scope is source.tree and source is not analysis.project.entry:
-        return f"other files can read {total.id}"
-    if is_list and any(start < use.lineno < loop.lineno for use in uses):
-        return f"{total.id} may have another name"
-    if loop.orelse or any(isinstance(block, ast.Try) for block in source.enclosing(loop)):
+    if analysis.unfinished_copy:
+        return str(analysis.unfinished_copy)
+    if reason := _why_exposed(analysis, source, loop, total):
+        return reason
+    uses = _uses(analysis, source, total)
+    left = _left_early(analysis, source, loop, total)
+    if loop.orelse or not all(isinstance(b, ast.With) and _start_of(analysis, source, b, total) for b in left):
         return f"the loop can end in a way that would leave {total.id} unsettled"
     if any(_runs_every_step(source, loop, use) for use in uses if loop in source.ancestors(use)):
         return f"{total.id} is read at every step"
-    if any(source.line_leader(use) is source.line_leader(read) for use in uses):
+    clocks = clock_reads(analysis, source, loop)
+    if clock := next((clock for clock in clocks if _runs_every_step(source, loop, clock)), None):
+        return f"line {clock.lineno} reads a clock at every step"
+    if any(source.line_leader(use) is source.line_leader(read) for use in (*uses, *clocks)):
         return f"{total.id} is read on the same line"
     return None
+
+
+def _why_exposed(analysis: Analysis, source: Source, loop: Any, total: ast.Name) -> str | None:
+    """To other code than the lines of its own scope that name it."""
+    project, scope = analysis.project, source.scope_of(loop)
+    is_list, start = _is_list(source, total), _start_of(analysis, source, loop, total)
+    if start is None or use_from_elsewhere(project, source, total) or not project.is_local(scope, total.id):
+        return f"{total.id} is not a plain local {'list' if is_list else 'number'} that is always set before the loop"
+    if scope is source.tree and source is not project.entry:
+        return f"other files can read {total.id}"
+    if scope is source.tree and "__autohalf_cell__" in source.names:
+        return f"other cells can read {total.id} once this one is stopped; a function's own variable they cannot"
+    if call := next((c for c in reflecting_calls(source) if scope in (source.tree, source.scope_of(c))), None):
+        return f"line {call.lineno} can reach {total.id} without naming it"
+    uses = _uses(analysis, source, total)
+    is_shared = len(getattr(start, "targets", ())) > 1 or any(start.lineno <= use.lineno < loop.lineno for use in uses)
+    return f"{total.id} may have another name" if is_list and is_shared else None
+
+
+def _is_list(source: Source, total: ast.Name) -> bool:
+    return not isinstance(source.parent[total], ast.AugAssign)
+
+
+def _start_of(analysis: Analysis, source: Source, block: ast.stmt, total: ast.Name) -> ast.stmt | None:
+    """The last fresh value that the total is sure to get before the block. Without one, settling it could fail."""
+    blocks = [node for node in (block, *source.enclosing(block)) if isinstance(node, ast.stmt)]
+    certain = {earlier for b in blocks if b is not source.scope_of(block) for earlier in source.earlier_siblings(b)}
+    fresh = (
+        source.statement_of(binding.node)
+        for binding in analysis.project.bindings(source, total)
+        if binding.kind == "value" and isinstance(binding.value, ast.List if _is_list(source, total) else ast.Constant)
+    )
+    return max((statement for statement in fresh if statement in certain), key=lambda s: s.lineno, default=None)
+
+
+def _left_early(analysis: Analysis, source: Source, loop: Any, total: ast.Name) -> list[ast.stmt]:
+    """The blocks that an exception can leave for a read of the total, past the line after the loop."""
+    uses = _uses(analysis, source, total)
+
+    def is_read_outside(block: Any) -> bool:
+        return any(set(block.body).isdisjoint(source.ancestors(use)) for use in uses)
+
+    return [block for block in catching_blocks(source, loop) if is_read_outside(block)]
 
 
 def _settles(analysis: Analysis, statement: ast.stmt | None, source: Source) -> ast.Call | None:
     call = statement.value if isinstance(statement, ast.Assign) else None
     return (
-        call if isinstance(call, ast.Call) and analysis.project.is_call_to(source, call, "autohalf.settled") else None
+        call
+        if isinstance(call, ast.Call) and analysis.project.is_call_to(source, call, "autohalf.sync_items")
+        else None
     )
 
 
@@ -146,26 +184,29 @@ def _settling(
     analysis: Analysis, source: Source, loop: Any, total: ast.Name
 ) -> Iterator[tuple[int, edits.Edit | None, edits.Edit | None]]:
     """For each place that settles the total: its depth, and the edit that adds the line or the one that removes it."""
-    inside = [source.line_leader(use) for use in _uses(analysis, source, total) if loop in source.ancestors(use)]
-    for statement in (*dict.fromkeys(inside), loop):
-        neighbours = source.later_siblings(loop) if statement is loop else source.earlier_siblings(statement)[::-1]
+    needs = [*_uses(analysis, source, total), *clock_reads(analysis, source, loop)]
+    inside = [source.line_leader(node) for node in needs if loop in source.ancestors(node)]
+    ends = [loop, *_left_early(analysis, source, loop, total)]
+    for statement in (*dict.fromkeys(inside), *ends):
+        is_end = statement in ends
+        neighbours = source.later_siblings(statement) if is_end else source.earlier_siblings(statement)[::-1]
         existing = None
         for neighbour in neighbours:
             if (call := _settles(analysis, neighbour, source)) is None:
                 break
             existing = call if ast.unparse(call.args[0]) == total.id else existing
         indent = source.indent_of(statement)
-        line = f"{indent}{total.id} = {source.runtime_alias}.settled({total.id})"
+        line = f"{indent}{total.id} = {source.runtime_alias}.sync_items({total.id})"
         if existing:
             yield 0, None, _undo(analysis, source, existing)
-        elif statement is loop:
-            yield len(indent), edits.insert_line(source, source.end_of_line(loop), line), None
+        elif is_end:
+            yield len(indent), edits.insert_line(source, source.end_of_line(statement), line), None
         else:
             yield len(indent), edits.insert_line(source, source.start_of_line(statement.lineno), line), None
 
 
 def _undo(analysis: Analysis, source: Source, call: ast.Call) -> edits.Edit | None:
-    if analysis.project.is_call_to(source, call, "autohalf.later") and call.args:
+    if analysis.project.is_call_to(source, call, "autohalf.async_item") and call.args:
         return edits.rewrite_call(source, call, lambda old: edits.function_to_method(old, "item"))
     statement = source.statement_of(call)
     return edits.remove_line(source, statement) if _settles(analysis, statement, source) else None

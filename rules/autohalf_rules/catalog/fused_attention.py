@@ -1,6 +1,6 @@
 """Runs hand-written attention in PyTorch's fused kernel.
 
-    scores = autohalf.queries(q) @ k.transpose(-2, -1) / math.sqrt(d)    # was q @ ...
+    scores = autohalf.attention_query(q) @ k.transpose(-2, -1) / math.sqrt(d)    # was q @ ...
 
 The lines that follow stay as they are. Their scaling, masks, softmax and dropout are noted instead of computed, and
 run as one kernel at the product with the values. That needs scores and weights that are used for nothing else. A row
@@ -24,7 +24,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         for chain in attention_chains(project, source):
             followed.add(chain.first_operand)
             yield _finding(analysis, source, chain)
-    for source, call in project.calls_to("autohalf.queries"):
+    for source, call in project.calls_to("autohalf.attention_query"):
         if call not in followed and call.args:
             message = "not fused: this product no longer leads through a softmax to the values"
             yield Finding(source, call, message, undo=edits.unwrap_expression(source, call), declined=True)
@@ -33,7 +33,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
 def _finding(analysis: Analysis, source: Source, chain: Chain) -> Finding:
     project, operand = analysis.project, chain.first_operand
     ours = (
-        operand if isinstance(operand, ast.Call) and project.is_call_to(source, operand, "autohalf.queries") else None
+        operand
+        if isinstance(operand, ast.Call) and project.is_call_to(source, operand, "autohalf.attention_query")
+        else None
     )
     undo = edits.unwrap_expression(source, ours) if ours else None
     reason = min(chain.obstacles)[1] if chain.obstacles else analysis.second_derivatives
@@ -42,7 +44,9 @@ def _finding(analysis: Analysis, source: Source, chain: Chain) -> Finding:
     if reason:
         return Finding(source, chain.product, f"this attention is not fused: {reason}", undo=undo, declined=True)
     fixed = len(chain.masks) == 1 and is_fixed(project, source, chain.masks[0])
-    edit: edits.Edit | None = edits.wrap_expression(source, operand, "queries", ", fixed_mask=True" if fixed else "")
+    edit: edits.Edit | None = edits.wrap_expression(
+        source, operand, "attention_query", ", fixed_mask=True" if fixed else ""
+    )
     if ours:
         edit = undo if bool(ours.keywords) != fixed else None  # the next pass wraps it again
     return Finding(source, chain.product, "this attention runs as one kernel", edit, undo)

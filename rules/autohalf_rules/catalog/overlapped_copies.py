@@ -1,6 +1,6 @@
 """With --overlap, copies each batch to the GPU while the step before it is still being computed.
 
-    x = autohalf.overlapped(x).to(device)
+    x = autohalf.async_copy(x).to(device)
 
 A plain copy first waits for all earlier work. This one runs on a stream of its own, and later work waits for it.
 """
@@ -19,7 +19,7 @@ from .non_blocking import is_copy_to_device
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     project = analysis.project
     if not options.overlap:
-        for source, call in project.calls_to("autohalf.overlapped"):
+        for source, call in project.calls_to("autohalf.async_copy"):
             message = "left alone: overlap is off"
             yield Finding(source, call, message, undo=edits.unwrap_expression(source, call), declined=True)
         return
@@ -35,7 +35,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         if not isinstance(call.func, ast.Attribute) or call.func.attr not in ("to", "cuda"):
             continue
         given = call.func.value
-        wrapped = isinstance(given, ast.Call) and project.is_call_to(source, given, "autohalf.overlapped")
+        wrapped = isinstance(given, ast.Call) and project.is_call_to(source, given, "autohalf.async_copy")
         undo = edits.unwrap_expression(source, given) if wrapped else None  # type: ignore[arg-type]
         if not is_copy_to_device(project, source, call, also=("non_blocking",)) or last_name(given) == "super":
             continue
@@ -43,7 +43,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             reason = f"the copy is not overlapped: {download} may copy from the GPU without waiting"
             yield Finding(source, call, reason, undo=undo, declined=True)
         else:
-            edit = None if wrapped else edits.wrap_expression(source, given, "overlapped")
+            edit = None if wrapped else edits.wrap_expression(source, given, "async_copy")
             yield Finding(source, call, "the copy overlaps with the step before", edit, undo)
 
 
