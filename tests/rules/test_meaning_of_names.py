@@ -160,6 +160,16 @@ def test_a_wait_that_is_needed_stays(reason, text, project):
     assert reason in declined(convert()) and "async_item" not in SCRIPT.read_text()
 
 
+@pytest.mark.parametrize(
+    "choice", ["pass", "device = 'cpu'\nif torch.cuda.is_available(): device = 'cuda'", "device = torch.device('cpu')"]
+)
+def test_a_batch_on_its_way_to_the_model_needs_no_wait(choice, project):
+    batches = TOTAL.replace("step in range(6):", "x in torch.utils.data.DataLoader(rows):\n    x = x.to(device)")
+    SCRIPT.write_text(f"{HEAD}{choice}\n{batches}\n")
+    convert()
+    assert "async_item(loss)" in SCRIPT.read_text()
+
+
 def test_an_earlier_releases_script_runs_and_is_brought_up_to_date(project):
     attention = "out = net((x @ x.T).softmax(-1) @ x.to(device))"
     original = f"{HEAD}{TOTAL.replace('out = net(x)', attention)}\n"

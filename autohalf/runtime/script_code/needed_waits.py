@@ -1,22 +1,20 @@
 """Code that may rely on `.item()` having waited for the GPU: copies that are still under way, and clocks."""
 
-from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import Any
 
 from . import scopes
 from .bytecode import Op, index_at, nested_code, ops_of
 from .caching import RecentAnswers, cached_by_code
 from .control_flow import Paths, reachable
-from .expressions import callee_index, callee_name
+from .expressions import callee_name
 from .reach import functions_in_reach, names_in
 from .totals import SETTLING
+from .transfers import is_host, leads_to_host, transfers_in
 
 _CLOCKS = frozenset(
     ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "default_timer", "now")
 )
 _EVENT_READS = frozenset(("elapsed_time",))
-_FACTORIES = ("empty", "zeros", "ones", "full", "rand", "arange", "tensor", "new_")
 
 _recent = RecentAnswers()
 
@@ -33,11 +31,11 @@ def _why_needed(caller: FrameType, on_gpu: bool) -> str | None:
     helpers = functions_in_reach(variables.values(), names_in(code))
     for whole, names in [(code, variables), *((helper.__code__, helper.__globals__) for helper in helpers)]:
         for part in (whole, *nested_code(whole)):
-            for line, what, target in _transfers(part):
-                if target is None or (on_gpu and _is_host(names.get(target))):
-                    return f"{part.co_filename}:{line} {what}"
+            for transfer in transfers_in(part):
+                if not transfer.target or (on_gpu and leads_to_host(names, transfer.target)):
+                    return f"{part.co_filename}:{transfer.line} {transfer.what}"
     parts = [part for whole in (code, *(h.__code__ for h in helpers)) for part in (whole, *nested_code(whole))]
-    has_open_target = any(target for part in parts if part is not code for _, _, target in _transfers(part))
+    has_open_target = any(transfers_in(part) for part in parts if part is not code)
     return _in_the_loop(code, caller.f_lasti, _timers([part for part in parts if part is not code]), has_open_target)
 
 
@@ -49,7 +47,7 @@ def _in_the_loop(code: CodeType, offset: int, timers: frozenset[str], has_open_t
         op = ops[index]
         if _reads_clock(ops, index) or callee_name(ops, index) in timers:
             return f"line {op.line} reads a clock"
-        if has_open_target and op.kind == "constant" and _is_host(op.value):
+        if has_open_target and op.kind == "constant" and is_host(op.value):
             return f"line {op.line} may have a helper copy to the host without waiting"
     return None
 
@@ -71,34 +69,3 @@ def _timers(helpers: list[CodeType]) -> frozenset[str]:
     while more := {c.co_name for c in helpers if not found.isdisjoint(c.co_names + c.co_freevars)} - found:
         found |= more
     return frozenset(found)
-
-
-def _is_host(value: Any) -> bool:
-    return (type(value) is str or type(value).__name__ == "device") and str(value).partition(":")[0] == "cpu"
-
-
-@cached_by_code
-def _transfers(code: CodeType) -> list[tuple[int, str, str | None]]:
-    """Each with its line, what it does, and the variable whose value decides whether it goes to the host."""
-    keywords = {name for constant in code.co_consts if type(constant) is tuple for name in constant}
-    if {"non_blocking", "pin_memory", "Stream", "copy_"}.isdisjoint({*keywords, *code.co_names}):
-        return []
-    ops = ops_of(code)
-    return [(op.line, *found) for index, op in enumerate(ops) if op.kind == "call" for found in _transfer(ops, index)]
-
-
-def _transfer(ops: list[Op], call: int) -> Iterator[tuple[str, str | None]]:
-    callee, last = callee_index(ops, call), ops[call - 1]
-    name = "" if callee is None else ops[callee].value
-    keywords = last.value if last.opname == "KW_NAMES" or ops[call].opname.endswith("_KW") else ()
-    is_passed_on = any(op.matches("attribute", "to", "cuda") for op in ops[call + 1 : call + 3])
-    if name == "Stream":
-        yield "uses a stream of its own", None
-    elif (name == "pin_memory" or ("pin_memory" in keywords and name.startswith(_FACTORIES))) and not is_passed_on:
-        yield "keeps pinned memory", None
-    elif ("non_blocking" in keywords or (name == "copy_" and ops[call].value > 1)) and name != "cuda":
-        what, arguments = "may copy to the host without waiting", ops[(callee or call) + 1 : call]
-        if name != "to" or any(op.kind == "constant" and _is_host(op.value) for op in arguments):
-            yield what, None
-        else:
-            yield from ((what, op.value) for op in arguments if op.kind == "load")

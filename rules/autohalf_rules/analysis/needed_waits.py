@@ -54,19 +54,26 @@ def _may_download_without_waiting(project: Project, source: Source, call: ast.Ca
         return False
     if name != "to":
         return name != "cuda"
+    return goes_to_host(project, source, call)
+
+
+def goes_to_host(project: Project, source: Source, call: ast.Call) -> bool:
+    """Whether a call of `.to` may be given the CPU, other than as the stand-in for a missing GPU."""
     targets = [*call.args[:1], *(given.value for given in call.keywords if given.arg == "device")]
-    return any(_names_the_host(project, source, target) for target in targets)
-
-
-def _names_the_host(project: Project, source: Source, device: ast.expr) -> bool:
-    """Not as the stand-in for a missing GPU, as in `"cuda" if available else "cpu"`."""
     return any(
-        "'cpu" in ast.unparse(origin) and "cuda" not in ast.unparse(_choice_around(owner, origin))
-        for owner, origin in origins(project, source, device)
+        "'cpu" in ast.unparse(origin)
+        and not any("cuda" in ast.unparse(v) for v in _alternatives(project, owner, origin))
+        for target in targets
+        for owner, origin in origins(project, source, target)
     )
 
 
-def _choice_around(source: Source, node: ast.expr) -> ast.AST:
-    choices = [outer for outer in source.enclosing(node) if isinstance(outer, ast.If | ast.IfExp)]
-    # Such a choice is a few assignments. A longer block merely contains the device.
-    return next((c for c in reversed(choices) if (c.end_lineno or 0) - c.lineno < 10), node)
+def _alternatives(project: Project, source: Source, value: ast.expr) -> list[ast.expr]:
+    """The whole choice that the value is a branch of, and what else its variable is set to."""
+    while isinstance(choice := source.parent[value], ast.IfExp):
+        value = choice
+    target = choice.targets[0] if isinstance(choice, ast.Assign) else None
+    return [
+        value,
+        *(binding.value for binding in (project.definitions(source, target) if target else []) if binding.value),
+    ]

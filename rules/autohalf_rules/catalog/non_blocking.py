@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from .. import edits
 from ..analysis import Analysis, trees
 from ..analysis.division import DATA_LOADER
+from ..analysis.needed_waits import goes_to_host
 from ..analysis.origins import origins
 from ..analysis.project import Project
 from ..analysis.source import Source, last_name
@@ -27,7 +28,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             continue
         batch = _variable(call.func.value)
         loaders = _loaders_behind(project, source, batch, hops=3) if batch else []
-        if not batch or not loaders:
+        if not batch or not loaders or goes_to_host(project, source, call):
             continue
         keywords = [given for loader in loaders for given in loader.keywords]
         if any(g.arg == "collate_fn" or (g.arg == "batch_size" and ast.unparse(g.value) == "None") for g in keywords):

@@ -5,12 +5,12 @@ import types
 import weakref
 
 import pytest
-from code_samples import SCOPES, chance, execute, indented, programs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autohalf.runtime.script_code.needed_waits import why_wait_is_needed
 from autohalf.runtime.script_code.totals import why_visible
+from code_samples import SCOPES, chance, execute, indented, programs
 
 ADD, APPEND = "total += ah.async_item(x)", "losses.append(ah.async_item(x))"
 SETTLE = "total = ah.sync_items(total)\nlosses = ah.sync_items(losses)"
@@ -50,6 +50,7 @@ def reasons(text, scope, **names):
     return found
 
 
+LABELS = "batch = lambda: 0\nbatch.y = type('Tensor', (), {'is_cpu': True, 'device': 0})()"
 DEFERRED = [
     loop(ADD),
     loop(APPEND),
@@ -84,6 +85,9 @@ WAITING = [
     (loop(f"tensor().to(host, non_blocking=True)\n{ADD}", "host = 'cpu'"), "copy to the host"),
     (loop(f"fetch()\n{ADD}", "def fetch(): tensor().copy_(1, non_blocking=True)"), "copy to the host"),
     (loop(f"move('cpu')\n{ADD}", "def move(to): tensor().to(to, non_blocking=True)"), "copy to the host"),
+    (loop(f"tensor().to('cpu', True)\n{ADD}"), "copy to the host"),
+    (loop(f"tensor().to('cpu', **{{'non_blocking': True}})\n{ADD}"), "copy to the host"),
+    (loop(f"tensor().to(batch.y.device, non_blocking=True)\n{ADD}", LABELS), "copy to the host"),
     (loop(ADD, "stage = tensor().pin_memory()"), "pinned memory"),
 ]
 
