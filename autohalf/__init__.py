@@ -4,91 +4,65 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from . import old_paths
-from .runtime.core.settings import configure
+from .runtime.core.settings import configure as configure
+from .runtime.core.settings import reset as reset
 
 if TYPE_CHECKING:
-    from .runtime.core.activity import report
-    from .runtime.core.ranks import after_rank_0, on_rank_0
-    from .runtime.data.async_item import async_item, later, settled, sync_items
-    from .runtime.data.h2d_prefetch import overlapped
-    from .runtime.data.h2d_prefetch import overlapped as async_copy
-    from .runtime.data.loading import loader
-    from .runtime.distributed.sharding import sharded
-    from .runtime.entry.scope import autocast
-    from .runtime.entry.whole_step import whole_step
-    from .runtime.frameworks import framework
-    from .runtime.fused_ops.attention import queries
-    from .runtime.fused_ops.attention import queries as attention_query
-    from .runtime.fused_ops.norms import layer_norm, rms_norm
-    from .runtime.optim.clipping import clip_grad_norm_
-    from .runtime.optim.optimizers import fuse
-    from .runtime.optim.zeroing import zero_grad
-    from .runtime.params.inference_checkpoint import inference_state_dict
-    from .runtime.scaling.scaled_backward import backward, backward_all, grad
+    from .runtime.core.activity import report as report
+    from .runtime.core.ranks import after_rank_0 as after_rank_0
+    from .runtime.core.ranks import on_rank_0 as on_rank_0
+    from .runtime.data.async_item import async_item as async_item
+    from .runtime.data.async_item import later as later
+    from .runtime.data.async_item import settled as settled
+    from .runtime.data.async_item import sync_items as sync_items
+    from .runtime.data.h2d_prefetch import async_copy as async_copy
+    from .runtime.data.h2d_prefetch import overlapped as overlapped
+    from .runtime.data.loading import loader as loader
+    from .runtime.distributed.sharding import sharded as sharded
+    from .runtime.entry.backward import backward as backward
+    from .runtime.entry.backward import backward_all as backward_all
+    from .runtime.entry.backward import grad as grad
+    from .runtime.entry.scope import attach as attach
+    from .runtime.entry.scope import autocast as autocast
+    from .runtime.entry.whole_step import whole_step as whole_step
+    from .runtime.frameworks import framework as framework
+    from .runtime.fused_ops.attention import attention_query as attention_query
+    from .runtime.fused_ops.attention import queries as queries
+    from .runtime.fused_ops.norms import layer_norm as layer_norm
+    from .runtime.fused_ops.norms import rms_norm as rms_norm
+    from .runtime.optim.clipping import clip_grad_norm_ as clip_grad_norm_
+    from .runtime.optim.optimizers import fuse as fuse
+    from .runtime.optim.zeroing import zero_grad as zero_grad
+    from .runtime.params.inference_checkpoint import inference_state_dict as inference_state_dict
 
 old_paths.install()
 
 __version__ = "0.1.0"
-__all__ = [
-    "after_rank_0",
-    "async_copy",
-    "async_item",
-    "attention_query",
-    "autocast",
-    "backward",
-    "backward_all",
-    "clip_grad_norm_",
-    "configure",
-    "framework",
-    "fuse",
-    "grad",
-    "inference_state_dict",
-    "later",
-    "layer_norm",
-    "loader",
-    "on_rank_0",
-    "overlapped",
-    "queries",
-    "report",
-    "rms_norm",
-    "settled",
-    "sharded",
-    "sync_items",
-    "whole_step",
-    "zero_grad",
-]
 
-_HOMES = {
-    "after_rank_0": "core.ranks",
-    "async_item": "data.async_item",
-    "autocast": "entry.scope",
-    "backward": "scaling.scaled_backward",
-    "backward_all": "scaling.scaled_backward",
-    "clip_grad_norm_": "optim.clipping",
-    "framework": "frameworks",
-    "fuse": "optim.optimizers",
-    "grad": "scaling.scaled_backward",
-    "inference_state_dict": "params.inference_checkpoint",
-    "later": "data.async_item",
-    "layer_norm": "fused_ops.norms",
-    "loader": "data.loading",
-    "on_rank_0": "core.ranks",
-    "overlapped": "data.h2d_prefetch",
-    "queries": "fused_ops.attention",
-    "report": "core.activity",
-    "rms_norm": "fused_ops.norms",
-    "settled": "data.async_item",
-    "sharded": "distributed.sharding",
-    "sync_items": "data.async_item",
-    "whole_step": "entry.whole_step",
-    "zero_grad": "optim.zeroing",
+# `later`, `settled`, `queries` and `overlapped` are the names that earlier releases wrote.
+_NAMES_BY_MODULE = {
+    "core.activity": "report",
+    "core.ranks": "after_rank_0 on_rank_0",
+    "data.async_item": "async_item sync_items later settled",
+    "data.h2d_prefetch": "async_copy overlapped",
+    "data.loading": "loader",
+    "distributed.sharding": "sharded",
+    "entry.backward": "backward backward_all grad",
+    "entry.scope": "attach autocast",
+    "entry.whole_step": "whole_step",
+    "frameworks": "framework",
+    "fused_ops.attention": "attention_query queries",
+    "fused_ops.norms": "layer_norm rms_norm",
+    "optim.clipping": "clip_grad_norm_",
+    "optim.optimizers": "fuse",
+    "optim.zeroing": "zero_grad",
+    "params.inference_checkpoint": "inference_state_dict",
 }
-_ALIASES = {"async_copy": "overlapped", "attention_query": "queries"}
+_HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+__all__ = sorted(["configure", "reset", *_HOMES])
 
 
 def __getattr__(name: str) -> Any:
-    if name in _ALIASES:
-        return globals().setdefault(name, __getattr__(_ALIASES[name]))
     if name not in _HOMES:
         raise AttributeError(f"module 'autohalf' has no attribute {name!r}")
     value = globals()[name] = getattr(importlib.import_module(f"autohalf.runtime.{_HOMES[name]}"), name)

@@ -31,7 +31,7 @@ MOVED = {
     "runtime.checkpoints": "runtime.params.inference_checkpoint",
     "runtime.clipping": "runtime.optim.clipping",
     "runtime.entry.frameworks": "runtime.frameworks",
-    "runtime.gradients": "runtime.scaling.scaled_backward",
+    "runtime.gradients": "runtime.entry.backward",
     "runtime.loading": "runtime.data.loading",
     "runtime.norms": "runtime.fused_ops.norms",
     "runtime.optimizers": "runtime.optim.optimizers",

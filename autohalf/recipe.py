@@ -33,6 +33,7 @@ class Recipe:
     micro_batches: int = 1
     ddp: bool = False
     compress_gradients: bool = False
+    audit: bool = True
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):

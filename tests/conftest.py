@@ -7,6 +7,9 @@ import hypothesis
 import pytest
 import torch
 
+import autohalf
+import emulated_graphs
+
 # The kernels run in Triton's interpreter where there is no GPU. Scripts that tests start do not inherit this.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -69,28 +72,15 @@ def tune(monkeypatch, capfd, project):
 
 @pytest.fixture(autouse=True)
 def fresh_runtime(monkeypatch):
-    # Not at the top: this may import Triton, which reads TRITON_INTERPRET once.
-    from autohalf.runtime.core import activity, settings
-    from autohalf.runtime.entry import whole_step
-    from autohalf.runtime.fused_ops import attention_kernel
-    from autohalf.runtime.precision import policy
-    from autohalf.runtime.scaling import overflow, scaled_backward
-
-    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph.SPARE_MEMORY", 0)  # the card may be shared
+    # By name: importing it at the top would import Triton, which reads TRITON_INTERPRET once.
+    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph.SPARE_MEMORY", 0)  # the GPU may be shared
     torch.manual_seed(0)
     yield
-    settings.recipe = None
-    os.environ.pop("AUTOHALF_RECIPE", None)
-    for store in (
-        activity.notes,
-        activity.events,
-        scaled_backward._scales,
-        overflow.models,
-        whole_step._changes,
-        attention_kernel.causal_masks.verdicts,
-    ):
-        store.clear()
-    overflow.search(False)
-    overflow.fp16_has_run = False
-    policy.policy_for.cache_clear()
-    policy.lists_for.cache_clear()
+    autohalf.reset()
+
+
+@pytest.fixture
+def graph_device(device, monkeypatch):
+    if device == "cpu":
+        emulated_graphs.install(monkeypatch)
+    return device

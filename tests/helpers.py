@@ -3,23 +3,30 @@
 import collections
 import concurrent.futures
 import contextlib
+import functools
 import io
 import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 import traceback
 from pathlib import Path
 
+import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+import autohalf
+import emulated_graphs
 from autohalf.convert.conversion import Converter
 from autohalf.recipe import Recipe
+from autohalf.runtime.core.thread_state import thread
 from autohalf_rules import RULES
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -58,43 +65,70 @@ def autohalf_command(*arguments, env=None, **options):
 
 
 class ProductCounter(TorchDispatchMode):
-    """Counts the matrix products that really ran, by dtype."""
+    """Counts the matrix products that really ran, by dtype. An audit's do not count."""
 
     def __init__(self):
         super().__init__()
         self.counts = collections.Counter()
 
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        if func.overloadpacket.__name__ in PRODUCTS:
+        if func.overloadpacket.__name__ in PRODUCTS and not thread.in_trial_run:
             self.counts[args[0].dtype] += 1
         return func(*args, **(kwargs or {}))
 
 
-Run = collections.namedtuple("Run", "stdout stderr products")
+Run = collections.namedtuple("Run", "stdout stderr products report")
 
 
-def _child(script, arguments, environment, pipe):
+def _child(script, arguments, environment, prepare, pipe):
     os.environ.clear()
     os.environ.update(environment)
+    autohalf.reset()  # it reads the environment
     os.chdir(script.parent)
     sys.argv, sys.dont_write_bytecode = [script.name, *arguments], True
     sys.path.insert(0, str(script.parent))
     multiprocessing.set_start_method("fork", force=True)
     torch.set_num_threads(1)
+    for step in prepare:
+        step(pytest.MonkeyPatch())
     out, err = io.StringIO(), io.StringIO()
     try:
         with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), ProductCounter() as counter:
             runpy.run_path(script.name, run_name="__main__")
-        pipe.send(Run(out.getvalue(), err.getvalue(), dict(counter.counts)))
+        pipe.send(Run(out.getvalue(), err.getvalue(), dict(counter.counts), autohalf.report()))
     except BaseException:
         pipe.send(traceback.format_exc())
 
 
-def run(script="train.py", *arguments, **environment):
-    """In a process of its own, forked from one that has imported torch."""
+def with_graphs(monkeypatch):
+    """Real ones where there is a GPU."""
+    if not torch.cuda.is_available():
+        emulated_graphs.install(monkeypatch)
+
+
+def with_quick_compiler(monkeypatch):
+    """Generating C++ takes long on a CPU. Tracing and AOT autograd still run."""
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("autohalf.runtime.core.torch_private.inductor", torch._dynamo.lookup_backend("aot_eager"))
+
+
+def events():
+    return collections.Counter(autohalf.report()["events"])
+
+
+def notes():
+    return " ".join(autohalf.report()["notes"])
+
+
+def run(script="train.py", *arguments, prepare=(), **environment):
+    """In a process of its own, forked from one that has imported torch. Each of `prepare` is given a MonkeyPatch."""
     ours, theirs = _processes.Pipe(duplex=False)
     process = _processes.Process(
-        target=_child, args=(Path(script).resolve(), arguments, user_environment(**environment), theirs)
+        target=_child, args=(Path(script).resolve(), arguments, user_environment(**environment), prepare, theirs)
     )
     process.start()
     theirs.close()
@@ -121,6 +155,13 @@ def run_ranks(script="train.py", *arguments, count=2):
 
 def declined(conversion):
     return "\n".join(note.message for note in conversion.notes if not note.applied)
+
+
+@functools.cache
+def original_figures(case):
+    """From a copy, since a case may write files."""
+    with tempfile.TemporaryDirectory() as folder:
+        return figures(run(shutil.copy(case, folder)))
 
 
 def figures(outcome):

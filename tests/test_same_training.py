@@ -1,18 +1,12 @@
 """Each script in cases/ holds a trap for mixed precision. Converted, it must give the original's figures."""
 
-import functools
 import shutil
 
 import pytest
 
-from helpers import DTYPES, ROOT, convert, figures, run
+from helpers import DTYPES, ROOT, convert, figures, original_figures, run
 
 CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
-
-
-@functools.cache
-def original_figures(case):
-    return figures(run(case))
 
 
 @pytest.mark.parametrize(

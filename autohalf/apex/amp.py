@@ -11,11 +11,12 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..recipe import LEVELS
-from ..runtime.core import activity, settings
+from ..runtime.casting.context import suspended as disable_casts
+from ..runtime.core import activity
+from ..runtime.core.state import runtime
 from ..runtime.core.tensors import recast
 from ..runtime.core.thread_state import thread
-from ..runtime.precision.policy import call_in_fp32
-from ..runtime.precision.policy import suspended as disable_casts
+from ..runtime.precision.mode import call_in_fp32
 from .amp_state import AmpState
 from .fallback import from_apex
 
@@ -48,10 +49,8 @@ def initialize(
 ) -> Any:
     if enabled and opt_level not in LEVELS:
         raise RuntimeError(f"Unexpected optimization level {opt_level}. Options are 'O0', 'O1', 'O2', 'O3'.")
-    if enabled and settings.recipe and opt_level != settings.recipe.level:
-        activity.note(
-            f"opt_level {opt_level} has no effect: the configure line sets the level, {settings.recipe.level}"
-        )
+    if enabled and runtime.recipe and opt_level != runtime.recipe.level:
+        activity.note(f"opt_level {opt_level} has no effect: the configure line sets the level, {runtime.recipe.level}")
     # The properties describe what the script gets: an fp32 model that is its own master, and an unscaled loss.
     _amp_state.start(
         num_losses if enabled else 0,

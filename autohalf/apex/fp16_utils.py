@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..runtime.core.batch_statistics import is_batch_norm
-from ..runtime.scaling import scaled_backward
+from ..runtime.entry.backward import backward
 from .fallback import from_apex
 
 __all__ = [
@@ -75,7 +75,7 @@ class FP16_Optimizer:
         for weight, master in self._pairs if scale != 1 else ():
             if weight is master and weight.grad is not None:
                 weight.grad.mul_(scale)
-        scaled_backward.backward(loss.float() * scale, retain_graph=retain_graph)
+        backward(loss.float() * scale, retain_graph=retain_graph)
         for weight, master in self._pairs if scale != 1 else ():
             if weight is master and weight.grad is not None:
                 weight.grad.div_(scale)

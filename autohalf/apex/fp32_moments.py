@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.adam import adam
 
+from ..runtime.core import torch_private
 from .step_hooks import before_update
 
 _16_BITS = (torch.float16, torch.bfloat16)
@@ -28,7 +29,7 @@ class Fp32Moments:
         optimizer.register_load_state_dict_post_hook(self._restore_saved_state)
         if capturable and any(w.dtype in _16_BITS for group in optimizer.param_groups for w in group["params"]):
             # GradScaler refuses to unscale fp16 gradients, and with this flag it leaves that to the step.
-            optimizer._step_supports_amp_scaling = True  # type: ignore[attr-defined]
+            torch_private.let_step_unscale(optimizer)
 
     @torch.no_grad()
     def _update(self, optimizer: Optimizer) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..runtime.core import torch_private
 from ..runtime.core.tensors import map_nested
 
 
@@ -50,7 +51,7 @@ class UnusedParameters:
         self._reached.add(id(weight))
 
     def _wait_for_end_of_backward(self, gradient: Tensor) -> None:
-        torch.autograd.Variable._execution_engine.queue_callback(self._finish_exchange)
+        torch_private.after_this_backward(self._finish_exchange)
 
     def _finish_exchange(self) -> None:
         if not self._reached:  # `autograd.grad`, or another of the results has been here

@@ -66,6 +66,11 @@ def _add_shared_options(command: argparse.ArgumentParser) -> None:
     command.add_argument(
         "--plain", action=argparse.BooleanOptionalAction, help="write stock PyTorch, with no import of autohalf"
     )
+    command.add_argument(
+        "--audit",
+        action=argparse.BooleanOptionalAction,
+        help="let the running script check its fast paths (default: on)",
+    )
     destination = command.add_mutually_exclusive_group()
     destination.add_argument("--write", action="store_true", help="change the files, and keep the diff for undoing")
     destination.add_argument("-o", "--output", metavar="PATH", help="write a converted copy: a file, or a folder/")

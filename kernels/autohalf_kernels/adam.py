@@ -50,6 +50,7 @@ class AdamBatch:
     exp_avgs: list[Tensor] = field(default_factory=list)
     exp_avg_sqs: list[Tensor] = field(default_factory=list)
     lows: list[Tensor] = field(default_factory=list)  # if there are any, `params` are the bf16 halves that go with them
+    copies: list[Tensor] = field(default_factory=list)  # if there are any, they get the updated `params` in bf16
 
     def quadruples(self) -> "zip[tuple[Tensor, Tensor, Tensor, Tensor]]":
         return zip(self.params, self.grads, self.exp_avgs, self.exp_avg_sqs, strict=True)
@@ -69,6 +70,8 @@ def adam_reference(batch: AdamBatch, grad_factor: Tensor | None = None) -> None:
             high, low = split(param)
             stored.copy_(high)
             batch.lows[index].copy_(low)
+        if batch.copies:
+            batch.copies[index].copy_(param)
 
 
 class MultiTensorAdam:
@@ -99,14 +102,16 @@ class MultiTensorAdam:
             with launching_on(device):
                 adam_kernel[(len(table.chunks),)](
                     table.chunks, table.rows, coefficients, grad_factor,
-                    CHUNK, table.aligned, bool(first.lows), first.grads[0].dtype == torch.bfloat16, num_warps=WARPS,
+                    CHUNK, table.aligned, bool(first.lows), first.grads[0].dtype == torch.bfloat16,
+                    bool(first.copies), num_warps=WARPS,
                 )  # fmt: skip
         torch.autograd.graph.increment_version(params)  # so that autograd still notices a stale graph
 
     def _refresh(self, batches: Sequence[AdamBatch], params: list[Tensor]) -> None:
         addresses: list[list[int]] = [[] for _ in range(5)]
         for batch in batches:
-            lists = batch.params, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, batch.lows or batch.params
+            extras = batch.lows or batch.copies or batch.params
+            lists = batch.params, batch.grads, batch.exp_avgs, batch.exp_avg_sqs, extras
             for column, tensors in zip(addresses, lists, strict=True):
                 column += map(Tensor.data_ptr, tensors)
         numbers = [number for number, batch in enumerate(batches) for _ in batch.params]

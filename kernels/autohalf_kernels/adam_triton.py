@@ -27,6 +27,7 @@ def _update(
     ALIGNED: tl.constexpr,
     HALVES: tl.constexpr,
     BF16_GRADS: tl.constexpr,
+    COPIES: tl.constexpr,
 ) -> None:
     lanes = tl.arange(0, CHUNK)
     param_ptr = address(entry_ptr, start, tl.int16 if HALVES else tl.float32, ALIGNED) + lanes
@@ -56,6 +57,10 @@ def _update(
         tl.store(low_ptr, bits.to(tl.int16), mask=mask)
     else:
         tl.store(param_ptr, param, mask=mask)
+    if COPIES:  # rounded to the nearest even by hand, since Triton's interpreter would truncate
+        bits = tl.where(param == param, param.to(tl.int32, bitcast=True), _QUIET_NAN)
+        copy_ptr = address(entry_ptr + 4, start, tl.int16, ALIGNED) + lanes
+        tl.store(copy_ptr, ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.int16), mask=mask)
     tl.store(exp_avg_ptr, exp_avg, mask=mask)
     tl.store(exp_avg_sq_ptr, exp_avg_sq, mask=mask)
 
@@ -70,6 +75,7 @@ def adam_kernel(
     ALIGNED: tl.constexpr,
     HALVES: tl.constexpr,
     BF16_GRADS: tl.constexpr,
+    COPIES: tl.constexpr,
 ) -> None:
     chunk_ptr = chunks_ptr + 2 * tl.program_id(0)
     entry_ptr = table_ptr + 7 * tl.load(chunk_ptr)
@@ -78,7 +84,7 @@ def adam_kernel(
     coefficient_ptr = coefficients_ptr + 9 * tl.load(entry_ptr + 6)
     factor = 1.0 if grad_factor_ptr is None else tl.load(grad_factor_ptr)
     if remaining >= CHUNK:  # a mask that depends on a loaded size would rule out wide accesses
-        _update(entry_ptr, coefficient_ptr, factor, start, None, CHUNK, ALIGNED, HALVES, BF16_GRADS)
+        _update(entry_ptr, coefficient_ptr, factor, start, None, CHUNK, ALIGNED, HALVES, BF16_GRADS, COPIES)
     else:
         inside = tl.arange(0, CHUNK) < remaining
-        _update(entry_ptr, coefficient_ptr, factor, start, inside, CHUNK, ALIGNED, HALVES, BF16_GRADS)
+        _update(entry_ptr, coefficient_ptr, factor, start, inside, CHUNK, ALIGNED, HALVES, BF16_GRADS, COPIES)

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 import autohalf
-from autohalf.runtime.core import activity
-from helpers import convert, write
+from helpers import convert, events, write
 
 SCRIPT = """
 import math
@@ -149,8 +148,8 @@ def test_same_result_and_gradients(name, level, dtype, error, project, device):
     )
     for found, wanted in zip(outcome(device), expected, strict=True):
         assert (found - wanted).norm() <= error * wanted.norm()
-    assert activity.events["fused attention"] == (name in SPELLINGS)
-    assert any("runs as written" in note for note in activity.notes) == (name in LOOKALIKES)
+    assert events()["fused attention"] == (name in SPELLINGS)
+    assert any("runs as written" in note for note in autohalf.report()["notes"]) == (name in LOOKALIKES)
 
 
 @pytest.mark.parametrize("name", SPELLINGS)
@@ -185,7 +184,7 @@ def test_dropout_keeps_its_rate(project, device):
     )
     convert(level="O0")
     weights = outcome(device)[0]
-    assert activity.events["fused attention"] == 1
+    assert events()["fused attention"] == 1
     assert 0.15 < (weights == 0).float().mean() < 0.35 and weights.max().item() == pytest.approx(1 / 6 / 0.75)
 
 

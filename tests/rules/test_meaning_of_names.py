@@ -1,5 +1,6 @@
 """A converted script prints what its original prints, also once both have been edited alike."""
 
+import json
 import shutil
 import textwrap
 from pathlib import Path
@@ -168,6 +169,14 @@ def test_a_batch_on_its_way_to_the_model_needs_no_wait(choice, project):
     SCRIPT.write_text(f"{HEAD}{choice}\n{batches}\n")
     convert()
     assert "async_item(loss)" in SCRIPT.read_text()
+
+
+@pytest.mark.parametrize(("cell", "is_deferred"), [(LOSSES, False), (in_main(LOSSES), True)], ids=["global", "local"])
+def test_a_stopped_cell_leaves_only_plain_numbers(cell, is_deferred, project):
+    cells = [{"cell_type": "code", "metadata": {}, "outputs": [], "source": text} for text in (HEAD, cell)]
+    write({"train.ipynb": json.dumps({"cells": cells, "metadata": {}, "nbformat": 4, "nbformat_minor": 4})})
+    assert ("other cells can read losses" in declined(convert("train.ipynb"))) != is_deferred
+    assert ("async_item" in Path("train.ipynb").read_text()) == is_deferred
 
 
 def test_an_earlier_releases_script_runs_and_is_brought_up_to_date(project):

@@ -2,20 +2,14 @@
 
 import contextlib
 import math
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ..core import activity
 from ..core.tensors import map_operands, operands
-
-if TYPE_CHECKING:
-    from ..precision.policy import PrecisionMode
-
-Op = Callable[..., Any]
-Handler = Callable[["PrecisionMode", Op, tuple, dict], Any]
+from .context import CastContext, Handler, Op
 
 TINY = torch.finfo(torch.float16).tiny
 # Adding this much rounds away what the activation had after the second decimal.
@@ -23,17 +17,17 @@ SWAMPING = 32.0
 SMALLEST = {torch.float16: 2.0**-24, torch.bfloat16: torch.finfo(torch.bfloat16).tiny}
 
 
-def has_low(mode: "PrecisionMode", args: tuple, kwargs: dict) -> bool:
+def has_low(mode: CastContext, args: tuple, kwargs: dict) -> bool:
     return mode.low in [tensor.dtype for tensor in operands(args, kwargs)]
 
 
-def both_low(mode: "PrecisionMode", args: tuple) -> bool:
+def both_low(mode: CastContext, args: tuple) -> bool:
     if len(args) != 2 or type(args[0]) is not Tensor or type(args[1]) is not Tensor:
         return False
     return args[0].dtype == mode.low and args[1].dtype == mode.low
 
 
-def into_out(mode: "PrecisionMode", handler: Handler, op: Op, args: tuple, kwargs: dict) -> Any:
+def into_out(mode: CastContext, handler: Handler, op: Op, args: tuple, kwargs: dict) -> Any:
     """Casting `out=` like an operand would send the result to a copy."""
     out = kwargs["out"]
     result = handler(mode, op, args, {name: value for name, value in kwargs.items() if name != "out"})
@@ -42,59 +36,60 @@ def into_out(mode: "PrecisionMode", handler: Handler, op: Op, args: tuple, kwarg
     return out
 
 
-def in_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def in_fp32(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if kwargs.get("inplace") and args[0].dtype == mode.low:
         return in_place_via_fp32(mode, op, args, kwargs)
-    args, kwargs = map_operands(mode.widen, args, kwargs)
+    args, kwargs = map_operands(mode.upcast, args, kwargs)
     if kwargs.get("dtype") == mode.low:
         kwargs["dtype"] = torch.float32
     with mode.autocast_off():
         return op(*args, **kwargs)
 
 
-def in_16_bits(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def in_16_bits(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if not mode.casting():
         return in_fp32(mode, op, args, kwargs)
     if kwargs.get("inplace"):
         return op(*args, **kwargs)
-    narrowed = map_operands(mode.narrow, args, kwargs)
+    downcast = map_operands(mode.downcast, args, kwargs)
     try:
         with mode.autocast_off():
-            return op(*narrowed[0], **narrowed[1])
+            return op(*downcast[0], **downcast[1])
     except RuntimeError as error:
-        return retry_in_fp32(mode, op, *narrowed, error)
+        return retry_in_fp32(mode, op, *downcast, error)
 
 
-def input_in_16_bits(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def input_in_16_bits(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     """For ops that update their other operands: running statistics must not be replaced by copies."""
-    return unlisted(mode, op, (mode.narrow(args[0]), *args[1:]) if args and mode.casting() else args, kwargs)
+    return unlisted(mode, op, (mode.downcast(args[0]), *args[1:]) if args and mode.casting() else args, kwargs)
 
 
-def as_given(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
-    """In its operands' dtype, where autocast would widen them."""
+def as_given(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    """In its operands' dtype, where autocast would upcast them."""
     with mode.autocast_off():
         return unlisted(mode, op, args, kwargs)
 
 
-def unlisted(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def unlisted(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     try:
         return op(*args, **kwargs)
     except (RuntimeError, TypeError) as error:
         return retry_in_fp32(mode, op, args, kwargs, error)
 
 
-def retry_in_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict, error: Exception) -> Any:
+def retry_in_fp32(mode: CastContext, op: Op, args: tuple, kwargs: dict, error: Exception) -> Any:
     """The net under the tables: the original ran this op in fp32, so an op that refuses 16 bits gets that."""
     if isinstance(error, torch.OutOfMemoryError) or not has_low(mode, args, kwargs):
         raise error
     name = getattr(op, "__name__", "")
     mutates = name == "__setitem__" or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
     result = in_place_via_fp32(mode, op, args, kwargs) if mutates else in_fp32(mode, op, args, kwargs)
-    activity.events[f"{name} refused 16 bits and ran in fp32"] += 1
+    if not torch.compiler.is_compiling():
+        activity.count(activity.Event.OP_RETRIED_IN_FP32, name)
     return result
 
 
-def in_place_via_fp32(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def in_place_via_fp32(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     """The target keeps its dtype, since other names may refer to it. What is too large for it saturates."""
     target = args[0]
     if target.dtype != mode.low:
@@ -111,13 +106,13 @@ def saturate(tensor: Tensor, low: torch.dtype) -> Tensor:
     return torch.where(overflows, tensor.sign() * limit, tensor).to(low)
 
 
-def equal_dtypes(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def equal_dtypes(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if torch.float32 in [tensor.dtype for tensor in operands(args, kwargs)]:
         return in_fp32(mode, op, args, kwargs)
     return with_fill(mode, op, args, kwargs)
 
 
-def equal_dtypes_in_place(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def equal_dtypes_in_place(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if args[0].dtype == mode.low and torch.float32 in [tensor.dtype for tensor in operands(args, kwargs)]:
         return in_place_via_fp32(mode, op, args, kwargs)
     if args[0].dtype == torch.float32:
@@ -125,7 +120,7 @@ def equal_dtypes_in_place(mode: "PrecisionMode", op: Op, args: tuple, kwargs: di
     return with_constants_in_place(mode, op, args, kwargs)
 
 
-def assign(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def assign(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     target, index, value = args
     if not isinstance(value, Tensor):
         value = _fitted(value, mode.low) if target.dtype == mode.low else value
@@ -136,20 +131,20 @@ def assign(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
     return op(target, index, value)
 
 
-def _out_of_range(value: Any, mode: "PrecisionMode") -> bool:
+def _out_of_range(value: Any, mode: CastContext) -> bool:
     if isinstance(value, Tensor):  # a 0-dimensional operand does not promote, and reading it would wait for the GPU
         return mode.low == torch.float16 and value.dim() == 0 and value.dtype in (torch.float32, torch.float64)
     return isinstance(value, (int, float)) and (0 < abs(value) < mode.tiny or mode.largest < abs(value) < math.inf)
 
 
-def _delicate_offset(value: Any, mode: "PrecisionMode") -> bool:
+def _delicate_offset(value: Any, mode: CastContext) -> bool:
     if isinstance(value, (int, float)):
         size = abs(value)
         return 0 < size < TINY or SWAMPING <= size < math.inf or 0 < abs(1 - size) < 2.0**-8
     return _out_of_range(value, mode)
 
 
-def with_offset(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def with_offset(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if not kwargs and both_low(mode, args):
         return op(*args)
     for value in (*args, *kwargs.values()):
@@ -158,7 +153,7 @@ def with_offset(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any
     return _pointwise(mode, op, args, kwargs)
 
 
-def with_factor(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def with_factor(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     for value in (*args, *kwargs.values()):
         if _out_of_range(value, mode):
             return in_fp32(mode, op, args, kwargs)
@@ -167,21 +162,21 @@ def with_factor(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any
     return _pointwise(mode, op, args, kwargs)
 
 
-def with_fill(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def with_fill(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     for value in (*args, *kwargs.values()):
         if _out_of_range(value, mode):
             return in_fp32(mode, op, args, kwargs)
     return unlisted(mode, op, args, kwargs)
 
 
-def _pointwise(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
-    if mode.narrow_activations and len(args) == 2 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
-        # A learned bias or gain must not promote the stream that it joins. Inputs and buffers are never narrowed.
+def _pointwise(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    if mode.low_activations and len(args) == 2 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
+        # A learned bias or gain must not promote the stream that it joins. Inputs and buffers are never downcast.
         left, right = args
         if left.dtype == mode.low and isinstance(right, nn.Parameter) and right.requires_grad and mode.casting():
-            args = left, mode.narrow(right)
+            args = left, mode.downcast(right)
         elif right.dtype == mode.low and isinstance(left, nn.Parameter) and left.requires_grad and mode.casting():
-            args = mode.narrow(left), right
+            args = mode.downcast(left), right
     return op(*args, **kwargs)
 
 
@@ -192,7 +187,7 @@ def _fitted(value: Any, low: torch.dtype) -> Any:
     return value if size == abs(value) else math.copysign(size, value)
 
 
-def with_constants_in_place(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def with_constants_in_place(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     """An epsilon or a fill value is moved to the nearest number that the target can hold."""
     if not args or not isinstance(args[0], Tensor) or args[0].dtype != mode.low:
         return op(*args, **kwargs)
@@ -202,13 +197,13 @@ def with_constants_in_place(mode: "PrecisionMode", op: Op, args: tuple, kwargs: 
     return op(*[_fitted(value, mode.low) for value in args], **fitted)
 
 
-def with_factor_in_place(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def with_factor_in_place(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if any([_out_of_range(value, mode) for value in args[1:]]):  # noqa: C419 (dynamo wants a list)
         return in_place_via_fp32(mode, op, args, kwargs)
     return op(*args, **kwargs)
 
 
-def made(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def made(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     """`torch.arange(n, dtype=x.dtype)` was fp32 in the original, and bf16 cannot count past 256."""
     if kwargs.get("dtype") == mode.low:
         kwargs = {**kwargs, "dtype": torch.float32}
@@ -222,18 +217,18 @@ def made(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
 _FROM_DATA: dict[Op, Op] = {torch.tensor: torch.full, torch.as_tensor: torch.full, Tensor.new_tensor: Tensor.new_full}
 
 
-def made_like(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def made_like(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if args and kwargs.get("dtype") is None:
         kwargs = {**kwargs, "dtype": args[0].dtype}
     return made(mode, op, args, kwargs)
 
 
-def converted(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
-    """`t.to(x.dtype)` and `t.type_as(x)` may narrow an activation, but no input, buffer or mask."""
+def converted(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    """`t.to(x.dtype)` and `t.type_as(x)` may downcast an activation, but no input, buffer or mask."""
     result = op(*args, **kwargs)
     source = args[0]
     if isinstance(result, Tensor) and result.dtype == mode.low and source.dtype != mode.low:
         learned = source.requires_grad and (isinstance(source, nn.Parameter) or not source.is_leaf)
-        if not (learned and mode.narrow_activations):
+        if not (learned and mode.low_activations):
             return source.to(result.device, torch.float32)
     return result

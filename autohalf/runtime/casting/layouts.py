@@ -1,15 +1,13 @@
 """Faster memory layouts inside a model, and what keeps the script from noticing them."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import activity, torch_private
-from .cast_rules import Op
-
-if TYPE_CHECKING:
-    from ..precision.policy import PrecisionMode
+from ..core import torch_private
+from ..core.refusals import FastPath, refuse
+from .context import CastContext, Op
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
@@ -27,7 +25,7 @@ def as_reshape(name: str, args: tuple, kwargs: dict) -> Tensor:
     return source.reshape_as(*sizes) if name == "view_as" else source.reshape(*sizes)
 
 
-def view(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
+def view(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     """The original's strides allowed this view. Where ours do not, it becomes a copy."""
     if torch.compiler.is_compiling():
         retypes = isinstance((*args, *kwargs.values())[-1], torch.dtype)
@@ -38,16 +36,16 @@ def view(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
         if "view size is not compatible" not in str(error):
             raise
     copy = as_reshape(op.__name__, args, kwargs)
-    if mode.survey is not None:
+    if mode.profile is not None:
         mode.copied_views.append((copy, torch_private.version_of(copy)))
     return copy
 
 
-def check_copied_views(mode: "PrecisionMode") -> None:
+def check_copied_views(mode: CastContext) -> None:
     written = any(torch_private.version_of(copy) != version for copy, version in mode.copied_views)
     if written and mode.policy.channels_last:
         mode.policy.channels_last = False
-        activity.note("channels_last is off: the model writes through a view that this layout turns into a copy")
+        refuse(FastPath.CHANNELS_LAST, mode.policy.name, "it writes through a view that this layout turns into a copy")
 
 
 def row_major(tensor: Tensor) -> Tensor:

@@ -5,14 +5,17 @@ import difflib
 import fnmatch
 import functools
 import gc
-import weakref
 from collections.abc import Iterator
 
 import torch
 from torch import nn
 
 from ...common.op_names import canonical
+from ...recipe import Recipe
 from ..core import activity
+from ..core.owned import ByObject
+from ..core.patches import Patch, Patcher
+from ..core.state import runtime
 
 MODULE_PREFIX = "module:"
 # By then every model of a training step has run, and the user has not lost much time.
@@ -51,16 +54,18 @@ class Lists:
             if canonical(entry) not in known
         }
         self.names_modules = bool(self._patterns)
-        self.colours: dict[int, str] = {}  # by id, which torch.compile can look up
-        self._known: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
+        self.colours: ByObject[str | None] = ByObject()
         self._unmatched = set(self._patterns)
         self._candidates = known
         self._passes = 0
-        atexit.register(self._report_unmatched)
+        runtime.patches.install(Patch.SETTINGS, self._report_at_exit, target=self)
+
+    def _report_at_exit(self, patcher: Patcher) -> None:
+        patcher.on_removal(atexit.unregister, atexit.register(self._report_unmatched))
 
     def survey(self, model: nn.Module) -> None:
         """Settle the colour of every module in a model that is about to run."""
-        if self._known.get(id(model)) is not model:
+        if model not in self.colours:
             self.survey_all_models()
         self._passes += 1
         if self._passes == PASSES_BEFORE_CHECK:
@@ -70,13 +75,12 @@ class Lists:
         # A part that is called directly, as in `model.encode(x)`, has no link to the model that gives it its path.
         live = live_modules()
         parts = {id(child) for module in live for child in module.children()}
-        self.colours.clear()
+        self.colours = ByObject()
         for root in live:
             if id(root) not in parts:
                 self._paint(root, "", None, set())
 
     def _paint(self, module: nn.Module, path: str, inherited: str | None, above: set[int]) -> None:
-        self._known[id(module)] = module
         names = list(_names_of(module, path))
         self._candidates.update(names)
         colour = inherited
@@ -85,8 +89,7 @@ class Lists:
             if any(fnmatch.fnmatchcase(name, pattern) for name in names):
                 colour = entry_colour
                 self._unmatched.discard(entry)
-        if colour:
-            self.colours[id(module)] = colour
+        self.colours.set(module, colour or self.colours.get(module))
         for name, child in module.named_children():
             if id(child) not in above:
                 self._paint(child, f"{path}.{name}" if path else name, colour, above | {id(module)})
@@ -96,6 +99,15 @@ class Lists:
             nearest = difflib.get_close_matches(entry.removeprefix(MODULE_PREFIX), self._candidates, cutoff=0.5)
             hint = f"; nearest: {', '.join(nearest)}" if nearest else ""
             activity.note(f"{entry!r} on the {self._patterns[entry]} list matches no op and no module{hint}")
+
+
+class _ListsByEntries(dict[tuple, Lists]):
+    """Models share them, since an entry has to match in only one."""
+
+
+def lists_of(recipe: Recipe) -> Lists:
+    known, entries = runtime.part(_ListsByEntries), (recipe.black_list, recipe.white_list)
+    return known.get(entries) or known.setdefault(entries, Lists(*entries))
 
 
 def _names_of(module: nn.Module, path: str) -> Iterator[str]:

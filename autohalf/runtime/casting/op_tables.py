@@ -37,6 +37,7 @@ _LOSSES = """
     margin_ranking_loss multi_margin_loss multilabel_margin_loss multilabel_soft_margin_loss soft_margin_loss
     triplet_margin_loss triplet_margin_with_distance_loss
 """
+LOSSES = _names(_LOSSES)
 NO_16_BIT_KERNEL = _names("""
     fft ifft fft2 ifft2 fftn ifftn rfft irfft rfft2 irfft2 rfftn irfftn hfft ihfft hfft2 ihfft2 hfftn ihfftn stft istft
     complex polar view_as_complex inv inv_ex inverse pinv pinverse solve solve_ex solve_triangular lstsq
@@ -67,3 +68,30 @@ MADE_LIKE = _names("""
     zeros_like ones_like empty_like full_like rand_like randn_like new_zeros new_ones new_empty new_full new_tensor
 """)
 MADE = _names("zeros ones empty full rand randn arange linspace logspace eye tensor as_tensor scalar_tensor")
+
+# The ops from which a mask that depends on shapes alone is made. Each gives the same result for the same operands.
+MASK_MAKING = _names("""
+    ones zeros full arange ones_like zeros_like full_like new_ones new_zeros new_full fill_ tril triu tril_ triu_
+    __getitem__ getitem view reshape unsqueeze squeeze expand expand_as repeat t transpose contiguous clone bool byte
+    int long float to type type_as cuda logical_not __invert__ invert eq ne lt le gt ge __eq__ __ne__ __lt__ __le__
+    __gt__ __ge__ masked_fill masked_fill_ where log mul sub add neg __mul__ __rmul__ __sub__ __rsub__ __add__
+    __neg__
+""")
+
+# Handlers look at these operands by position. torch's Python functions pass them on so, but its native ones do not.
+LEADING_OPERANDS: dict[str, tuple[str, ...]] = {
+    **dict.fromkeys(MADE_LIKE | {"softmax", "batch_norm", "instance_norm"}, ("input",)),
+    **dict.fromkeys(LAYERS, ("input", "weight", "bias")),
+    "scaled_dot_product_attention": ("query", "key", "value", "attn_mask"),
+    "matmul": ("input", "other"),
+    "bmm": ("input", "mat2"),
+}
+
+
+def by_position(name: str, args: tuple, kwargs: dict) -> tuple[tuple, dict]:
+    leading = LEADING_OPERANDS.get(name, ())
+    for keyword in leading[len(args) :]:
+        if keyword not in kwargs:
+            break
+        args, kwargs = (*args, kwargs[keyword]), {key: value for key, value in kwargs.items() if key != keyword}
+    return args, kwargs

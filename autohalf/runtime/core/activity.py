@@ -1,48 +1,79 @@
-"""What the runtime did: notes on what it left alone, and counts for the report."""
+"""Counts what the runtime did, and reports it together with what it left alone."""
 
 import atexit
 import collections
-import os
+import enum
 import sys
 from typing import Any
 
-# Counting ops costs host time at every call, so it happens only on request.
-counting_ops = os.environ.get("AUTOHALF_REPORT", "") not in ("", "0")
-low_ops: collections.Counter[str] = collections.Counter()
-fp32_ops: collections.Counter[str] = collections.Counter()
-events: collections.Counter[str] = collections.Counter()
-notes: list[str] = []
+from .refusals import note
+from .state import runtime
+from .thread_state import thread
+
+__all__ = ["Event", "count", "note", "report", "total"]
 
 
-def note(message: str) -> None:
-    """Tell the user, once."""
-    if message not in notes:
-        notes.append(message)
-        print(f"autohalf: {message}", file=sys.stderr)
+class Event(enum.Enum):
+    """The values are the keys of the report."""
+
+    SKIPPED_STEP = "skipped steps"
+    OVERFLOW = "overflows"
+    GRAPH_CAPTURE = "CUDA graphs captured"
+    GRAPH_REPLAY = "CUDA graph replays"
+    COMPILATION = "graphs compiled"
+    AUDIT = "audits"
+    BF16_WEIGHT = "weights stored in 16 bits"
+    OWN_ADAM_STEP = "Adam steps in autohalf's kernel"
+    TORCH_ADAM_STEP = "Adam steps in torch's fused kernel"
+    FUSED_ATTENTION = "fused attention"
+    CAUSAL_ATTENTION = "causal attention"
+    FUSED_LOSS = "fused cross-entropy"
+    DEFERRED_READ = "deferred reads"
+    SPLIT_BATCH = "batches split"
+    EPOCH_IN_WORKERS = "epochs loaded by workers"
+    FUNCTION_IN_FP32 = "{} ran in fp32"
+    OP_RETRIED_IN_FP32 = "{} refused 16 bits and ran in fp32"
+
+
+def count(event: Event, subject: str = "") -> None:
+    """What an audit runs is not the script's work, although what it compiles is kept."""
+    if not thread.in_trial_run or event is Event.COMPILATION:
+        runtime.log.events[event, subject] += 1
+
+
+def total(*events: Event) -> int:
+    return sum(runtime.log.events[event, ""] for event in events)
 
 
 def report() -> dict[str, Any]:
-    """What ran in 16 bits and what was kept in fp32 (both need `AUTOHALF_REPORT=1`), event counts and notes."""
+    """What ran in 16 bits and in fp32 (both need `AUTOHALF_REPORT=1`), event counts, notes, refusals and audits."""
+    log, refusals = runtime.log, [refusal.as_dict() for refusal in list(runtime.log.refusals.values())]
     return {
-        "ops_in_16_bits": dict(low_ops),
-        "ops_in_fp32": dict(fp32_ops),
-        "skipped_steps": events["skipped steps"],
-        "events": dict(events),
-        "notes": list(notes),
+        "ops_in_16_bits": dict(log.low_ops),
+        "ops_in_fp32": dict(log.fp32_ops),
+        "skipped_steps": total(Event.SKIPPED_STEP),
+        "events": {event.value.format(subject): number for (event, subject), number in list(log.events.items())},
+        "notes": list(log.notes),
+        "refusals": refusals,
+        "audit": [refusal for refusal in refusals if refusal["affected_steps"]],
     }
 
 
 def _print_report() -> None:
-    def listed(counts: collections.Counter[str]) -> str:
-        return ", ".join(f"{name} x{count}" for name, count in counts.most_common()) or "nothing"
+    def listed(counts: dict[str, int]) -> str:
+        return ", ".join(f"{name} x{number}" for name, number in collections.Counter(counts).most_common()) or "nothing"
 
-    others = collections.Counter({name: count for name, count in events.items() if name != "skipped steps"})
-    print(
-        f"autohalf report\n  in 16 bits: {listed(low_ops)}\n  kept in fp32: {listed(fp32_ops)}\n"
-        f"  skipped steps: {events['skipped steps']}\n  also: {listed(others)}",
-        file=sys.stderr,
-    )
+    found = report()
+    found["events"].pop(Event.SKIPPED_STEP.value, None)
+    lines = [
+        f"in 16 bits: {listed(found['ops_in_16_bits'])}",
+        f"kept in fp32: {listed(found['ops_in_fp32'])}",
+        f"skipped steps: {found['skipped_steps']}",
+        f"also: {listed(found['events'])}",
+        *(refusal["message"] for refusal in found["refusals"]),
+    ]
+    print("\n  ".join(["autohalf report", *lines]), file=sys.stderr)
 
 
-if counting_ops:
+if runtime.log.counts_ops:
     atexit.register(_print_report)

@@ -7,6 +7,13 @@ from torch import Tensor
 
 from . import torch_private
 
+MODELS, UPCAST = "autohalf models", "autohalf upcast"  # keys in the metadata of a node
+
+
+def is_upcast(node: Any) -> bool:
+    """Whether this autograd node is where a model's 16-bit result became fp32."""
+    return UPCAST in node.metadata
+
 
 class Ancestry(NamedTuple):
     leaves: list[Tensor]
@@ -25,8 +32,8 @@ def ancestry(tensors: Iterable[Tensor], stop_at: Callable[[Any], bool] | None = 
             pending.append(tensor.grad_fn)
     while pending:
         node = pending.pop()
-        if hasattr(node, "variable") and not node.next_functions:
-            found.leaves.append(node.variable)
+        if (leaf := torch_private.leaf_of(node)) is not None:
+            found.leaves.append(leaf)
         elif function := torch_private.function_of(node):
             found.functions.add(function)
         for parent, _ in () if stop_at and stop_at(node) else node.next_functions:

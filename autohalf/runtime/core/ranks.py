@@ -13,15 +13,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-rank, size = 0, 0  # a size of 0: not under torchrun
-is_training = False
-weight = 1.0  # of this rank's part of the current batch, against an even share
+from .state import runtime
 
 
 def join() -> None:
     """Each rank sees only its own card, so that "cuda", `.cuda()` and DataParallel all mean that one."""
-    global rank, size
-    if size or "WORLD_SIZE" not in os.environ or "AUTOHALF_RANK_JOINED" in os.environ:
+    if runtime.ranks.size or "WORLD_SIZE" not in os.environ or "AUTOHALF_RANK_JOINED" in os.environ:
         return  # the last: a loader's spawned worker
     os.environ["AUTOHALF_RANK_JOINED"] = "1"
     local = int(os.environ.get("LOCAL_RANK", "0"))
@@ -34,9 +31,9 @@ def join() -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[local] if visible else str(local)
     dist.init_process_group("cpu:gloo,cuda:nccl" if cards else "gloo")
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    rank, size = dist.get_rank(), dist.get_world_size()
+    runtime.ranks.rank, runtime.ranks.size = dist.get_rank(), dist.get_world_size()
     share_random_state()
-    if rank:
+    if runtime.ranks.rank:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         logging.disable(logging.INFO)
         os.environ.update(WANDB_MODE="disabled", TQDM_DISABLE="1")
@@ -85,14 +82,14 @@ class _Nothing:
 
 def on_rank_0(write: Callable[..., Any]) -> Callable[..., Any]:
     """`write`, but the other ranks change no file."""
-    if size < 2:
+    if runtime.ranks.size < 2:
         return write
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # While the script sets up, all ranks take one path, and may test for what is made here. Later a save may
         # depend on a rank's own clock, and waiting for the others could last for ever.
-        with _in_step() if not is_training else contextlib.nullcontext():
-            if rank == 0:
+        with _in_step() if not runtime.ranks.is_training else contextlib.nullcontext():
+            if runtime.ranks.rank == 0:
                 return write(*args, **kwargs)
             if getattr(write, "__name__", "") == "open" and args:
                 return open(os.devnull, *args[1:], **kwargs)
@@ -112,17 +109,17 @@ def _in_step() -> Any:
 
 def after_rank_0(read: Callable[..., Any]) -> Callable[..., Any]:
     """`read`, once rank 0 has been through it: what that saved or downloaded is then complete."""
-    if size < 2:
+    if runtime.ranks.size < 2:
         return read
 
     @functools.wraps(read, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
-        if rank:
+        if runtime.ranks.rank:
             wait_for_all()
         try:
             return read(*args, **kwargs)
         finally:
-            if rank == 0:
+            if runtime.ranks.rank == 0:
                 wait_for_all()
 
     return call

@@ -1,46 +1,56 @@
-"""The recipe in force in this process."""
+"""Puts a recipe in force, and takes it out again."""
 
 import json
 import os
 from typing import Any
 
 from ...recipe import Recipe
+from .patches import Patch, Patcher
+from .state import runtime
 
 _INHERITED = "AUTOHALF_RECIPE"
 
 
-def _switched_off() -> bool:
-    return os.environ.get("AUTOHALF", "").lower() in ("off", "0", "false", "no")
-
-
-def _adopt(chosen: Recipe) -> Recipe:
-    if chosen.tf32:
-        import torch
-
-        torch.set_float32_matmul_precision("high")
-    if chosen.cudnn_benchmark:
-        import torch
-
-        torch.backends.cudnn.benchmark = True
-    return chosen
-
-
-# None means off. That includes a converted helper file imported by a script that was never converted.
-recipe: Recipe | None = None
-if _INHERITED in os.environ and not _switched_off():
-    recipe = _adopt(Recipe.from_dict(json.loads(os.environ[_INHERITED])))
-
-
 def configure(**settings: Any) -> None:
     """Set the recipe for this process and the ones that it starts. The keywords are the fields of `Recipe`."""
-    global recipe
     chosen = Recipe.from_dict(settings)
-    if _switched_off():
-        recipe = None
+    if _is_switched_off():
+        runtime.recipe = None
         return
-    recipe = _adopt(chosen)
+    _adopt(chosen)
     if chosen.ddp:
         from . import ranks
 
         ranks.join()
+    runtime.patches.install(Patch.SETTINGS, lambda patcher: patcher.on_removal(os.environ.pop, _INHERITED, None))
     os.environ[_INHERITED] = json.dumps(chosen.changes())
+
+
+def reset() -> None:
+    """Forget the recipe and all that was learned, and leave torch as it was before `configure`."""
+    runtime.reset()
+
+
+def _is_switched_off() -> bool:
+    return os.environ.get("AUTOHALF", "").lower() in ("off", "0", "false", "no")
+
+
+def _adopt(chosen: Recipe) -> None:
+    runtime.recipe = chosen
+    if chosen.tf32 or chosen.cudnn_benchmark:
+        import torch
+
+        def remember(patcher: Patcher) -> None:
+            patcher.on_removal(setattr, torch.backends.cudnn, "benchmark", torch.backends.cudnn.benchmark)
+            if chosen.tf32:
+                patcher.on_removal(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+
+        runtime.patches.install(Patch.SETTINGS, remember, target=chosen)
+        if chosen.tf32:
+            torch.set_float32_matmul_precision("high")
+        if chosen.cudnn_benchmark:
+            torch.backends.cudnn.benchmark = True
+
+
+if _INHERITED in os.environ and not _is_switched_off():
+    _adopt(Recipe.from_dict(json.loads(os.environ[_INHERITED])))

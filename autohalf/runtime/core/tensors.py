@@ -11,6 +11,19 @@ _OPAQUE = (nn.Module, type, types.ModuleType, types.FunctionType, types.MethodTy
 _MAX_DEPTH = 6
 _LONG_LIST = 256
 
+# The functions that read none of a tensor's values.
+METADATA = frozenset(
+    [getattr(Tensor, name) for name in (
+        "size", "dim", "numel", "nelement", "ndimension", "element_size", "is_floating_point", "is_complex",
+        "get_device", "requires_grad_", "__len__", "__hash__",
+    )]
+    + [getattr(Tensor, name).__get__ for name in (
+        "shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_leaf", "grad_fn", "is_cuda", "is_cpu",
+        "is_meta", "is_sparse", "is_nested", "is_quantized", "nbytes", "itemsize",
+    )]
+    + [Tensor.requires_grad.__set__, torch.is_floating_point, torch.is_complex, torch.numel]  # type: ignore[attr-defined]
+)  # fmt: skip
+
 
 def operands(args: tuple, kwargs: dict) -> Iterator[Tensor]:
     """An op's tensors: they stand alone or in one level of list."""

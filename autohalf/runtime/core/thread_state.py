@@ -1,17 +1,46 @@
 """Where the current thread is: outside a block, inside one, or inside a model that a block called."""
 
+import contextlib
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 
 class ThreadState(threading.local):
     def __init__(self) -> None:
         self.blocks = 0
-        self.mode: Any = None  # the PrecisionMode of the running model
         self.logits = 0  # the id of the frame whose block says that its results go to a cross-entropy
-        self.step: Any = None  # inside a `whole_step` that is watched or captured: the models that it has called
-        self.has_rare_shape = False  # inside a `whole_step` that is compiled, but not for these arguments
-        self.substituted = False  # the models' weights may be 16-bit stand-ins
+        self.mode: Any = None  # the CastContext of the running model
+        self.is_suspended = False
+        self.process_group: Any = None  # of the DistributedDataParallel wrapper that is running
+        self.called_models: Any = None  # inside a `whole_step`: gathers the models that it calls
+        # Set by an executor, for the regions inside its own.
+        self.has_graph_owner = False  # an enclosing region is to be captured, so this one is not
+        self.has_auditor = False  # an enclosing region compares its models with fp32
+        self.eager_only = False
+        self.block_regions: Any = None  # the blocks of the running model that are compiled, by id
+        self.weight_casts: Any = None  # of the compiled code that is running
+        self.assumes_causal = False
+        self.stand_ins: Any = None  # while a CUDA graph is captured
+        # Set while a call is watched or audited.
+        self.watcher: Any = None
+        self.in_bookkeeping = False  # the ops are the runtime's own checks, and no part of the model's work
+        self.in_trial_run = False
+        self.probe: Any = None
+        self.fp32_modules: Any = None  # by policy, in place of its own
+        # Set around a backward pass or an optimizer step.
+        self.loss_scale: float | None = None
+        self.in_closure = False
+
+    @contextlib.contextmanager
+    def having(self, **values: Any) -> Iterator[None]:
+        own = vars(self)
+        before = {name: own[name] for name in values}
+        try:
+            own.update(values)
+            yield
+        finally:
+            own.update(before)
 
 
 thread = ThreadState()

@@ -1,24 +1,50 @@
-"""Every use of a private torch API. tests/runtime/test_torch_private.py holds each to its contract."""
+"""Every use of a private torch API. tests/runtime/core/test_torch_private.py holds each to its contract."""
 
 import contextlib
 import functools
+import operator
+import os
 import types
 import weakref
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils import _pytree
+from torch.utils import _python_dispatch, _pytree
+
+from .patches import Patcher
+
+AnyFunction = TypeVar("AnyFunction")
 
 COMPILER_PACKAGE = "torch._dynamo"  # until it is imported, nothing is being compiled
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
+tree_leaves = _pytree.tree_leaves
+FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
+MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 unobserved = torch._C.DisableTorchFunction
 subclasses_unobserved = torch._C.DisableTorchFunctionSubclass
 innermost_mode = torch.overrides._get_current_function_mode
 without_innermost_mode = torch.overrides._pop_mode_temporarily
+
+
+outside_the_compiler = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # nothing is compiled under ours, and the wrapper would cost time at every op
+
+
+def runs_while_tracing(function: AnyFunction) -> AnyFunction:
+    """`torch.compiler.assume_constant_result`, without importing the compiler at once."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def never_compile_on_its_own(code: types.CodeType) -> None:
@@ -31,7 +57,9 @@ def never_compile_on_its_own(code: types.CodeType) -> None:
             never_compile_on_its_own(constant)
 
 
-def intercept_custom_functions(around: Callable[[type, Callable[..., Any], tuple, dict], Any]) -> bool:
+def intercept_custom_functions(
+    patcher: Patcher, around: Callable[[type, Callable[..., Any], tuple, dict], Any]
+) -> bool:
     """Route `Function.apply` through `around`. Returns whether that reaches an `apply` bound to a name earlier."""
     native = vars(torch._C._FunctionBase)["apply"]
     through_python = vars(torch.autograd.Function)["apply"] is not native  # until torch 2.13
@@ -41,11 +69,11 @@ def intercept_custom_functions(around: Callable[[type, Callable[..., Any], tuple
         return around(cls, native.__get__(None, cls), args, kwargs)
 
     never_compile_on_its_own(apply.__code__)
-    owner.apply = classmethod(apply)
+    patcher.replace(owner, "apply", classmethod(apply))
     return through_python
 
 
-def intercept_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+def intercept_recomputation(patcher: Patcher, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Pass the function that non-reentrant checkpointing will recompute through `wrap`, when it first runs."""
     frame: Any = torch.utils.checkpoint._CheckpointFrame
     original = frame.__init__
@@ -54,7 +82,7 @@ def intercept_recomputation(wrap: Callable[[Callable[..., Any]], Callable[..., A
     def initialise(self: Any, recompute: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
         original(self, wrap(recompute), *args, **kwargs)
 
-    frame.__init__ = initialise
+    patcher.replace(frame, "__init__", initialise)
 
 
 def is_only_mode(mode: Any) -> bool:
@@ -69,6 +97,15 @@ def in_backward() -> bool:
     return backward_pass_id() != -1
 
 
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def let_step_unscale(optimizer: Any) -> None:
+    """GradScaler then leaves unscaling, and the skip after an overflow, to the optimizer's step."""
+    optimizer._step_supports_amp_scaling = True
+
+
 def accumulates_all_grads() -> bool:
     """In a backward pass: False for `autograd.grad` and `backward(inputs=...)`, which leave other leaves alone."""
     return torch.autograd._is_checkpoint_valid()
@@ -79,19 +116,32 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
 
     # Torch's own dropout kernel is faster than the generated one, and draws the masks that eager code draws.
     patches = {"fallback_random": True}
-    values = (node.meta.get("example_value") for node in graph.graph.nodes)
+    values = map(example_value, graph.graph.nodes)
     if any(sign in str(value.shape) for value in values if isinstance(value, Tensor) for sign in "+-"):
         patches["triton.mix_order_reduction"] = False  # torch 2.11 writes a size such as `n - 1` without its brackets
     return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
 
 
+def exact_floats() -> contextlib.AbstractContextManager:
+    """Otherwise a float that changes becomes a tensor, and ops such as `clamp` go on using its first value."""
+    return torch._dynamo.config.patch(specialize_float=True)
+
+
+def example_value(node: torch.fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def retype_input(node: torch.fx.Node, like: Tensor, dtype: torch.dtype) -> Tensor:
+    """Changes the dtype of a traced graph's input. Returns the example to compile it with."""
+    faking = torch._guards.TracingContext.get().fake_mode
+    real = torch.empty_like(like, dtype=dtype).requires_grad_(like.requires_grad)
+    node.meta["example_value"] = fake = faking.from_tensor(real, static_shapes=True)  # type: ignore[union-attr]
+    return fake
+
+
 def mark_as_varying(tensor: Tensor, dimension: int) -> None:
     """Spares torch.compile the graph for a fixed size that it would make first."""
     torch._dynamo.maybe_mark_dynamic(tensor, dimension)
-
-
-def is_compiler_error(error: Exception) -> bool:
-    return type(error).__module__.startswith(("torch._dynamo", "torch._inductor"))
 
 
 def is_compiled_function(function: type) -> bool:
@@ -117,6 +167,19 @@ def is_aliased(tensor: Tensor) -> bool:
     return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the handle made here
 
 
+def storage_key(tensor: Tensor) -> int:
+    """The same for all views of one allocation, for as long as that lives."""
+    try:
+        return torch._C._storage_address(tensor)  # type: ignore[attr-defined]
+    except RuntimeError:  # it is sparse, say
+        return id(tensor)
+
+
+def without_version(tensor: Tensor) -> Tensor:
+    """The same memory, for a write that autograd must not count. Unlike `.data`, this passes no patch."""
+    return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """Without coalescing, so that writes reach the tensor."""
     return sparse._values()
@@ -124,6 +187,52 @@ def stored_values(sparse: Tensor) -> Tensor:
 
 def version_of(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
+
+
+versions_of_weights = functools.partial(map, operator.attrgetter("_version"))
+
+
+def schema_of(op: Any) -> Any:
+    """None for a higher-order operator, such as `cond`."""
+    return getattr(op, "_schema", None)
+
+
+def leaf_of(node: Any) -> Tensor | None:
+    """The tensor whose gradient this autograd node accumulates."""
+    return getattr(node, "variable", None) if not node.next_functions else None
+
+
+def action_of(code: types.CodeType) -> tuple[str, bool] | None:
+    """What this function of torch's does beyond computing, and whether that cannot be undone."""
+    actions = {
+        ("backward", "__init__.py"): ("it runs a backward pass itself", True),
+        ("save", "serialization.py"): ("it writes a file", True),
+        ("register_hook", "_tensor.py"): ("it registers a hook on a tensor", False),
+        ("manual_seed", "random.py"): ("it seeds the random generator", True),
+        ("synchronize", "__init__.py"): ("it waits for the GPU", False),
+        ("synchronize", "streams.py"): ("it waits for the GPU", False),
+        ("materialize", "parameter.py"): ("it initialises a lazy module", True),
+    }
+    return actions.get((code.co_name, os.path.basename(code.co_filename)))
+
+
+def thread_settings() -> Callable[[], None]:
+    """Returns what puts this thread's modes and switches back as they are now."""
+    depth, enabled = torch._C._len_torch_function_stack(), torch._C._get_torch_function_state()  # type: ignore[attr-defined]
+    switches = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    with_gradients, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+
+    def restore() -> None:
+        while torch._C._len_torch_function_stack() > depth:
+            torch._C._pop_torch_function_stack()
+        torch._C._set_torch_function_state(enabled)  # type: ignore[attr-defined]
+        for kind, is_on, dtype in switches:
+            torch.set_autocast_enabled(kind, is_on)
+            torch.set_autocast_dtype(kind, dtype)
+        torch.set_grad_enabled(with_gradients)
+        torch.set_autocast_cache_enabled(caches)
+
+    return restore
 
 
 def has_output_hooks(module: nn.Module) -> bool:
@@ -140,9 +249,13 @@ def backward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
 
 
 def has_hooks(module: nn.Module) -> bool:
+    return any(global_hooks()) or has_own_hooks(module)
+
+
+def global_hooks() -> tuple[dict, ...]:
     shared = nn.modules.module
-    on_all = shared._global_forward_hooks or shared._global_forward_pre_hooks or shared._global_backward_hooks
-    return bool(on_all) or has_own_hooks(module)
+    forward = shared._global_forward_hooks, shared._global_forward_pre_hooks
+    return *forward, shared._global_backward_hooks, shared._global_backward_pre_hooks
 
 
 def is_compiled(module: nn.Module) -> bool:
@@ -161,28 +274,13 @@ def parameter_table(module: nn.Module) -> dict[str, Any]:
 @contextlib.contextmanager
 def following_its_weights(layer: nn.RNNBase) -> Iterator[None]:
     """While they are swapped. The layer would otherwise notice, and move them to a new buffer."""
-    before = {name: vars(layer)[name] for name in ("_flat_weights", "_flat_weight_refs")}
+    before = {name: vars(layer)[name] for name in FLAT_WEIGHTS}
     weights = [getattr(layer, name) for name in layer._flat_weights_names]
     vars(layer).update(_flat_weights=weights, _flat_weight_refs=list(map(weakref.ref, weights)))
     try:
         yield
     finally:
         vars(layer).update(before)
-
-
-def all_parameters(module: nn.Module) -> list[Tensor]:
-    """`module.parameters()` in some order, ten times as fast."""
-    if type(module).named_parameters is not nn.Module.named_parameters:
-        return list(module.parameters())
-    parts, seen, found = [module], {id(module), id(None)}, {}
-    for part in parts:
-        for weight in part._parameters.values():
-            found[id(weight)] = weight
-        for child in part._modules.values():
-            if id(child) not in seen:
-                seen.add(id(child))
-                parts.append(child)  # type: ignore[arg-type]
-    return [weight for weight in found.values() if weight is not None]
 
 
 def attribute_stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
@@ -202,14 +300,17 @@ def has_accumulation_hooks(tensor: Tensor) -> bool:
     return bool(tensor._post_accumulate_grad_hooks)
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+def has_gradient_hooks(*tensors: Tensor) -> bool:
+    return any(map(_TENSOR_HOOKS, tensors)) or any(map(_ACCUMULATION_HOOKS, tensors))
 
 
-def wrap_step(kind: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
+_TENSOR_HOOKS, _ACCUMULATION_HOOKS = map(operator.attrgetter, ("_backward_hooks", "_post_accumulate_grad_hooks"))
+
+
+def wrap_step(patcher: Patcher, kind: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap an optimizer class's `step` inside its hooks, so that they still run once, before and after."""
     plain = kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
-    kind.step = torch.optim.Optimizer.profile_hook_step(wrap(plain))
+    patcher.replace(kind, "step", torch.optim.Optimizer.profile_hook_step(wrap(plain)))
     kind.step.hooked = True
 
 

@@ -7,7 +7,10 @@ from typing import Any
 
 import torch
 
-from ..core import activity, settings
+from ..core import activity
+from ..core.origins import Location
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
 from ..script_code.needed_waits import why_wait_is_needed
 from ..script_code.totals import why_visible
 from .pending_number import Pending, plain
@@ -26,11 +29,12 @@ _unread = _Unread()
 def async_item(source: Any) -> Any:
     """`source.item()`. Where the calling code cannot tell the difference, it arrives when `sync_items` asks for it."""
     is_number = isinstance(source, torch.Tensor) and source.numel() == 1 and (source.is_cuda or source.is_cpu)
-    if settings.recipe is None or not is_number or torch.compiler.is_compiling():
+    if runtime.recipe is None or not is_number or torch.compiler.is_compiling():
         return source.item()
     caller = sys._getframe(1)
     if reason := why_visible(caller, (int, float, Pending)) or why_wait_is_needed(caller, source.is_cuda):
-        activity.note(f"{caller.f_code.co_filename}:{caller.f_lineno}: this read waits for the GPU: {reason}")
+        where = Location(caller.f_code.co_filename, caller.f_lineno)
+        refuse(FastPath.ASYNC_ITEM, f"the read at {where}", f"it waits for the GPU, since {reason}", where=where)
         return source.item()
     copy = source.detach().to("cpu", non_blocking=True, copy=True)
     arrived = torch.cuda.current_stream(source.device).record_event() if source.is_cuda else None
@@ -40,7 +44,7 @@ def async_item(source: Any) -> Any:
             arrived.synchronize()
         return copy.item()
 
-    activity.events["deferred reads"] += 1
+    activity.count(activity.Event.DEFERRED_READ)
     _unread.numbers.append(pending := Pending(read))
     if len(_unread.numbers) > MAX_UNREAD:
         _unread.numbers.popleft().value()

@@ -11,8 +11,8 @@ import torch
 
 from autohalf_kernels import pinned_copy
 
-from ..python_state.snapshot import Snapshot
-from .shm_pool import LARGEST_BYTES, Loan, collate_on_loan
+from .dataset_state import DatasetState
+from .shm_pool import LARGEST_BYTES, PooledBatch, collate_into_pool
 
 
 def fetch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
@@ -29,32 +29,34 @@ def as_delivered(delivery: Any) -> Any:
 class Delivery:
     batch: Any = None
     problem: str | None = None
+    rows: int = 0  # a digest of the batch's entries in the dataset, as the worker saw them
 
     def pin_memory(self) -> "Delivery":
-        return Delivery(pinned(self.batch), self.problem)
+        return Delivery(pinned(self.batch), self.problem, self.rows)
 
 
 class InWorker(torch.utils.data.Dataset):
     def __init__(self, dataset: Any, collate: Callable[[Any], Any], expected_digest: int | None, pins: bool) -> None:
         self.dataset, self.collate, self.expected_digest = dataset, collate, expected_digest
-        self.lends = pins and collate is torch.utils.data.default_collate
+        self.uses_pool = pins and collate is torch.utils.data.default_collate
 
     @functools.cached_property
-    def state(self) -> Snapshot:
-        return Snapshot(self.dataset, self.collate)
+    def state(self) -> DatasetState:
+        return DatasetState(self.dataset, self.collate)
 
     def __getitem__(self, indices: Any) -> Delivery:
         state = self.state
         if self.expected_digest is not None and state.digest() != self.expected_digest:
             return Delivery(problem="a spawned worker sees other globals than the main process")
-        batch = fetch(self.dataset, collate_on_loan if self.lends else self.collate, indices)
+        rows = state.digest_of_rows(indices)
+        batch = fetch(self.dataset, collate_into_pool if self.uses_pool else self.collate, indices)
         if torch.cuda.is_initialized():
             return Delivery(problem="the dataset uses the GPU")
-        if not state.unchanged():
+        if not state.unchanged() or rows != state.digest_of_rows(indices):
             return Delivery(problem="the dataset's state changes while it is read")
         try:
             # Pickled here, because the queue's own thread would only print the error and leave the script waiting.
-            return Delivery(_Packed(bytes(ForkingPickler.dumps(batch))))
+            return Delivery(_Packed(bytes(ForkingPickler.dumps(batch))), rows=rows)
         except Exception as error:
             return Delivery(problem=f"a batch cannot be sent between processes ({error})")
 
@@ -74,7 +76,7 @@ def pinned(batch: Any) -> Any:
     if type(batch) is torch.Tensor:
         plain = batch.is_cpu and batch.layout == torch.strided and not batch.requires_grad
         return pinned_copy(batch) if plain and batch.is_contiguous() and batch.nbytes < LARGEST_BYTES else batch
-    if type(batch) is Loan:
+    if type(batch) is PooledBatch:
         return batch.pin_memory()
     if type(batch) in (list, tuple):
         return type(batch)(map(pinned, batch))

@@ -13,34 +13,33 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from ...common.cores import available_cores
-from ..core import activity, settings
-from ..python_state.snapshot import Snapshot
+from ..core import activity
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
 from . import worker_safety
 from .batches import Delivery, InWorker, as_delivered, fetch, pinned
-from .shm_pool import collate_on_loan
+from .dataset_state import DatasetState
+from .shm_pool import collate_into_pool
 
 AnyLoader = TypeVar("AnyLoader")
 
-# While true, no workers start. The tuner compares losses on the original's own random stream.
-held_back = False
-# Accelerate builds its own loader from the options of the one that it is given, so they have to be set at once.
-loaders_are_rebuilt = False
+
+class LoaderOptions:
+    # While true, no workers start. The tuner compares losses on the original's own random stream.
+    held_back = False
+
 
 _ITERABLE = "each worker would deliver the whole iterable dataset"
-MOST_WORKERS = 12
+MAX_WORKERS = 12
 WORTHWHILE_BATCH_S, WORTHWHILE_EPOCH_S = 0.002, 1.0  # starting workers costs a few tenths of a second an epoch
 
 
 def loader(given: AnyLoader) -> AnyLoader:
     """Return the same loader, with workers, prefetching and pinned memory where they change no sample."""
-    recipe = settings.recipe
-    if recipe is None or not isinstance(given, DataLoader) or isinstance(given, WatchfulLoader):
+    if runtime.recipe is None or not isinstance(given, DataLoader) or isinstance(given, WatchfulLoader):
         return given
     if type(given) is not DataLoader:
-        activity.note(f"{type(given).__name__} is left as it is: it may load in a way of its own")
-    elif loaders_are_rebuilt:
-        if recipe.workers and not given.num_workers and suits_workers(given.dataset, given.collate_fn):
-            given.num_workers, given.prefetch_factor = recipe.workers, 2
+        refuse(FastPath.LOADER_WORKERS, type(given).__name__, "it may load in a way of its own")
     else:
         given.__class__ = WatchfulLoader  # type: ignore[assignment]
     return given
@@ -49,7 +48,7 @@ def loader(given: AnyLoader) -> AnyLoader:
 def suits_workers(dataset: Any, collate: Any) -> bool:
     """For a loader that cannot be watched as it runs. A trial worker fetches a batch, so that nothing changes here."""
     trial_collate = _TrialCollate(collate)
-    state, problem = Snapshot(dataset, trial_collate), None
+    state, problem = DatasetState(dataset, trial_collate), None
     if isinstance(dataset, IterableDataset):
         problem = _ITERABLE
     elif not (problem := worker_safety.dataset_hazard(state) or worker_safety.process_hazard(DataLoader(dataset))):
@@ -76,7 +75,7 @@ class _TrialCollate:
         """Only a change in the second call counts as state: a tokenizer notes in the first that it has warned."""
         try:
             (collate := copy.deepcopy(self.collate))(samples)
-            state = Snapshot(collate)
+            state = DatasetState(None, collate)
             collate(samples)
         except Exception as error:  # it may need a whole batch, or one from which the framework has dropped columns
             if "CUDA" in str(error):
@@ -86,8 +85,8 @@ class _TrialCollate:
                 raise RuntimeError("the collate function's state changes as it is called")
 
 
-def _note_no_workers(dataset: Any, reason: str) -> None:
-    activity.note(f"the loader of {type(dataset).__name__} gets no workers: {reason}")
+def _note_no_workers(dataset: Any, reason: str, *, quiet: bool = False) -> None:
+    refuse(FastPath.LOADER_WORKERS, f"the loader of {type(dataset).__name__}", reason, quiet=quiet)
 
 
 def usable_cores() -> int:
@@ -99,7 +98,7 @@ class WatchfulLoader(DataLoader):
     declined = False
 
     def __iter__(self) -> Any:
-        recipe = settings.recipe
+        recipe = runtime.recipe
         if recipe is None:
             return super().__iter__()
         if isinstance(self.dataset, IterableDataset):
@@ -112,7 +111,7 @@ class WatchfulLoader(DataLoader):
         if not self.num_workers or self.collate_fn is not default_collate or not torch.cuda.is_initialized():
             return super().__iter__()
         self.pin_memory = True
-        self.collate_fn = default_collate if self.batch_sampler is None else collate_on_loan
+        self.collate_fn = default_collate if self.batch_sampler is None else collate_into_pool
         try:
             return super().__iter__()
         finally:
@@ -120,11 +119,11 @@ class WatchfulLoader(DataLoader):
 
     def _add_workers(self, wanted: int) -> None:
         """More workers deliver the same samples, unless each has state or set-up of its own."""
-        if wanted <= self.num_workers or held_back:
+        if wanted <= self.num_workers or runtime.part(LoaderOptions).held_back:
             return
         own_set_up = self.worker_init_fn and "each runs a worker_init_fn"
-        if hazard := own_set_up or worker_safety.dataset_hazard(Snapshot(self.dataset, self.collate_fn)):
-            activity.note(f"the loader of {type(self.dataset).__name__} keeps its {self.num_workers} workers: {hazard}")
+        if hazard := own_set_up or worker_safety.dataset_hazard(DatasetState(self.dataset, self.collate_fn)):
+            _note_no_workers(self.dataset, f"it keeps its {self.num_workers} workers, since {hazard}")
         else:
             self.num_workers = wanted
 
@@ -143,7 +142,7 @@ class _Epoch:
         self._seed = int(torch.empty((), dtype=torch.int64, device="cpu").random_(generator=owner.generator))
         self._sent: collections.deque[Any] = collections.deque()
         self._from_workers: Iterator[Delivery] | None = None
-        self._state: Snapshot | None = None
+        self._state: DatasetState | None = None
         self._seconds: list[float] = []
         self._considering = workers != 0 and not owner.declined
 
@@ -154,7 +153,7 @@ class _Epoch:
         return len(self._owner)
 
     def __next__(self) -> Any:
-        if self._considering and not held_back:
+        if self._considering and not runtime.part(LoaderOptions).held_back:
             self._consider_workers()
         if self._from_workers is not None and (delivery := self._receive()) is not None:
             return delivery.batch
@@ -171,7 +170,7 @@ class _Epoch:
             self._considering = not self._seconds
             return
         if self._state is None:
-            self._state = Snapshot(owner.dataset, owner.collate_fn)
+            self._state = DatasetState(owner.dataset, owner.collate_fn)
             if not owner.has_used_workers:
                 return  # watch one more batch being fetched here
         self._considering = False
@@ -195,10 +194,11 @@ class _Epoch:
             remaining = 1 << 20
         seconds = min(self._seconds)
         if seconds < WORTHWHILE_BATCH_S or seconds * remaining < WORTHWHILE_EPOCH_S:
+            _note_no_workers(self._owner.dataset, "its batches load faster than workers would start", quiet=True)
             return 0
-        return min(usable_cores() - 1, MOST_WORKERS, remaining)
+        return min(usable_cores() - 1, MAX_WORKERS, remaining)
 
-    def _start_workers(self, count: int, state: Snapshot) -> None:
+    def _start_workers(self, count: int, state: DatasetState) -> None:
         owner = self._owner
         method, pins = worker_safety.start_method(owner), torch.cuda.is_initialized()
         stream = zlib.crc32(bytes(torch.get_rng_state()[:64].tolist()), self._seed & 0xFFFFFFFF)
@@ -219,7 +219,7 @@ class _Epoch:
             self._take_back(f"they could not start ({type(error).__name__}: {error})")
         else:
             owner.has_used_workers = True
-            activity.events["epochs loaded by workers"] += 1
+            activity.count(activity.Event.EPOCH_IN_WORKERS)
 
     def _receive(self) -> Delivery | None:
         assert self._from_workers is not None and self._state is not None
@@ -234,6 +234,8 @@ class _Epoch:
             return self._take_back(f"a worker failed ({str(error).strip().splitlines()[-1:] or error!r})")
         if delivery.problem:
             return self._take_back(delivery.problem)
+        if delivery.rows != self._state.digest_of_rows(self._sent[0]):
+            return self._take_back("the script changes the dataset in the middle of an epoch")
         self._sent.popleft()
         return delivery
 

@@ -4,22 +4,21 @@ import ast
 import inspect
 import io
 import multiprocessing
-import random
 import sys
 import tokenize
 from collections.abc import Iterator
 from typing import Any
 
-import torch
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
-from ..python_state.snapshot import Snapshot
+from ..python_state.object_kinds import is_random_generator
+from .dataset_state import DatasetState
 
 _CONNECTIONS = ("sqlite3", "h5py", "socket", "lmdb", "zipfile", "tarfile", "tables", "netCDF4", "psycopg", "psycopg2")
 
 
-def dataset_hazard(state: Snapshot) -> str | None:
+def dataset_hazard(state: DatasetState) -> str | None:
     if any(not tensor.is_cpu for tensor in state.tensors):
         return "the dataset holds GPU tensors"
     for item in state.objects:
@@ -35,16 +34,6 @@ def dataset_hazard(state: Snapshot) -> str | None:
         if isinstance(item, nn.Module) and any(weight.requires_grad for weight in item.parameters()):
             return "the dataset uses a model, whose weights would go stale in a worker"
     return None
-
-
-def is_random_generator(item: Any) -> bool:
-    is_numpys = type(item).__module__.startswith("numpy.random") and hasattr(item, "shuffle")
-    return isinstance(item, random.Random | torch.Generator) or (is_numpys and not _is_numpy_global(item))
-
-
-def _is_numpy_global(generator: Any) -> bool:
-    """torch reseeds that one in each worker."""
-    return generator is getattr(sys.modules["numpy.random"].rand, "__self__", None)
 
 
 def sampler_hazard(loader: DataLoader) -> str | None:

@@ -3,7 +3,6 @@
 import collections
 import copy
 import itertools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,14 +10,18 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from ..core import ranks
+from ..core.owned import ByObject
+from ..core.state import runtime
 from . import grad_sync, whole_batch
 
-_twins: weakref.WeakKeyDictionary[DataLoader, "_ShardedLoader"] = weakref.WeakKeyDictionary()
+
+class _Twins(ByObject["_ShardedLoader"]):
+    """Kept for the sake of persistent workers."""
 
 
 def sharded(loader: Any, trains: object = True) -> Any:
     """A twin of the loader, with a distributed sampler that moves on to the next epoch by itself."""
-    if not ranks.size or not trains:
+    if not runtime.ranks.size or not trains:
         return loader
     if (
         not isinstance(loader, DataLoader)
@@ -26,13 +29,13 @@ def sharded(loader: Any, trains: object = True) -> Any:
         or loader.batch_sampler is None
     ):
         raise ValueError(f"autohalf: the batches of this {type(loader).__name__} cannot be divided among ranks")
-    if ranks.size > 1:
+    if runtime.ranks.size > 1:
         whole_batch.count_all_targets()
-    if loader not in _twins:  # kept, for the sake of persistent workers
+    if loader not in (twins := runtime.part(_Twins)):
         twin, sampler = copy.copy(loader), ShardSampler(loader.batch_sampler)
         vars(twin)["batch_sampler"] = sampler  # DataLoader refuses the plain assignment
-        _twins[loader] = _ShardedLoader(twin, sampler)
-    return _twins[loader]
+        twins.set(loader, _ShardedLoader(twin, sampler))
+    return twins.get(loader)
 
 
 class ShardSampler:
@@ -58,8 +61,10 @@ class ShardSampler:
 
     def __iter__(self) -> Iterator[list]:
         for batch in self._batches:
-            start, end = (-(-len(batch) * rank // ranks.size) for rank in (ranks.rank, ranks.rank + 1))
-            self.weights.append((end - start) * ranks.size / len(batch))
+            start, end = (
+                -(-len(batch) * rank // runtime.ranks.size) for rank in (runtime.ranks.rank, runtime.ranks.rank + 1)
+            )
+            self.weights.append((end - start) * runtime.ranks.size / len(batch))
             yield batch[start:end] or batch[:1]  # a rank without samples still has to take part, at a weight of 0
 
 
@@ -74,21 +79,21 @@ class _ShardedLoader:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[Any]:
-        ranks.is_training = True
+        runtime.ranks.is_training = True
         grad_sync.check_weights_agree()
         self._sampler.set_epoch(self._sampler.epoch + 1)
-        if ranks.rank:
+        if runtime.ranks.rank:
             _draw_apart()  # for workers' augmentation
         batches = iter(self._loader)
         torch.set_rng_state(self._sampler.after_shuffle)
-        if ranks.rank:
+        if runtime.ranks.rank:
             _draw_apart()  # for dropout and noise
         for batch in batches:
-            ranks.weight = self._sampler.weights.popleft()
+            runtime.ranks.share = self._sampler.weights.popleft()
             yield batch
-        ranks.weight = 1.0
+        runtime.ranks.share = 1.0
         ranks.share_random_state()
 
 
 def _draw_apart() -> None:
-    torch.manual_seed(int(torch.randint(1 << 48, ())) + ranks.rank)
+    torch.manual_seed(int(torch.randint(1 << 48, ())) + runtime.ranks.rank)

@@ -1,8 +1,8 @@
 """The two common ops whose result depends on the whole batch, computed over all ranks' shares of it."""
 
-import dataclasses
 import functools
 import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,38 +11,35 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core import activity, ranks, settings
+from ..core import activity
+from ..core.origins import Origin, origin_of_namespace
+from ..core.patches import Patch, Patcher
+from ..core.state import ModelState, runtime
 
 _LOSS_OPTIONS = ("weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
 _plain_batch_norm = F.batch_norm
 
 
-def _is_captured() -> bool:
-    """An exchange in the middle of a pass cannot be."""
-    return bool(settings.recipe and (settings.recipe.graphs or settings.recipe.compile != "off"))
+def share_statistics(model: ModelState) -> None:
+    runtime.patches.install(Patch.BATCH_NORM, lambda patcher: patcher.replace(F, "batch_norm", _batch_norm))
+    model.exchanges_in_forward = True
 
 
-def share_statistics() -> None:
-    F.batch_norm = _batch_norm
-    if settings.recipe and _is_captured():
-        activity.note("no graphs or compiling: batch statistics are exchanged in the middle of each pass")
-        settings.recipe = dataclasses.replace(settings.recipe, graphs=False, whole_step=False, compile="off")
-
-
-@functools.cache
 def count_all_targets() -> None:
-    if _is_captured():
+    if runtime.recipe and (runtime.recipe.graphs or runtime.recipe.compile != "off"):  # neither can hold an exchange
         activity.note("with graphs or compiling, a loss that ignores some targets is averaged on each rank by itself")
-        return
-    own = [
-        vars(module)
-        for name, module in list(sys.modules.items())
-        if module and not name.startswith(("torch", "autohalf"))
-    ]
+    else:
+        runtime.patches.install(Patch.LOSS_MEANS, _replace_losses)
+
+
+def _replace_losses(patcher: Patcher) -> None:
+    """Also where the script has imported them by name."""
+    modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
+    own = [module for module in modules if origin_of_namespace(vars(module)) in (Origin.USER, Origin.LIBRARY)]
     for name in ("cross_entropy", "nll_loss"):
         plain = getattr(F, name)
-        for names in (names for names in [vars(F), *own] if names.get(name) is plain):
-            names[name] = _over_all_targets(plain)
+        for module in (module for module in [F, *own] if vars(module).get(name) is plain):
+            patcher.replace(module, name, _over_all_targets(plain))
 
 
 def _over_all_targets(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -58,8 +55,10 @@ def _over_all_targets(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:
             return loss(input, target, *args, **kwargs)
         counted, weights = target != options.get("ignore_index", -100), options.get("weight")
         count = counted.sum().float() if weights is None else (weights[target * counted] * counted).sum()
-        dist.all_reduce(total := count * bool(ranks.weight))
-        return loss(input, target, **options | {"reduction": "sum"}) / (total * (ranks.weight or 1) / ranks.size)
+        dist.all_reduce(total := count * bool(runtime.ranks.share))
+        return loss(input, target, **options | {"reduction": "sum"}) / (
+            total * (runtime.ranks.share or 1) / runtime.ranks.size
+        )
 
     return mean
 
@@ -92,7 +91,7 @@ def _batch_norm(
     if not training:
         return _plain_batch_norm(input, running_mean, running_var, weight, bias, training, momentum, eps)
     x, others, shape = input.float(), [0, *range(2, input.dim())], [1, -1, *[1] * (input.dim() - 2)]
-    count = x.numel() // x.shape[1] * bool(ranks.weight)
+    count = x.numel() // x.shape[1] * bool(runtime.ranks.share)
     variance, mean = (figure.double() for figure in torch.var_mean(x, others, correction=0))
     sums = _Summed.apply(torch.stack([torch.ones_like(mean), mean, variance + mean * mean]) * count)
     mean, variance = sums[1] / sums[0], (sums[2] / sums[0] - (sums[1] / sums[0]) ** 2).clamp(min=0)

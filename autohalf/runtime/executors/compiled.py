@@ -1,158 +1,238 @@
-"""torch.compile over a model's repeated blocks, a whole model or a whole step. Nothing is left on the modules."""
+"""torch.compile over a whole region, or over a model's repeated blocks. Nothing is left on the modules."""
 
 import collections
-import itertools
-import types
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ..casting import op_tables as ops
+from ..audit import fast_against_eager
+from ..audit.schedule import Schedule, may_audit
+from ..casting import output_casts
+from ..casting.context import CastContext
 from ..core import activity, torch_private
+from ..core.owned import ByObject
+from ..core.refusals import FastPath, refuse
 from ..core.thread_state import thread
-from ..params import usage_profile
-from ..params.bf16_weights import StoredParameter
-from ..params.weight_casts import WeightCopies
-from ..precision.matmul_ops import cudnn_attention
-from .merged_layers import merge_layers
+from ..params.usage_profile import UsageProfile
+from ..params.weight_casts import WeightCasts
+from ..precision.model_pass import run_traced
+from ..python_state.trial_runs import NoTrial, TrialRuns
+from ..regions.call import Call
+from ..regions.region import Executor, Region, Rest
+from ..scaling import overflow
+from .compiled_code import CompiledCode, NotCompiled
 
-MOST_KINDS_OF_BLOCK = 16
-RARE_PASSES = 100  # a second shape that comes up more often is compiled for too
-_NARROWING = (
-    ops.LAYERS | ops.PRODUCTS | ops.ATTENTION | ops.LOOKUPS | ops.ROW_NORMS | {"pad", "contiguous", "float", "size"}
-)
-
-
-class NotCompiled(Exception):
-    """The caller goes on eagerly."""
-
-
-class RareShape(NotCompiled):
-    """Nor is any part of the function worth compiling for these arguments."""
+MAX_KINDS_OF_BLOCK = 16
+RARE_CALLS = 100  # a second shape that comes up more often is compiled for too
+AUDITED_SHAPES = 4  # before their first use. Code for varying sizes can be wrong for some of them
 
 
 class _Shapes:
     """Compiling waits until the shapes show whether they repeat or vary. A short last batch is not compiled for."""
 
     def __init__(self) -> None:
-        self._passes: collections.Counter[tuple] = collections.Counter()
-        self._compiled: set[tuple] = set()
-        self._latest_pass: Callable[[], Any] = lambda: None
+        self._calls: collections.Counter[tuple] = collections.Counter()
+        self.compiled: set[tuple] = set()
 
-    def are_worth_compiling(self, args: tuple, copies: WeightCopies | None) -> bool:
-        """`copies` tells one pass from the next, since many blocks of a pass call the same code."""
-        tensors = [leaf for leaf in torch_private.tree_flatten(args)[0] if isinstance(leaf, Tensor)]
-        shapes = tuple(tensor.shape for tensor in tensors)
-        if not _is_capturing() and shapes not in self._compiled:
-            if copies is None or self._latest_pass() is not copies:
-                self._passes[shapes] += 1
-                self._latest_pass = weakref.ref(copies) if copies else lambda: None
-            if self.vary or self._passes[shapes] > (RARE_PASSES if self._compiled else 1):
-                self._compiled.add(shapes)
-        if shapes in self._compiled and self.vary:
-            self._mark_what_varies(tensors, shapes)
-        return shapes in self._compiled
+    def are_worth_compiling(self, shapes: tuple) -> bool:
+        if shapes not in self.compiled and thread.stand_ins is None:
+            self._calls[shapes] += 1
+            if self.vary or self._calls[shapes] > (RARE_CALLS if self.compiled else 1):
+                self.compiled.add(shapes)
+        return shapes in self.compiled
 
     @property
     def vary(self) -> bool:
-        return len(self._passes) > 2
-
-    def _mark_what_varies(self, tensors: list[Tensor], shapes: tuple) -> None:
-        ranks = list(map(len, shapes))
-        earlier = [other for other in itertools.islice(self._passes, 3) if list(map(len, other)) == ranks]
-        for place, tensor in enumerate(tensors):
-            for dimension in range(tensor.dim()):
-                if len({other[place][dimension] for other in earlier}) > 1:
-                    torch_private.mark_as_varying(tensor, dimension)
+        return len(self._calls) > 2
 
 
-class Compiled:
-    """One compiled copy of a function, with its own share of torch.compile's limit on recompiling."""
+class _Compiling(Executor):
+    """When a call runs compiled, and the audit of that. Subclasses say what is compiled."""
 
-    count = 0
+    path = FastPath.COMPILE
 
-    def __init__(self, function: Callable[..., Any], name: str) -> None:
-        Compiled.count += 1
-        self.name, self.failed = name, False
-        self._narrowed: set[int] = set()
-        self._shapes = _Shapes()
-        # torch.compile keeps what it learns about shapes under the name of the code.
-        code = function.__code__.replace(co_name=f"{function.__name__}_{Compiled.count}")
-        copy = types.FunctionType(code, function.__globals__)
-        self._function = torch.compile(copy, backend=self._backend, fullgraph=True)
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self.shapes, self._schedule = _Shapes(), Schedule()
 
-    def call(self, parts: list[nn.Module], copies: WeightCopies | None, *args: Any) -> Any:
-        """Weights that are only used in 16 bits enter as 16-bit tensors, the same at O2 and O3."""
-        if self.failed:
-            raise NotCompiled
-        if not self._shapes.are_worth_compiling(args, copies):
-            raise RareShape
-        if any(map(torch_private.has_hooks, parts)):
-            activity.note(f"{self.name} is not compiled while it has hooks")
-            raise NotCompiled
-        weights = [w for part in parts for w in torch_private.parameter_table(part).values() if w is not None]
-        known = usage_profile.only_in_16_bits
-        narrowed = {id(w): copies.of(w) for w in weights if copies and (known.get(id(w)) or type(w) is StoredParameter)}
-        self._narrowed = set(map(id, narrowed.values()))
-        before = thread.blocks, thread.mode, thread.substituted
-        thread.mode, thread.substituted = None, True
+    def _run_compiled(self, call: Call, rest: Rest) -> Any:
+        raise NotImplementedError
+
+    def _run_waiting(self, call: Call, rest: Rest) -> Any:
+        raise NotImplementedError
+
+    def run(self, call: Call, rest: Rest) -> Any:
+        if thread.eager_only:
+            return rest(call)
+        if cause := _why_not_now(call):
+            return self.skip(cause, call, rest)
+        if any(model.exchanges_in_forward for model in call.models):
+            self.give_up("batch statistics are exchanged among the ranks in the middle of each pass")
+            return rest(call)
+        known, calls = len(self.shapes.compiled), self.region.training_calls
+        if not self.shapes.are_worth_compiling(tuple(tensor.shape for tensor in call.tensors)):
+            return self.skip(
+                "a shape that is new or rare runs eagerly", call, functools.partial(self._run_waiting, rest=rest)
+            )
+        is_new = known < len(self.shapes.compiled) <= AUDITED_SHAPES
+        if (is_new and may_audit()) or self._schedule.is_due(calls):
+            self._audit(call, rest, calls)
+        return self._run_compiled(call, rest) if self.is_enabled else rest(call)
+
+    def _audit(self, call: Call, rest: Rest, calls: int) -> None:
+        trials = TrialRuns(call.roots)
+
+        def eager() -> Any:
+            return trials.run(lambda: fast_against_eager.with_gradients(Call.run, call))
+
         try:
-            with usage_profile.substituted(parts, narrowed), cudnn_attention(allowed=not self._shapes.vary):
-                return self._function(*args)
-        except Exception as error:
-            if isinstance(error, torch.OutOfMemoryError) or not torch_private.is_compiler_error(error):
-                raise
-            self.failed = True
-            reason = str(getattr(error, "inner_exception", error)).strip().splitlines()[:1]
-            activity.note(f"{self.name} is not compiled: {''.join(reason)[:200]}")
-            raise NotCompiled from error
-        finally:
-            thread.blocks, thread.mode, thread.substituted = before
+            expected = eager()
+        except NoTrial as problem:
+            return self._cannot_audit(problem, calls)
+        try:
+            compiled = functools.partial(self._run_compiled, rest=rest)
+            found = trials.run(lambda: fast_against_eager.with_gradients(compiled, call), eager=False)
+        except NoTrial as problem:
+            if problem.is_out_of_memory:
+                return self._cannot_audit(problem, calls)
+            return self.give_up(f"compiled code fails where eager code does not: {problem.cause}")
+        try:
+            mismatch = fast_against_eager.difference(found, expected, eager)
+        except NoTrial as problem:
+            return self._cannot_audit(problem, calls)
+        if mismatch:
+            cause = f"compiled code differs from an ordinary run: {mismatch}"
+            self.give_up(cause, "It runs eagerly from now on.", affected_calls=self._schedule.affected(calls))
+        self._schedule.passed(calls)
+        return activity.count(activity.Event.AUDIT)
 
-    def _backend(self, graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-        if _is_capturing():
-            raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
-        given = zip(graph.graph.find_nodes(op="placeholder"), inputs, strict=True)
-        weights = {node: value for node, value in given if isinstance(value, Tensor) and id(value) in self._narrowed}
-        uses = {getattr(user.target, "__name__", user.target) for node in weights for user in node.users}
-        if unforeseen := uses - _NARROWING:
-            raise RuntimeError(f"it now uses a weight in fp32, in {', '.join(sorted(map(str, unforeseen)))}")
-        merge_layers(graph, weights)
-        activity.events["graphs compiled"] += 1
-        return torch_private.inductor(graph, inputs)
-
-
-def _is_capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
+    def _cannot_audit(self, problem: NoTrial, calls: int) -> None:
+        if self._schedule.was_impossible(calls):
+            cause = f"its compiled code cannot be checked, since {problem.cause}"
+            refuse(FastPath.AUDIT, self.region.name, cause, where=problem.where or self.region.where)
 
 
-_units: weakref.WeakKeyDictionary[nn.Module, dict[int, Compiled]] = weakref.WeakKeyDictionary()
+def _why_not_now(call: Call) -> str | None:
+    if not torch.is_grad_enabled() or torch_private.in_function_transform():
+        return "calls without gradients, and function transforms, run eagerly"
+    if not call.models or not all(model.part(UsageProfile).is_complete for model in call.models):
+        return "the first passes run eagerly"
+    return "it is being searched for an overflow" if any(map(overflow.is_searched, call.models)) else None
 
 
-def units_of(model: nn.Module, how: str, entry: Callable[..., Any]) -> dict[int, Compiled]:
-    """By id, the modules of `model` to compile, each with its compiled `entry`."""
-    if model not in _units:
-        blocks = [] if how == "whole" else _repeated_blocks(model)
-        if how == "blocks" and not blocks:
-            activity.note(f"{type(model).__name__} has no repeated blocks, and is compiled as a whole")
+class Compiled(_Compiling):
+    """The region as one graph. If that is refused, the regions inside it are offered."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self._code = CompiledCode(region.name)
+
+    def _run_waiting(self, call: Call, rest: Rest) -> Any:
+        self._code.note_shapes(call)
+        with thread.having(eager_only=True):
+            return rest(call)
+
+    def _run_compiled(self, call: Call, rest: Rest) -> Any:
+        groups = {key: group for model in call.models for key, group in _groups_of(model).items()}
+        casts = WeightCasts(call.policies[0].low, groups) if call.policies else None
+        try:
+            return _run(self._code, call, casts, self.shapes.vary)
+        except NotCompiled as refusal:
+            cause, is_lasting = str(refusal), refusal.is_lasting
+        self.give_up(cause) if is_lasting else refuse(self.path, self.region.name, cause, where=self.region.where)
+        return rest(call)
+
+
+def _groups_of(model: Any) -> dict:
+    return model.part(UsageProfile).groups() if model.may_group_weights else {}
+
+
+def _run(code: CompiledCode, call: Call, casts: WeightCasts | None, shapes_vary: bool) -> Any:
+    parts = [part for module in call.modules for part in module.modules()]
+    if any(map(torch_private.has_hooks, parts)):
+        raise NotCompiled("it has hooks", is_lasting=False)
+    result = code.run(call, casts, shapes_vary)
+    for policy in call.policies[:1]:
+        output_casts.upcast_attributes(parts, policy)
+    return result
+
+
+class CompiledBlocks(_Compiling):
+    """Offers each of a model's repeated blocks as a region. Those of one kind share their compiled code."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self._offers: ByObject[Callable[..., Any]] | None = None
+        self.is_waiting = True
+
+    def _run_waiting(self, call: Call, rest: Rest) -> Any:
+        return self._offering(call, rest, is_waiting=True)
+
+    def _run_compiled(self, call: Call, rest: Rest) -> Any:
+        return self._offering(call, rest, is_waiting=False)
+
+    def _offering(self, call: Call, rest: Rest, *, is_waiting: bool) -> Any:
+        if self._offers is None:
+            self._offers = self._regions_of(call.modules[0])
+        self.is_waiting = is_waiting
+        with thread.having(block_regions=self._offers):
+            return rest(call)
+
+    def _regions_of(self, model: nn.Module) -> ByObject[Callable[..., Any]]:
         kinds: dict[tuple, list[nn.Module]] = {}
-        for block in blocks or [model]:
+        for block in repeated_blocks(model):
             kinds.setdefault((type(block), *(weight.shape for weight in block.parameters())), []).append(block)
-        _units[model] = {}
-        for alike in sorted(kinds.values(), key=len, reverse=True)[:MOST_KINDS_OF_BLOCK]:
-            _units[model] |= dict.fromkeys(map(id, alike), Compiled(entry, type(alike[0]).__name__))
-    return _units[model]
+        offers: ByObject[Callable[..., Any]] = ByObject()
+        for number, alike in enumerate(sorted(kinds.values(), key=len, reverse=True)):
+            name = type(alike[0]).__name__
+            if number >= MAX_KINDS_OF_BLOCK:
+                refuse(self.path, name, f"only {MAX_KINDS_OF_BLOCK} kinds of block are compiled", quiet=True)
+                continue
+            region = Region(name, [functools.partial(_CompiledBlock, owner=self)], self.region.where)
+            for block in alike:
+                offers.set(block, functools.partial(_offer_block, region))
+        return offers
 
 
-def _repeated_blocks(module: nn.Module) -> list[nn.Module]:
+def _offer_block(region: Region, mode: CastContext, block: nn.Module, eager: Any, args: tuple, kwargs: dict) -> Any:
+    return region(Call(eager, (run_traced, mode.policy, block), args, kwargs, [block], [], [mode.policy]))
+
+
+class _CompiledBlock(Executor):
+    path = FastPath.COMPILE
+
+    def __init__(self, region: Region, owner: CompiledBlocks) -> None:
+        super().__init__(region)
+        self._owner, self._code = weakref.proxy(owner), CompiledCode(region.name)
+
+    def run(self, call: Call, rest: Rest) -> Any:
+        mode = thread.mode
+        if self._owner.is_waiting:
+            self._code.note_shapes(call)
+            return rest(call)
+        if mode.white or not mode.casting() or torch_private.innermost_mode() is not mode:
+            return self.skip("it is on a list or in fp32, or runs under another mode", call, rest)
+        try:
+            with torch_private.without_innermost_mode():
+                return _run(self._code, call, mode.casts, self._owner.shapes.vary)
+        except NotCompiled as refusal:
+            cause, is_lasting = str(refusal), refusal.is_lasting
+        if not is_lasting:
+            return self.skip(cause, call, rest, quiet=False)
+        self.give_up(cause)
+        return rest(call)
+
+
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
     """The outermost modules with layers of their own that stand in a list beside others of their class."""
     children = list(module.children())
     counts = collections.Counter(map(type, children)) if isinstance(module, nn.ModuleList | nn.Sequential) else {}
     found = []
     for child in children:
         is_block = next(child.children(), None) is not None and not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        found += [child] if is_block and counts.get(type(child), 0) > 1 else _repeated_blocks(child)
+        found += [child] if is_block and counts.get(type(child), 0) > 1 else repeated_blocks(child)
     return found

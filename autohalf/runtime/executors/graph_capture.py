@@ -1,244 +1,188 @@
-"""Captures one forward and backward pass of a model as two CUDA graphs, and replays them as one autograd node."""
+"""Captures one forward and backward pass of a region as two CUDA graphs, and replays them as one autograd node."""
 
 import contextlib
-import warnings
 import weakref
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..core import activity, torch_private
-from ..core.autograd_graph import ancestry
+from ..core.autograd_graph import MODELS, ancestry
+from ..core.refusals import first_line
+from ..core.state import runtime
 from ..core.thread_state import thread
-from ..params import bf16_weights, usage_profile
-from ..params.bf16_weights import StoredParameter
-from ..params.grad_store import Bundle, records_of, release, take_grads, widen_grads
-from ..params.weight_casts import as_fresh_fp32
-from .replay_gradients import Link
-
-
-class Uncapturable(Exception):
-    """Its message completes "runs without CUDA graphs: ..."."""
+from ..fused_ops.output_layer import Logits
+from ..params import bf16_weights, grad_store
+from ..params.stand_ins import StandIns
+from ..python_state.effects import Effects, first_unrepeatable
+from ..python_state.snapshot import Snapshot
+from ..regions.call import Call
+from ..regions.region import Rest
+from .graph_pool import GraphPool, Uncapturable, leave_capture_mode
+from .graph_validity import Observation, Validity, can_leave
+from .replay_gradients import WeightEdges, copies_of
 
 
 class _Ticket:
-    """Lives as long as the autograd node of one replay."""
-
-
-class Arena:
-    """The memory that all of one model's graphs share. Only the latest replay's activations are intact."""
-
-    # As the warm-up's was. cuDNN keeps its timed algorithms by thread, and cannot time them during a capture.
-    backward_is_threaded = True
-
-    def __init__(self) -> None:
-        self.pools: dict[str, Any] = {}
-        self.stream: torch.cuda.Stream | None = None
-        self.weight_grads: dict[int, Tensor] = {}
-        self._exchange: dict[tuple, Tensor] = {}
-        self.link: Any = None
-        self.bundles: dict[tuple, Bundle] = {}  # shapes that give the same weights a gradient share one
-        weakref.finalize(self, release, self.bundles)
-        self.surprise: str | None = None
-        self.ticket: Callable[[], _Ticket | None] = lambda: None
-
-    def is_busy(self) -> bool:
-        return self.ticket() is not None
-
-    def exchange_buffer(self, index: int, like: Tensor) -> Tensor:
-        """Carries one output out of the graphs, and later its gradient in. Shapes share it: logits can be huge."""
-        key, size = (index, like.dtype), like.numel()
-        if key not in self._exchange or len(self._exchange[key]) < size:
-            self._exchange[key] = like.new_empty(size * 3 // 2 if key in self._exchange else size)
-        return self._exchange[key].as_strided(like.shape, torch.empty_like(like, device="meta").stride())
-
-    @contextlib.contextmanager
-    def capturing(self, graph: torch.cuda.CUDAGraph, pool: str = "shared") -> Iterator[None]:
-        self.stream = self.stream or torch.cuda.Stream()
-        if pool not in self.pools:
-            self.pools[pool] = torch.cuda.graph_pool_handle()
-        before = torch.cuda.get_sync_debug_mode()
-        with warnings.catch_warnings(), torch.cuda.stream(self.stream):
-            warnings.simplefilter("ignore")  # that the debug mode is a prototype, or that a graph is empty
-            # thread_local: the loader's pinning thread may allocate meanwhile.
-            graph.capture_begin(self.pools[pool], capture_error_mode="thread_local")
-            try:
-                # A wait for the GPU then raises before it is made, which leaves the capture able to end cleanly.
-                torch.cuda.set_sync_debug_mode("error")
-                yield
-            finally:
-                torch.cuda.set_sync_debug_mode(before)
-                graph.capture_end()
+    """Lives as long as the autograd node of one replay awaits its backward pass."""
 
 
 class CapturedPass:
-    def __init__(
-        self,
-        modules: list[nn.Module],
-        run: Callable[..., Any],
-        inputs: list,
-        structure: Any,
-        used: set[int],
-        arena: Arena,
-    ) -> None:
-        self.arena, self.structure, self.used = arena, structure, sorted(used)
-        parts = [part for module in modules for part in module.modules()]
-        self.all_weights = list({id(w): w for part in parts for w in part.parameters(recurse=False)}.values())
-        self.weights: list[Tensor] = [weight for weight in self.all_weights if weight.requires_grad]
-        self.buffers = [buffer for part in parts for buffer in part.buffers(recurse=False) if buffer.is_cuda]
-        self.records = records_of(self.all_weights)  # held, so that no other weight gets their addresses
-        self.device = self.all_weights[0].device
+    def __init__(self, call: Call, rest: Rest, observation: Observation, validity: Validity, pool: GraphPool) -> None:
+        self.pool, self.used, self.validity = pool, sorted(observation.used_outputs), validity
+        before = validity.new_snapshot(call)
+        stand_ins = StandIns(before.modules, observation.written)
+        self.device = stand_ins.weights[0].device
+        self.written = [tensor for tensor in before.tensors if torch_private.storage_key(tensor) in observation.written]
+        self._copied = [weight for weight in stand_ins.weights if runtime.weight(weight).copy is not None]
+        self._copied_states = runtime.weight_states(self._copied)
+        self._copies = [state.copy for state in self._copied_states]  # held, since the graphs read them
         self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        if pool.keeps_grads_apart is None:
+            # A script that zeroes them after the forward pass would have them copied out at each step.
+            pool.keeps_grads_apart = grad_store.any_in_place(self._copied_states)
         try:
-            with torch.cuda.device(self.device):
-                torch.cuda.synchronize()
-                if arena.stream is None:
+            with torch.cuda.device(self.device), _without_autocasts_cache():
+                torch.cuda.current_stream().synchronize()
+                if pool.stream is None:
                     torch.cuda.empty_cache()  # the warm-up's activations make room for the graphs' own
-                self._capture(parts, run, inputs)
+                self._capture(call, rest, before, stand_ins)
         except Uncapturable:
             raise
         except Exception as error:
-            _leave_capture_mode()
+            leave_capture_mode()
             if "synchronizing" in str(error) or "unless the CPU tensor is pinned" in str(error):
-                raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from error
-            raise Uncapturable(f"capture failed ({str(error).strip().splitlines()[0]})") from error
-        arena.link = arena.link or Link(self.weights, self.device)
-        self._sort_gradients(modules)
+                raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from None
+            raise Uncapturable(f"capture failed ({first_line(error)})") from None
+        finally:
+            before.restore()  # a capture runs the Python but no kernel, so what it left holds no values
+        self.edges = WeightEdges(self.weights, self.device)
 
-    def _sort_gradients(self, modules: list[nn.Module]) -> None:
-        reached = [place for place in range(len(self.weights)) if self.grads[place] is not None]
-        self.stored = [place for place in reached if type(self.weights[place]) is StoredParameter]
-        self.plain = [place for place in reached if type(self.weights[place]) is not StoredParameter]
-        if self.stored and (key := tuple(self.stored)) not in self.arena.bundles:
-            grads: list[Any] = [self.grads[place] for place in key]
-            models: dict[int, list[Tensor]] = {id(module): list(module.parameters()) for module in modules}
-            self.arena.bundles[key] = Bundle([self.weights[place] for place in key], grads, models)
-        self.bundle = self.arena.bundles.get(tuple(self.stored))
-        self.storage_changes = bf16_weights.changes
-
-    def has_gradient_hooks(self) -> bool:
-        """A stored weight has none: adding one restores it."""
-        places = self.plain if self.storage_changes == bf16_weights.changes else self.plain + self.stored
-        with torch_private.unobserved():
-            return any(torch_private.has_gradient_hooks(self.weights[place]) for place in places)
-
-    def replay_backward(self) -> None:
-        """Whatever is handed on is a copy, since the next replay overwrites the graph's own memory."""
-        link, bundle = self.arena.link, self.bundle
-        is_free = bundle is not None and bundle.is_free()
-        if not is_free or len(self.arena.bundles) > 1:
-            widen_grads(self.weights)  # what an earlier pass left is about to be overwritten
-        self.backward_graph.replay()
-        places, grads = self.plain, _copies([self.grads[place] for place in self.plain])
-        if bundle is not None and is_free and link.may_keep_16_bits():
-            bundle.go_live()
-        elif bundle is not None:
-            rest = take_grads(bundle.weights, bundle.grads, keeps=link.may_keep_16_bits())
-            places, grads = places + self.stored, grads + as_fresh_fp32(rest)
-        link.deliver(places, grads)
-
-    def _capture(self, parts: list[nn.Module], run: Callable[..., Any], inputs: list) -> None:
-        self.inputs = [_leaf_like(item) if isinstance(item, Tensor) else item for item in inputs]
-        self.input_tensors = [item for item in self.inputs if isinstance(item, Tensor)]
-        input_versions = list(map(torch_private.version_of, self.input_tensors))
-        args, kwargs = torch_private.tree_unflatten(self.inputs, self.structure)
-        # Stand-ins over the same memory: the real weights' gradient nodes belong to the default stream.
-        stand_ins = {id(w): _stand_in(w) for w in self.all_weights if w.requires_grad or type(w) is StoredParameter}
-        with self.arena.capturing(self.forward_graph), usage_profile.standing_in(parts, stand_ins):
-            thread.substituted = True
-            try:
-                result = run(*args, **kwargs)
-            finally:
-                thread.substituted = False
-            outputs, self.result_structure = torch_private.tree_flatten(result)
+    def _capture(self, call: Call, rest: Rest, before: Snapshot, stand_ins: StandIns) -> None:
+        self.static_inputs = list(map(_leaf_like, call.tensors))
+        with stand_ins.in_place(), self.pool.capturing(self.forward_graph):
+            result = rest(call.with_tensors(self.static_inputs))
+            changes = [c for c in before.changes() if not stand_ins.accounts_for(c.place.target, c.key)]
+            outputs, self._structure = torch_private.tree_flatten((result, [change.new for change in changes]))
+            if first_unrepeatable(changes, before.objects) or not all(map(can_leave, outputs)):
+                raise Uncapturable("it leaves something other than GPU tensors and constants behind")
+            self._are_logits = [type(item) is Logits for item in outputs]
+            with torch_private.subclasses_unobserved():
+                outputs = [item.as_subclass(Tensor) if type(item) is Logits else item for item in outputs]
             self.outputs = [
-                self.arena.exchange_buffer(index, item).copy_(item.detach()) if isinstance(item, Tensor) else item
+                self.pool.static_output(index, item).copy_(item.detach()) if isinstance(item, Tensor) else item
                 for index, item in enumerate(outputs)
             ]
+        self.effects = Effects(changes)
+        if before.has_filled_caches() or not self.validity.tensors_hold():
+            raise Uncapturable("it replaces the memory of a tensor, or fills a cache, at every call")
+        self.differentiable = [isinstance(item, Tensor) and item.requires_grad for item in outputs]
+        if not all(index < len(outputs) and self.differentiable[index] for index in self.used):
+            raise Uncapturable("its outputs differ from call to call")
+        self._capture_backward([outputs[index] for index in self.used], stand_ins)
 
-        if input_versions != list(map(torch_private.version_of, self.input_tensors)):
-            raise Uncapturable("it writes to its arguments")
-        sources = [*(stand_ins[id(weight)] for weight in self.weights), *self.input_tensors]
-        roots = [outputs[index] for index in self.used]
-        graph = ancestry(roots)
-        if not set(map(id, graph.leaves)) <= set(map(id, sources)):
-            raise Uncapturable("it uses a trainable tensor other than through its parameters and arguments")
+    def _capture_backward(self, roots: list[Tensor], stand_ins: StandIns) -> None:
+        graph, inputs = ancestry(roots), [tensor for tensor in self.static_inputs if tensor.requires_grad]
+        reached = set(map(id, graph.leaves))
+        sources = [(weight, leaf) for weight, leaf in stand_ins.sources() if id(leaf) in reached]
+        if len(reached - set(map(id, inputs))) > len(sources):
+            raise Uncapturable(
+                "it uses a trainable tensor other than through its modules' parameters and its arguments"
+            )
         if not all(
             f.__module__.startswith("autohalf") or torch_private.is_compiled_function(f) for f in graph.functions
         ):
             raise Uncapturable("it uses reentrant checkpointing or an autograd Function of its own")
+        self.static_grad_outputs = [self.outputs[index] for index in self.used]
+        threaded = runtime.part(GraphPool.Settings).backward_is_threaded
+        with stand_ins.in_place(), self.pool.capturing(self.backward_graph, apart=bool(self.pool.keeps_grads_apart)):
+            with torch.autograd.set_multithreading_enabled(threaded):
+                wanted = [*(leaf for _, leaf in sources), *inputs]
+                grads = list(torch.autograd.grad(roots, wanted, self.static_grad_outputs, allow_unused=True))
+            if any(grad is not None and grad.layout != torch.strided for grad in grads):
+                raise Uncapturable("it has sparse gradients")
+            pairs = [(weight, grad) for (weight, _), grad in zip(sources, grads, strict=False) if grad is not None]
+            self.graded, self.static_grads = [weight for weight, _ in pairs], self._static_grads(pairs, grads)
+        of_inputs = iter(grads[len(sources) :])
+        self.input_grads = [next(of_inputs) if tensor.requires_grad else None for tensor in self.static_inputs]
+        self.graded_states = runtime.weight_states(self.graded)
+        self.weights = [weight for weight in stand_ins.weights if weight.requires_grad]
+        self._weight_states = runtime.weight_states(self.weights)
 
-        self.seeds = [self.outputs[index] for index in self.used]
-        # Stored weights keep their gradients where this graph leaves them, so the next forward must not reuse that.
-        keeps_grads = any(type(weight) is StoredParameter for weight in self.weights)
-        with self.arena.capturing(self.backward_graph, "backward" if keeps_grads else "shared"):
-            wanted = [source for source in sources if source.requires_grad]
-            with torch.autograd.set_multithreading_enabled(Arena.backward_is_threaded):
-                found = iter(torch.autograd.grad(roots, wanted, self.seeds, allow_unused=True))
-            self.grads = [next(found) if source.requires_grad else None for source in sources]
-            self._share_weight_grads()
-        if any(grad is not None and grad.layout != torch.strided for grad in self.grads):
-            raise Uncapturable("it has sparse gradients")
-        self.differentiable = [isinstance(item, Tensor) and item.requires_grad for item in outputs]
-
-    def _share_weight_grads(self) -> None:
-        """Without this, each input shape would keep a model's worth of gradients."""
-        targets, sources = [], []
-        for index, name in enumerate(map(id, self.weights)):
-            grad = self.grads[index]
-            if grad is None or grad.layout != torch.strided:
-                continue
-            if name not in self.arena.weight_grads:
-                self.arena.weight_grads[name] = self._own_memory(grad, self.weights[index])
-            else:
-                targets.append(self.arena.weight_grads[name])
+    def _static_grads(self, pairs: list[tuple[Tensor, Tensor]], grads: list[Any]) -> list[Tensor]:
+        """All shapes share them. Otherwise each would keep a model's worth of gradients."""
+        spans = sorted(
+            (t.data_ptr(), t.data_ptr() + t.nbytes) for t in [*self.static_grad_outputs, *grads] if t is not None
+        )
+        shared, targets, sources = _overlapping(spans), [], []
+        for weight, grad in pairs:
+            key = runtime.weight(weight), grad.dtype
+            if key in self.pool.static_grads:
+                targets.append(self.pool.static_grads[key])
                 sources.append(grad)
-            self.grads[index] = self.arena.weight_grads[name]
+            elif grad.data_ptr() in shared or grad.stride() != weight.stride():
+                # Laid out like the weight, as `.grad` would be. One that serves two weights is no place to copy into.
+                self.pool.static_grads[key] = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
+            else:
+                self.pool.static_grads[key] = grad
         torch_private.copy_(targets, sources)
+        return [self.pool.static_grads[runtime.weight(weight), grad.dtype] for weight, grad in pairs]
 
-    def _own_memory(self, grad: Tensor, weight: Tensor) -> Tensor:
-        """Laid out like the weight, as `.grad` would be. One that serves two weights is no place to copy into."""
-        like = bf16_weights.halves[id(weight)].high if type(weight) is StoredParameter else weight
-        others = [*self.seeds, *(other for other in self.grads if other is not None and not other.is_sparse)]
-        start, end = grad.data_ptr(), grad.data_ptr() + grad.nbytes
-        sharing = sum(other.data_ptr() < end and start < other.data_ptr() + other.nbytes for other in others)
-        is_own = sharing <= 1 and grad.stride() == like.stride()
-        return grad if is_own else torch.empty_like(like, dtype=grad.dtype).copy_(grad)
+    def replay(self, call: Call, rest: Rest) -> Any:
+        fresh = iter(_Replay.apply(self, call, rest, self.edges.hub, self.edges.anchor, *call.tensors))
+        result, left_behind = self._assemble(
+            [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
+        )
+        self.effects.apply(left_behind)
+        activity.count(activity.Event.GRAPH_REPLAY)
+        return result
 
-    def replay(self, run: Callable[..., Any], inputs: list) -> Any:
-        tensors = [item for item in inputs if isinstance(item, Tensor)]
-        self.storage_changes = bf16_weights.changes
-        fresh = iter(_Replay.apply(self, run, self.arena.link.hub, self.arena.link.anchor, *tensors))
-        outputs = [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
-        activity.events["CUDA graph replays"] += 1
-        return torch_private.tree_unflatten(outputs, self.result_structure)
+    def forward_only(self, call: Call) -> Any:
+        """For an audit. The result lies in the graph's own memory."""
+        with torch.no_grad():
+            self.replay_forward(call.tensors)
+        return self._assemble(self.outputs)[0]
 
+    def _assemble(self, outputs: list[Any]) -> tuple[Any, list[Any]]:
+        typed = [item.as_subclass(Logits) if is_ else item for item, is_ in zip(outputs, self._are_logits, strict=True)]
+        return torch_private.tree_unflatten(typed, self._structure)
 
-def _stand_in(weight: Tensor) -> Tensor:
-    if type(weight) is StoredParameter:  # no Parameter, because compiled code was given a plain tensor too
-        return bf16_weights.halves[id(weight)].high.detach().requires_grad_(weight.requires_grad)
-    return nn.Parameter(weight.detach())
+    def replay_forward(self, tensors: list[Tensor]) -> None:
+        with torch_private.unobserved():
+            if not self.pool.keeps_grads_apart:
+                grad_store.release(state for state, _ in self.pool.static_grads)
+            bf16_weights.refresh(self._copied, self._copied_states)
+            for target, source in zip(self.static_inputs, tensors, strict=True):
+                target.copy_(source)
+            self.forward_graph.replay()
+            self.pool.forward_replays += 1
+            bf16_weights.mark_stale(list(filter(None, map(runtime.weights.get, self.written))))
+
+    def replay_backward(self) -> None:
+        grad_store.release(state for state, _ in self.pool.static_grads)  # they are about to be overwritten
+        self.backward_graph.replay()
+        self.edges.deliver(self.graded, self.graded_states, self.static_grads)
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, captured: CapturedPass, run: Callable[..., Any], *sources: Tensor) -> tuple[Tensor, ...]:
-        tensors = list(sources[2:])
+    def forward(ctx: Any, captured: CapturedPass, call: Call, rest: Rest, *sources: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.captured, ctx.run, ctx.ticket, ctx.tensors = captured, run, _Ticket(), tensors
+        ctx.metadata[MODELS] = call.models
+        ctx.captured, ctx.call, ctx.rest, ctx.ticket = captured, call, rest, _Ticket()
+        ctx.versions = list(map(torch_private.version_of, sources[2:]))
         ctx.random_state = torch.cuda.get_rng_state(captured.device)
-        captured.arena.ticket = weakref.ref(ctx.ticket)
-        for target, source in zip(captured.input_tensors, tensors, strict=True):
-            target.copy_(source)
-        captured.forward_graph.replay()
+        ctx.autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        captured.pool.ticket = weakref.ref(ctx.ticket)
+        captured.replay_forward(list(sources[2:]))
+        ctx.number = captured.pool.forward_replays
         # Copies, because the script may keep a result past the next replay.
-        positions = [index for index, item in enumerate(captured.outputs) if isinstance(item, Tensor)]
-        results = [captured.outputs[index].clone() for index in positions]
-        constant = (r for r, index in zip(results, positions, strict=True) if not captured.differentiable[index])
-        ctx.mark_non_differentiable(*constant)
-        ctx.positions = positions
+        ctx.positions = [index for index, item in enumerate(captured.outputs) if isinstance(item, Tensor)]
+        results = [captured.outputs[index].clone() for index in ctx.positions]
+        ctx.mark_non_differentiable(
+            *(r for r, at in zip(results, ctx.positions, strict=True) if not captured.differentiable[at])
+        )
         return tuple(results)
 
     @staticmethod
@@ -247,51 +191,72 @@ class _Replay(torch.autograd.Function):
         given = {index: seed for index, seed in zip(ctx.positions, upstream, strict=True) if seed is not None}
         intact, ctx.ticket = ctx.ticket is not None, None
         if not intact or torch.is_grad_enabled() or sorted(given) != captured.used:
-            captured.arena.surprise = "it is differentiated twice, or through changing outputs"
+            captured.pool.surprise = "it is differentiated twice, or through changing outputs"
             grads, count = _recompute(ctx, given), len(captured.weights)
-            captured.arena.link.deliver(
-                list(range(count)), [grad if grad is None else grad.clone() for grad in grads[:count]]
-            )
-            return None, None, None, None, *grads[count:]
-        for target, index in zip(captured.seeds, captured.used, strict=True):
+            captured.edges.deliver_through_autograd(captured.weights, grads[:count])
+            return None, None, None, None, None, *grads[count:]
+        for target, index in zip(captured.static_grad_outputs, captured.used, strict=True):
             target.copy_(given[index])
         captured.replay_backward()
-        return None, None, None, None, *_copies(captured.grads[len(captured.weights) :])
-
-
-def _copies(grads: list[Tensor | None]) -> list[Tensor | None]:
-    fresh = iter(torch_private.copies([grad for grad in grads if grad is not None]))
-    return [None if grad is None else next(fresh) for grad in grads]
+        return None, None, None, None, None, *copies_of(captured.input_grads)
 
 
 def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
     """The gradients of a replayed pass that the backward graph cannot give, from an eager pass with the same draws."""
     captured: CapturedPass = ctx.captured
-    create_graph = torch.is_grad_enabled()
-    saved_buffers = [(buffer, buffer.clone()) for buffer in captured.buffers]
-    with torch.enable_grad(), torch.random.fork_rng([captured.device]):
-        torch.cuda.set_rng_state(ctx.random_state, captured.device)
-        tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in ctx.tensors]
-        remaining = iter(tensors)
-        inputs = [next(remaining) if isinstance(item, Tensor) else item for item in captured.inputs]
-        args, kwargs = torch_private.tree_unflatten(inputs, captured.structure)
-        outputs = torch_private.tree_flatten(ctx.run(*args, **kwargs))[0]
-        sources = [*captured.weights, *tensors]
-        wanted = [source for source in sources if source.requires_grad]
-        roots = [outputs[index] for index in given]
-        found = iter(
-            torch.autograd.grad(roots, wanted, list(given.values()), create_graph=create_graph, allow_unused=True)
-        )
-    for buffer, saved in saved_buffers:
-        buffer.data.copy_(saved)  # running statistics have counted this batch already
+    create_graph, before = torch.is_grad_enabled(), captured.validity.new_snapshot(ctx.call)
+    saved = [(tensor, tensor.detach().clone()) for tensor in captured.written]
+    autocast = torch.autocast("cuda", ctx.autocast) if ctx.autocast else contextlib.nullcontext()
+    try:
+        with torch.enable_grad(), torch.random.fork_rng([captured.device]):
+            torch.cuda.set_rng_state(ctx.random_state, captured.device)
+            tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]
+            with autocast, thread.having(eager_only=True, in_trial_run=True):
+                result = ctx.call.with_tensors(tensors).run()
+            outputs = torch_private.tree_leaves((result, captured.effects.current_values()))
+            sources = [*captured.weights, *tensors]
+            wanted, roots = [source for source in sources if source.requires_grad], [outputs[index] for index in given]
+            with torch_private.subclasses_unobserved():
+                found = iter(
+                    torch.autograd.grad(
+                        roots, wanted, list(given.values()), create_graph=create_graph, allow_unused=True
+                    )
+                )
+    finally:
+        before.restore()
+        for tensor, values in saved:
+            torch_private.without_version(tensor).copy_(values)  # running statistics have counted this batch already
     return [next(found) if source.requires_grad else None for source in sources]
+
+
+def _inputs_of(ctx: Any) -> list[Tensor]:
+    """As they were at the replay."""
+    found = []
+    for tensor, version, static in zip(ctx.call.tensors, ctx.versions, ctx.captured.static_inputs, strict=True):
+        if torch_private.version_of(tensor) != version:
+            if tensor.requires_grad or ctx.number != ctx.captured.pool.forward_replays:
+                raise RuntimeError("an input that is needed for gradient computation has been modified in place")
+            tensor = static
+        found.append(tensor)
+    return found
+
+
+def _overlapping(spans: list[tuple[int, int]]) -> set[int]:
+    """The starts of those sorted spans that share memory with another."""
+    found, furthest = set(), (0, 0)
+    for start, end in spans:
+        if start < furthest[1]:
+            found |= {start, furthest[0]}
+        furthest = max(furthest, (start, end), key=lambda span: span[1])
+    return found
 
 
 def _leaf_like(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _leave_capture_mode() -> None:
-    """A capture that CUDA aborted leaves the random generator unusable until some capture ends properly."""
-    with contextlib.suppress(RuntimeError), Arena().capturing(torch.cuda.CUDAGraph()):
-        pass
+def _without_autocasts_cache() -> contextlib.AbstractContextManager:
+    """Under the script's own autocast, a cached cast would be left out of the graph."""
+    if not torch.is_autocast_enabled("cuda"):
+        return contextlib.nullcontext()
+    return torch.autocast("cuda", torch.get_autocast_dtype("cuda"), cache_enabled=False)

@@ -13,7 +13,7 @@ _ASSIGNMENTS = (operator.setitem, operator.iadd, operator.isub, operator.imul, o
 
 def merge_layers(graph: fx.GraphModule, weights: dict[fx.Node, torch.Tensor]) -> None:
     """`weights` are the graph's 16-bit inputs. The results become views, so nothing in the graph may write."""
-    if any(map(_writes, graph.graph.nodes)):
+    if any(map(writes, graph.graph.nodes)):
         return
     groups: dict[tuple, list[fx.Node]] = {}
     for node in graph.graph.find_nodes(op="call_function", target=F.linear):
@@ -34,10 +34,9 @@ def merge_layers(graph: fx.GraphModule, weights: dict[fx.Node, torch.Tensor]) ->
             for layer, result in zip(layers, results, strict=True):
                 layer.replace_all_uses_with(result)
                 graph.graph.erase_node(layer)
-    graph.recompile()
 
 
-def _writes(node: fx.Node) -> bool:
+def writes(node: fx.Node) -> bool:
     name = str(getattr(node.target, "__name__", node.target))
     in_place = node.op.startswith("call") and name.endswith("_") and not name.endswith("__")
     switches_gradients = name == "_set_grad_enabled"

@@ -6,9 +6,6 @@ computed again in the backward pass, which costs about a third more time.
 
 import contextlib
 import functools
-import random
-import sys
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -18,12 +15,28 @@ from torch.utils.checkpoint import checkpoint
 
 from ..core import activity, torch_private
 from ..core.batch_statistics import is_batch_norm
+from ..core.owned import ByObject
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
 from ..core.thread_state import thread
+from ..python_state.trial_runs import NoTrial, TrialRuns
+from ..regions.call import Call
+from ..regions.region import Executor, Rest
 
 _PLAIN = (Tensor, type(None), bool, int, float, str, torch.dtype, torch.device)
 _SAME_WITHIN, _ROUNDING = 1e-4, 0.02  # for batches of one shape, and of two, whose kernels may differ
 
-_obstacles: weakref.WeakKeyDictionary[nn.Module, dict[bool, str | None]] = weakref.WeakKeyDictionary()
+
+class _Obstacles(ByObject[dict[bool, str | None]]):
+    """For each module, in training and in eval mode: why it takes its batch whole."""
+
+
+class MicroBatches(Executor):
+    path = FastPath.MICRO_BATCHES
+
+    def run(self, call: Call, rest: Rest) -> Any:
+        with in_parts(call.modules, call.models[0].recipe.micro_batches):
+            return rest(call)
 
 
 @contextlib.contextmanager
@@ -44,15 +57,21 @@ def _forward(module: nn.Module, forward: Callable[..., Any], count: int, /, *arg
     if batch.size < 2 or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     part = -(-batch.size // count)
-    known = _obstacles.setdefault(module, {})
+    obstacles = runtime.part(_Obstacles)
+    known = obstacles.get(module) or obstacles.set(module, {})
     if module.training not in known:
         known[module.training] = _obstacle(module, forward, batch, max(2, part))
-        if known[module.training] and not _blocks_of(module):
-            activity.note(f"{type(module).__name__} takes its batch whole: {known[module.training]}")
+        if cause := known[module.training]:
+            refuse(
+                FastPath.MICRO_BATCHES,
+                type(module).__name__,
+                f"it takes its batch whole, since {cause}",
+                quiet=bool(_blocks_of(module)),
+            )
     if not known[module.training] and batch.is_plain:
         results = [_checkpointed(forward, batch, slice(start, start + part)) for start in range(0, batch.size, part)]
         if (joined := _joined(results)) is not None:
-            activity.events["batches split"] += 1
+            activity.count(activity.Event.SPLIT_BATCH)
             return joined
         known[module.training] = "the parts' results differ in shape"
     with in_parts(_blocks_of(module), count):
@@ -75,8 +94,8 @@ class _Batch:
 
 
 def _checkpointed(forward: Callable[..., Any], batch: _Batch, rows: slice) -> Any:
-    if thread.mode is not None and thread.mode.copies is not None:
-        thread.mode.copies.forget()  # so that the parts' gradients are summed in fp32
+    if thread.mode is not None and thread.mode.casts is not None:
+        thread.mode.casts.forget()  # so that the parts' gradients are summed in fp32
     args, kwargs = batch.rows(rows)
     # Checkpointing finds the device, whose random state it restores, from the positional tensors.
     return checkpoint(lambda *_: forward(*args, **kwargs), *batch.tensors, use_reentrant=False)
@@ -112,31 +131,34 @@ def _obstacle(module: nn.Module, forward: Callable[..., Any], batch: _Batch, siz
         return "a hook would see only a part"
     if not batch.is_plain:
         return "it is given an object that may change"
-    state = _State(parts)
+    trials, modes = TrialRuns([module]), [part.training for part in parts]
+
+    def results(rows: list[int]) -> list[Tensor]:
+        with torch.no_grad():
+            return trials.run(functools.partial(_results, forward, batch, rows))
+
     try:
-        together = _results(forward, batch, list(range(size)))
+        together, watcher = results(list(range(size))), trials.watcher
+        if trials.changes or watcher.access.written or watcher.draws_outside_torch:
+            return "it changes its own state or draws random numbers outside torch"
         if not together or any(result.dim() == 0 or len(result) != size for result in together):
             return "its result is not one row for each sample"
         for row in (0, size - 1):  # both ends, since a causal model's first row depends on no other
-            for mixed, alone in zip(together, _results(forward, batch, [row] * size), strict=True):
+            for mixed, alone in zip(together, results([row] * size), strict=True):
                 if _differs(alone[row], mixed[row], _SAME_WITHIN):
                     return "one sample's result depends on the others"
-        if state.has_changed():
-            return "it changes its own state or draws random numbers outside torch"
+        trials = TrialRuns([module])
         for part in parts:
             part.training = False  # dropout gives each row its own mask
-        for few, more in zip(
-            _results(forward, batch, [0] * size), _results(forward, batch, [0] * (size + 1)), strict=True
-        ):
+        for few, more in zip(results([0] * size), results([0] * (size + 1)), strict=True):
             if _differs(more[-1], few[0], _ROUNDING):
                 return "a sample's result depends on its place in the batch"
         return None
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        return f"it fails on a part ({type(error).__name__}: {error})"
+    except NoTrial as problem:
+        return problem.cause
     finally:
-        state.restore()
+        for part, was_training in zip(parts, modes, strict=True):
+            part.training = was_training
 
 
 def _differs(found: Tensor, expected: Tensor, tolerance: float) -> bool:
@@ -147,56 +169,9 @@ def _results(forward: Callable[..., Any], batch: _Batch, rows: list[int]) -> lis
     args, kwargs = batch.rows(rows)
     given = _Batch(args, kwargs).tensors
     versions = list(map(torch_private.version_of, given))
-    with torch.random.fork_rng({tensor.device for tensor in given if tensor.is_cuda}), torch.no_grad():
-        leaves = torch_private.tree_flatten(forward(*args, **kwargs))[0]
+    leaves = torch_private.tree_flatten(forward(*args, **kwargs))[0]
     if versions != list(map(torch_private.version_of, given)):
         raise ValueError("it writes to its input")
     if not all(leaf is None or isinstance(leaf, Tensor) for leaf in leaves):
         raise ValueError("it returns something other than tensors")
     return [leaf.float().nan_to_num() for leaf in leaves if leaf is not None]
-
-
-class _State:
-    """What a forward pass can change beside its result."""
-
-    def __init__(self, parts: list[nn.Module]) -> None:
-        self._parts, self._modes = parts, [part.training for part in parts]
-        self._slots = [(store, name, store[name]) for store, name in self._stores()]
-        self._contents = [(v, v.copy()) for _, _, v in self._slots if type(v) in (list, dict)]
-        self._tensors = [(v, v.clone()) for _, _, v in self._slots if type(v) is Tensor and v.layout == torch.strided]
-        self._python = random.getstate()
-        self._numpy = sys.modules["numpy"].random.get_state() if "numpy.random" in sys.modules else None
-
-    def _stores(self) -> list[tuple[dict, str]]:
-        return [slot for part in self._parts for slot in torch_private.attribute_stores(part)]
-
-    def has_changed(self) -> bool:
-        numpy = sys.modules["numpy"].random.get_state() if self._numpy else None
-        return (
-            len(self._stores()) != len(self._slots)
-            or any(store.get(name) is not value for store, name, value in self._slots)
-            or any(len(held) != len(copy) for held, copy in self._contents)
-            or any(not torch.equal(held, copy) for held, copy in self._tensors)
-            or random.getstate() != self._python
-            or (numpy is not None and self._numpy is not None and numpy[2:] != self._numpy[2:])
-        )
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        for part, was_training in zip(self._parts, self._modes, strict=True):
-            part.training = was_training
-        known = {(id(store), name) for store, name, _ in self._slots}
-        for store, name in self._stores():
-            if (id(store), name) not in known:
-                del store[name]
-        for store, name, value in self._slots:
-            store[name] = value
-        for held, copy in self._contents:
-            held.clear()
-            (held.extend if type(held) is list else held.update)(copy)
-        for tensor, saved in self._tensors:
-            if not torch.equal(tensor, saved):
-                tensor.copy_(saved)
-        random.setstate(self._python)
-        if self._numpy:
-            sys.modules["numpy"].random.set_state(self._numpy)

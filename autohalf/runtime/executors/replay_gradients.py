@@ -2,53 +2,56 @@
 
 A replay's autograd node does not have an edge to each weight, which autograd would walk at every step. It has one to a
 hub, through which any backward pass or `autograd.grad` reaches them, and one to an anchor. `autohalf.backward` asks
-for the anchor alone where it can, and the node then fills `.grad` itself.
+for the anchor alone where it can, and the node then hands the gradients to the store itself.
 """
 
 import contextlib
-import weakref
+import itertools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core import ranks, torch_private
+from ..core import torch_private
+from ..core.state import WeightState
 from ..params import grad_store
-from ..params.grad_store import torchs_grad
+from ..params.weight_casts import as_fresh_fp32, may_bypass_autograd
 
 LONGEST_LOSS = 64  # in autograd nodes
 
+_IS_TRAINED = operator.attrgetter("requires_grad")
+
 Grads = list[Tensor | None]
 
-_links: weakref.WeakSet["Link"] = weakref.WeakSet()
 
-
-class Link:
-    """Between one model's replays and its weights."""
+class WeightEdges:
+    """Between one graph's replays and its weights."""
 
     def __init__(self, weights: list[Tensor], device: torch.device) -> None:
         self.weights, self.is_direct = weights, False
-        self._waiting: list[tuple[int, Grads]] = []
+        self._waiting: list[tuple[int, int, Tensor]] = []  # a backward pass, a weight's place, and its gradient
+        self._places = {id(weight): place for place, weight in enumerate(weights)}
         self.hub = _Hub.apply(self._waiting, device, *weights)
         # Autograd does not look at nodes that are nearer to the leaves than all that it is asked for.
         self.anchor = torch.zeros((), device=device, requires_grad=True).clone().clone()
-        _links.add(self)
 
-    def may_keep_16_bits(self) -> bool:
-        return not torch.is_grad_enabled() and (self.is_direct or torch_private.accumulates_all_grads())
+    def deliver(self, weights: list[Tensor], states: list[WeightState], static_grads: list[Tensor]) -> None:
+        if self.is_direct or (torch_private.accumulates_all_grads() and may_bypass_autograd(weights)):
+            trained = list(map(_IS_TRAINED, weights))  # one may have been frozen since the forward pass
+            kept: list[Any] = [list(itertools.compress(among, trained)) for among in (weights, states, static_grads)]
+            grad_store.accumulate(*kept)
+        else:
+            self.deliver_through_autograd(weights, as_fresh_fp32(list(static_grads)))
 
-    def deliver(self, places: list[int], grads: Grads) -> None:
-        """`grads` are for the weights at `places`, have their dtypes, and are not the graph's own memory."""
-        if self.is_direct:
-            _accumulate([self.weights[place] for place in places], grads)
-            return
-        everything: Grads = [None] * len(self.weights)
-        for place, grad in zip(places, grads, strict=True):
-            everything[place] = grad
+    def deliver_through_autograd(self, weights: list[Tensor], grads: Grads) -> None:
+        """`grads` are not the graph's own memory."""
         task = torch_private.backward_pass_id()
         # A pass that wanted no weight's gradient never reached the hub.
-        self._waiting[:] = [*(entry for entry in self._waiting if entry[0] == task), (task, everything)]
+        self._waiting[:] = [entry for entry in self._waiting if entry[0] == task]
+        pairs = zip(weights, grads, strict=True)
+        self._waiting += [(task, self._places[id(weight)], grad) for weight, grad in pairs if grad is not None]
 
 
 class _Hub(torch.autograd.Function):
@@ -60,54 +63,42 @@ class _Hub(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> tuple[Tensor | None, ...]:
-        totals: Grads = [None] * ctx.count
-        for task, grads in ctx.waiting:
+        totals: list[Any] = [None] * ctx.count
+        for task, place, grad in ctx.waiting:
             if task == torch_private.backward_pass_id():
-                totals = [b if a is None else a if b is None else a + b for a, b in zip(totals, grads, strict=True)]
+                totals[place] = grad if totals[place] is None else totals[place] + grad
         ctx.waiting.clear()
         return None, None, *totals
-
-
-def _accumulate(weights: list[Tensor], grads: Grads) -> None:
-    targets, terms = [], []
-    with torch_private.unobserved():
-        for weight, grad in zip(weights, grads, strict=True):
-            if grad is None or not weight.requires_grad:
-                continue
-            if (target := torchs_grad(weight)) is None:
-                grad_store.set_grad(weight, grad)
-            else:
-                targets.append(target)
-                terms.append(grad)
-        torch_private.add_(targets, terms)
 
 
 @contextlib.contextmanager
 def directly(loss: Tensor) -> Iterator[list[Tensor] | None]:
     """The `inputs` for `loss.backward`, if all of its gradients go through replays."""
-    links = _links_behind(loss) if _links else []
-    for link in links:
-        link.is_direct = True
+    found = _edges_behind(loss)
     try:
-        yield [link.anchor for link in links] or None
+        for edges in found:
+            edges.is_direct = True
+        yield [edges.anchor for edges in found] or None
     finally:
-        for link in links:
-            link.is_direct = False
+        for edges in found:
+            edges.is_direct = False
 
 
-def _links_behind(loss: Tensor) -> list[Link]:
-    has_own_group = not ranks.size and torch.distributed.is_available() and torch.distributed.is_initialized()
-    if loss.grad_fn is None or has_own_group:
-        return []  # DistributedDataParallel hangs on the weights' own nodes
-    links, nodes = [], [loss.grad_fn]
+def _edges_behind(loss: Tensor) -> list[WeightEdges]:
+    found, nodes = [], [] if loss.grad_fn is None else [loss.grad_fn]
     for node in nodes:
         function, parents = torch_private.function_of(node), node.next_functions
         if captured := getattr(node, "captured", None):
-            if captured.has_gradient_hooks():
+            if not may_bypass_autograd(captured.weights):
                 return []
-            links.append(captured.arena.link)
+            found.append(captured.edges)
             parents = parents[2:]
         elif not parents or len(nodes) > LONGEST_LOSS or (function and not function.__module__.startswith("autohalf")):
             return []
         nodes += [parent for parent, _ in parents if parent is not None and parent not in nodes]
-    return links
+    return found
+
+
+def copies_of(grads: Grads) -> Grads:
+    fresh = iter(torch_private.copies([grad for grad in grads if grad is not None]))
+    return [None if grad is None else next(fresh) for grad in grads]

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from ..core import settings
+from ..core.state import runtime
 from . import accelerate, lightning, transformers
 from .construction import library_base
 from .request import Request
@@ -14,9 +14,9 @@ __all__ = ["framework"]
 
 def framework(build: Callable[..., Any], *, fp16: bool = True) -> Callable[..., Any]:
     """`build` makes a Trainer, a Fabric, a LightningCLI or an Accelerator. A precision other than fp32 stays."""
-    if settings.recipe is None:
+    if runtime.recipe is None:
         return build
-    request = Request(settings.recipe, allows_fp16=fp16)
+    request = Request(runtime.recipe, allows_fp16=fp16)
     if base := library_base(build, transformers.PACKAGES, "Trainer"):
         return functools.partial(transformers.make, request, build, base)
     if base := library_base(build, accelerate.PACKAGES, "Accelerator"):

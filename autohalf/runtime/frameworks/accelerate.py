@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import nn
 
-from ..core import activity
+from ..core.refusals import FastPath, refuse
 from ..data import loading, worker_safety
 from .construction import Call, construct
 from .request import Request, note_replaced_precision
@@ -69,7 +69,7 @@ def compile_prepared_models(accelerator: Any) -> None:
     if accelerator.state.dynamo_plugin.backend != "NO":
         return
     if accelerator.distributed_type in _SHARDING:
-        activity.note("nothing is compiled: a sharded model is compiled by the framework's own option")
+        refuse(FastPath.COMPILE, "the model", "a sharded model is compiled by the framework's own option")
     else:
         accelerator.prepare_model = functools.partial(_prepare_compiled, accelerator)
 

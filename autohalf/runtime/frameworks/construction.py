@@ -11,7 +11,7 @@ import inspect
 from collections.abc import Callable, Iterator
 from typing import Any, Generic
 
-from ..core import activity
+from ..core.refusals import FastPath, refuse
 
 _BY_POSITION = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
 
@@ -97,7 +97,11 @@ def construct(kind: Any, base: Any, adjust: Callable[[Call], None], args: tuple,
     made = temporary(*args, **kwargs)
     if type(made) is temporary:
         made.__class__ = kind
-        activity.note(f"the precision stays as it is: {kind.__name__} reaches its base without super()")
+        refuse(
+            FastPath.MIXED_PRECISION,
+            kind.__name__,
+            "the precision stays as it is, since it reaches its base without super()",
+        )
     return made
 
 

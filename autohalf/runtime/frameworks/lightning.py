@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from ..core import activity
+from ..core.refusals import FastPath, refuse
 from . import lightning_callbacks
 from .construction import Call, construct, library_base, target_of
 from .request import Request, note_replaced_precision
@@ -55,7 +55,7 @@ def _make_trainer(request: Request, build: Any, args: tuple, kwargs: dict[str, A
         hooks += [lightning_callbacks.allow_clipping] if has_set_precision and made.gradient_clip_val else []
         made.callbacks = [*made.callbacks, *(lightning_callbacks.at_train_start(trainer_class, hook) for hook in hooks)]
     elif request.compiles:
-        activity.note(f"nothing is compiled: {type(made).__name__} has no option for it")
+        refuse(FastPath.COMPILE, type(made).__name__, "it has no option for it")
     return made
 
 
@@ -111,7 +111,7 @@ def _spelled(dtype: str, base: type | None) -> str | int:
 def _adjust_cli(request: Request, kind: type, call: Call) -> None:
     """The Trainer's options are known only once the command line and its files have been read."""
     if (cli := call.instance) is None:
-        activity.note(f"{kind.__name__} is left as it is: it calls its base in a way of its own")
+        refuse(FastPath.FRAMEWORK_OPTION, kind.__name__, "it calls its base in a way of its own")
     else:
         cli.instantiate_trainer = functools.partial(_instantiate_trainer, request, cli)
 

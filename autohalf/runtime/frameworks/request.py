@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from ...recipe import Recipe
+from ..casting.policy import low_dtype
 from ..core import activity
-from ..precision.policy import low_dtype
+from ..core.refusals import FastPath, refuse
 
 _FP32 = (None, 32, "32", "32-true", "no")
 
@@ -29,18 +30,20 @@ class Request:
         name = "bf16" if low == torch.bfloat16 else "fp16"
         if own not in _FP32:
             if own != name:
-                activity.note(f"the script's own precision, {own}, stays")
+                refuse(FastPath.FRAMEWORK_OPTION, "the framework", f"the script's own precision, {own}, stays")
             return None
         if name == "fp16" and (device.type == "cpu" or not self.allows_fp16):
             on_gpu_only = "the framework scales losses only on a GPU"
             why = on_gpu_only if self.allows_fp16 else "the model has numbers that fp16 lacks"
-            activity.note(f"training stays in fp32: {why}. bf16 would work")
+            refuse(
+                FastPath.MIXED_PRECISION, "the framework", f"training stays in fp32, since {why}", "bf16 would work."
+            )
             return None
         return name
 
     def keep_precision(self, reason: str) -> None:
         if self.recipe.level != "O0":
-            activity.note(f"the precision stays as it is: {reason}")
+            refuse(FastPath.FRAMEWORK_OPTION, "the framework", f"the precision stays as it is: {reason}")
 
 
 def note_replaced_precision(own: Any, dtype: str) -> None:

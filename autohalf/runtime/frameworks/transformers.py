@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..core import activity
+from ..core.refusals import FastPath, refuse
 from ..data import loading
 from . import accelerate
 from .construction import Call, construct
@@ -57,7 +57,7 @@ def _set_precision(request: Request, options: Any, model: nn.Module | None) -> N
         return
     weight = None if model is None else next(model.parameters(), None)
     if weight is not None and weight.dtype != torch.float32 and accelerate.process_precision() is None:
-        activity.note(f"the script's own precision, {weight.dtype}, stays")
+        refuse(FastPath.FRAMEWORK_OPTION, "the Trainer", f"the script's own precision, {weight.dtype}, stays")
         return
     # Without `use_cpu`, a copy that the script makes of the arguments would refuse bf16 on a CPU.
     vars(options).update({dtype: True, "use_cpu": True} if on_cpu else {dtype: True})
@@ -72,16 +72,18 @@ def _fuse_optimizer(trainer: Any) -> None:
     if options.optim != "adamw_torch" or options.device.type not in ("cpu", "cuda"):
         return
     if any(weight.is_complex() for weight in trainer.model.parameters()):
-        activity.note("AdamW is not fused: a weight is complex")
+        refuse(FastPath.FUSED_OPTIMIZER, "AdamW", "a weight is complex")
     elif trainer.accelerator.scaler is not None:
-        activity.note("AdamW is not fused: fp16's GradScaler fails on one that has loaded an unfused checkpoint")
+        refuse(
+            FastPath.FUSED_OPTIMIZER, "AdamW", "fp16's GradScaler fails on one that has loaded an unfused checkpoint"
+        )
     else:
         vars(options)["optim"] = type(options.optim)("adamw_torch_fused")
 
 
 def _compile(trainer: Any) -> None:
     if trainer.args.n_gpu > 1:
-        activity.note("nothing is compiled: DataParallel's replicas would all run the first GPU's model")
+        refuse(FastPath.COMPILE, "the model", "DataParallel's replicas would all run the first GPU's model")
     else:
         accelerate.compile_prepared_models(trainer.accelerator)
 
@@ -90,7 +92,7 @@ def _suits_workers(trainer: Any) -> bool:
     """One option sets the workers of training and of evaluation."""
     own = [kind for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] not in ("transformers", "trl")]
     if any(name in vars(kind) for kind in own for name in _LOADER_METHODS):
-        activity.note(f"{type(trainer).__name__} gets no workers: it builds loaders of its own")
+        refuse(FastPath.LOADER_WORKERS, type(trainer).__name__, "it builds loaders of its own")
         return False
     held_out = trainer.eval_dataset.values() if isinstance(trainer.eval_dataset, dict) else [trainer.eval_dataset]
     datasets = [dataset for dataset in (trainer.train_dataset, *held_out) if dataset is not None]

@@ -1,12 +1,11 @@
 """Hand-written attention as one fused op.
 
-The product of `queries(q)` with the keys computes nothing yet. It notes the scaling, masks, softmax and dropout
+The product of `attention_query(q)` with the keys computes nothing yet. It notes the scaling, masks, softmax and dropout
 that the script applies, and the product with the values runs them all. Any other use computes it as written.
 """
 
 import math
 import operator
-import os
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +13,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core import activity, settings, torch_private
+from ..core import torch_private
+from ..core.origins import Location
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
 from ..core.thread_state import thread
 from . import attention_layouts as layouts
+from . import causal_masks
 from .attention_kernel import Attention, attend, can_fuse
 
 LARGEST_FILL = -1e4  # it leaves a weight of exactly zero
@@ -24,15 +27,25 @@ _OPERATORS = {"__add__": "add", "__radd__": "add", "__mul__": "mul", "__rmul__":
 _SWAPPED = {"matmul": torch.matmul, "__rmatmul__": torch.matmul, "__rdiv__": torch.div, "__rsub__": torch.sub}
 
 
-def queries(query: Any, *, fixed_mask: bool = False) -> Any:
+def attention_query(query: Any, *, fixed_mask: bool = False) -> Any:
     """`query`, as the first operand of a matmul, bmm or einsum with the keys.
 
-    `fixed_mask` says that the mask depends on shapes alone, so that one look tells whether it is causal.
+    `fixed_mask` says that the mask depends on shapes alone, so that it is worth asking whether it is causal.
     """
-    if settings.recipe is None or not can_fuse([query]):
+    if runtime.recipe is None:
         return query
-    site = None if torch.compiler.is_compiling() else (sys._getframe(1).f_code, sys._getframe(1).f_lineno)
+    site = (
+        None
+        if torch.compiler.is_compiling()
+        else Location(sys._getframe(1).f_code.co_filename, sys._getframe(1).f_lineno)
+    )
+    if not can_fuse([query]):
+        _note_unfused(site, "its operands, a black list or a function transform rule the kernel out", quiet=True)
+        return query
     return Queries(query, fixed_mask, site)
+
+
+queries = attention_query
 
 
 class Queries:
@@ -41,7 +54,7 @@ class Queries:
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
-        func, args = _as_spelled(cls, func, args)
+        func, args = _as_spelled(cls, func, (*args, *(kwargs or {}).values()))
         return args[-2].times(func, args[-1], *args[:-2])
 
     def times(self, product: Callable[..., Tensor], key: Any, *equation: str) -> Any:
@@ -62,10 +75,17 @@ class Queries:
     __matmul__ = bmm = matmul
 
 
-def _note_unfused(site: Any) -> None:
+def _note_unfused(
+    site: Location | None, cause: str = "its shapes or one of its steps do not fit the kernel", *, quiet: bool = False
+) -> None:
     if not torch.compiler.is_compiling() and site is not None:
-        place = f"{os.path.basename(site[0].co_filename)}:{site[1]}"
-        activity.note(f"the attention at {place} runs as written: its shapes or one of its steps do not fit the kernel")
+        refuse(
+            FastPath.FUSED_ATTENTION,
+            f"the attention at {site}",
+            f"it runs as written, since {cause}",
+            where=site,
+            quiet=quiet,
+        )
 
 
 def _as_spelled(lazy: type, func: Any, args: tuple) -> tuple[Any, tuple]:
@@ -214,7 +234,11 @@ def _follow(name: str, noted: Attention, args: tuple, others: list, kwargs: dict
     if name == "masked_fill" and len(given) == 2 and (not kwargs or list(kwargs)[-1] == "value"):
         return _fill(noted, given[0], given[1])
     if name == "where" and len(args) == 3 and _is_mask(noted, args[0], floating=False):
-        return _fill(noted, ~args[0] if isinstance(args[1], Scores) else args[0], others[1])
+        return _fill(
+            noted,
+            causal_masks.derived(torch.logical_not, args[0]) if isinstance(args[1], Scores) else args[0],
+            others[1],
+        )
     return False
 
 
@@ -235,7 +259,12 @@ def _scale(noted: Attention, factor: Any, *, divide: bool) -> bool:
     if isinstance(factor, (int, float)) and 0 < factor < math.inf:
         factor = 1 / factor if divide else factor
         noted.scale *= factor
-        noted.masks = tuple([(m * factor, None) if v is None else (m, v * factor) for m, v in noted.masks])
+        noted.masks = tuple(
+            [
+                (causal_masks.derived(torch.mul, m, factor), None) if v is None else (m, v * factor)
+                for m, v in noted.masks
+            ]
+        )
         return False not in [value is None or value < LARGEST_FILL / 64 for _, value in noted.masks]
     if not isinstance(factor, Tensor) or noted.masks or not _keeps_the_type(factor):
         return False

@@ -7,13 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..casting import sdpa_backend
 from ..casting.op_tables import ATTENTION_PARTS
 from ..core import activity, torch_private
 from ..core.thread_state import thread
-from ..precision import matmul_ops
+from . import causal_masks
 
 ABSORBING = 2.0**24  # added to a score in fp32, this leaves nothing of it
-CLOSED = -200.0  # this far below a row's largest score, a weight is zero in fp32
 _FUSED_OPS = ATTENTION_PARTS - {"linear"}
 
 Mask = tuple[Tensor, float | None]  # where to fill in the number; or, with None, what to add
@@ -54,37 +54,40 @@ def attend(noted: Attention, value: Tensor) -> Tensor | None:
     if value.shape[:-1] != noted.key.shape[:-1]:
         return None
     mode, query = thread.mode, noted.query
-    narrow = mode is not None and mode.casting()
-    dtype = mode.low if narrow else torch.float32 if mode is not None else value.dtype
+    is_low = mode is not None and mode.casting()
+    dtype = mode.low if is_low else torch.float32 if mode is not None else value.dtype
     options: dict[str, Any] = {"dropout_p": noted.dropout, "scale": noted.scale}
-    if _is_causal(noted):
+    is_square = noted.fixed_mask and len(noted.masks) == 1 and noted.shape[-2] == noted.shape[-1]
+    if is_square and causal_masks.is_causal(noted.masks[0][0], noted.masks[0][1] is not None, noted.shape[-1]):
         options["is_causal"] = True
     elif noted.masks:
         options["attn_mask"], uses_scores = _bias(noted, dtype)
         query = _as(dtype, query) * uses_scores
     args: Any = tuple([_with_heads(_as(dtype, tensor)) for tensor in (query, noted.key, value)])
-    if narrow:
-        result = matmul_ops.in_a_suitable_kernel(mode, F.scaled_dot_product_attention, args, options)
+    if is_low:
+        result = sdpa_backend.in_a_suitable_kernel(mode, F.scaled_dot_product_attention, args, options)
     else:
         result = F.scaled_dot_product_attention(*args, **options)
     if not torch.compiler.is_compiling():
-        activity.events["fused attention"] += 1
+        activity.count(activity.Event.FUSED_ATTENTION)
+        if "is_causal" in options:
+            activity.count(activity.Event.CAUSAL_ATTENTION)
     result = result.reshape(*noted.shape[:-1], -1) if len(noted.shape) < 4 else result
     if mode is None:  # and so `.view` is not guarded against the kernel's strides
         return result.clone(memory_format=torch.contiguous_format)
     if torch.compiler.is_compiling() or not result.requires_grad:
         return result
-    if mode.survey is None and mode.policy.only_reads_attention:
+    if mode.profile is None and mode.policy.only_reads_attention:
         return result
     # The kernel keeps its result for the backward pass, and a product does not.
     result = result.clone()
-    if mode.survey is not None:
+    if mode.profile is not None:
         mode.attention_results.append(result)
     return result
 
 
 def learn_whether_results_are_written(mode: Any) -> None:
-    """After a surveyed pass. One write means copies from then on."""
+    """After a profiled pass. One write means copies from then on."""
     if not mode.attention_results:
         return
     is_written = any(map(torch_private.version_of, mode.attention_results))
@@ -129,32 +132,3 @@ def _bias(noted: Attention, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         mode.biases.clear()
         mode.biases[key] = first, found  # holding the mask keeps its id from being reused
     return found
-
-
-class _CausalMasks:
-    """Looking at a mask waits for the GPU, so each place in the script is looked at once for each length."""
-
-    def __init__(self) -> None:
-        self.verdicts: dict[tuple, bool] = {}
-        self.all_were_causal = False  # compiled code cannot look, and goes by this
-
-
-causal_masks = _CausalMasks()
-
-
-def _is_causal(noted: Attention) -> bool:
-    length = noted.shape[-1]
-    if not noted.fixed_mask or len(noted.masks) != 1 or noted.shape[-2] != length:
-        return False
-    if torch.compiler.is_compiling():
-        return causal_masks.all_were_causal
-    (mask, value), verdicts = noted.masks[0], causal_masks.verdicts
-    key = noted.site, mask.shape
-    if key not in verdicts:
-        if mask.is_cuda and torch.cuda.is_current_stream_capturing():
-            return False
-        future = torch.ones(length, length, dtype=torch.bool, device=mask.device).triu(1)
-        right = mask == future if value is not None else torch.where(future, mask < CLOSED, mask == 0)
-        verdicts[key] = bool(right.all())
-        causal_masks.all_were_causal = all(verdicts.values())
-    return verdicts[key]

@@ -9,9 +9,11 @@ from torch import Tensor, nn
 
 from autohalf_kernels import normalize, normalize_reference, triton_runs_on
 
-from ..core import activity, settings, torch_private
+from ..core import torch_private
+from ..core.owned import ByObject
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
 from ..core.thread_state import thread
-from ..params.bf16_weights import restore
 
 Forward = Callable[..., Any]
 
@@ -23,17 +25,23 @@ class Declaration(NamedTuple):
     """What a decorator says of a `forward`."""
 
     forward: Forward
+    written: Forward
     eps: str | float
     weight: str | None
     bias: str | None
     centre: bool
 
 
-confirmed: dict[type, Declaration] = {}  # the classes that were seen to compute it
+class Verdicts:
+    """Whether each decorated module was seen to compute what its decorator says."""
+
+    def __init__(self) -> None:
+        self.confirmed: ByObject[Declaration] = ByObject()
+        self.refuted: ByObject[bool] = ByObject()
 
 
 def prefers_triton(x: Tensor) -> bool:
-    recipe = settings.recipe
+    recipe = runtime.recipe
     if recipe is None or recipe.kernels == "torch" or torch.compiler.is_compiling():
         return False
     if recipe.kernels == "auto" and not recipe.graphs and x.numel() < WORTH_A_LAUNCH:
@@ -53,33 +61,50 @@ def rms_norm(*, eps: str | float, weight: str | None = None) -> Callable[[Forwar
 
 
 def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str | None, centre: bool) -> Forward:
-    agrees: list[bool] = []
-
     @functools.wraps(written)
     def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if settings.recipe is None or len(args) != 1 or kwargs or torch.jit.is_tracing():
+        if runtime.recipe is None or len(args) != 1 or kwargs or torch.jit.is_tracing():
             return written(self, *args, **kwargs)
         x, epsilon = args[0], getattr(self, eps) if isinstance(eps, str) else eps
         gain, shift = getattr(self, weight) if weight else None, getattr(self, bias) if bias else None
+        if not torch.compiler.is_compiling() and thread.watcher is not None:
+            thread.watcher.snapshot.learn_attributes(name for name in (eps, weight, bias) if isinstance(name, str))
         with torch_private.unobserved():  # a running model's mode would otherwise see each `.dtype` and `.shape`
             shape = x.shape[-1:] if fits(x, gain, shift, epsilon) else None
         if shape is None:
             return written(self, x)
-        if not torch.compiler.is_compiling() and not agrees and not torch_private.in_function_transform():
-            agrees.append(_agrees(functools.partial(written, self), x, gain, shift, epsilon, centre))
-            if agrees[0]:
-                confirmed[type(self)] = Declaration(forward, eps, weight, bias, centre)
-            else:
-                activity.note(f"{type(self).__name__} is not fused: it no longer computes what its decorator says")
-        if agrees == [False]:
+        if not _is_as_declared(self, declared, (x, gain, shift, epsilon)):
             return written(self, x)
         if thread.mode is None and prefers_triton(x):
-            return normalize(x, restore(gain), restore(shift), epsilon, centre=centre)
+            return normalize(x, gain, shift, epsilon, centre=centre)
         if centre:  # as an op, so that the lists and the level apply as they do to nn.LayerNorm
             return torch.layer_norm(x, shape, gain, shift, epsilon)
         return torch.rms_norm(x, shape, gain, epsilon)
 
+    declared = Declaration(forward, written, eps, weight, bias, centre)
     return forward
+
+
+@torch_private.runs_while_tracing
+def _has_refuted_any() -> bool:
+    return bool(runtime.part(Verdicts).refuted.by_id)
+
+
+def _is_as_declared(module: nn.Module, declared: Declaration, operands: tuple[Tensor, Any, Any, float]) -> bool:
+    if torch.compiler.is_compiling():
+        return not _has_refuted_any()  # asking about this module would tie the compiled code to it
+    verdicts = runtime.part(Verdicts)
+    if module in verdicts.confirmed or module in verdicts.refuted:
+        return module in verdicts.confirmed
+    if torch_private.in_function_transform() or thread.stand_ins is not None:
+        return False  # it cannot be tried here
+    if _agrees(functools.partial(declared.written, module), *operands, declared.centre):
+        verdicts.confirmed.set(module, declared)
+    else:
+        verdicts.refuted.set(module, True)
+        cause = "it no longer computes what its decorator says"
+        refuse(FastPath.FUSED_NORM, type(module).__name__, cause, "Remove the decorator, or convert the script again.")
+    return module in verdicts.confirmed
 
 
 def fits(x: Any, gain: Any, shift: Any, eps: Any) -> bool:
@@ -99,12 +124,8 @@ def fits(x: Any, gain: Any, shift: Any, eps: Any) -> bool:
 @torch.no_grad()
 def _agrees(written: Forward, x: Tensor, gain: Any, shift: Any, eps: float, centre: bool) -> bool:
     """The user may edit the method after conversion. One row is small enough for epsilon to matter."""
-    wave = torch.arange(x.shape[-1], device=x.device, dtype=torch.float32).sin() + 0.5
-    probe = torch.stack([wave, wave * eps**0.5 if eps else wave]).view(2, *[1] * (x.dim() - 2), -1)
-    mode, thread.mode = thread.mode, None
-    try:
-        with torch_private.unobserved():  # this is no use of the weights in fp32
-            expected = normalize_reference(probe, restore(gain), restore(shift), eps, centre=centre)
-            return torch.allclose(written(probe), expected, rtol=1e-3, atol=1e-4)
-    finally:
-        thread.mode = mode
+    with thread.having(mode=None, in_bookkeeping=True), torch_private.unobserved():  # no use of the weights in fp32
+        wave = torch.arange(x.shape[-1], device=x.device, dtype=torch.float32).sin() + 0.5
+        probe = torch.stack([wave, wave * eps**0.5 if eps else wave]).view(2, *[1] * (x.dim() - 2), -1)
+        expected = normalize_reference(probe, gain, shift, eps, centre=centre)
+        return torch.allclose(written(probe), expected, rtol=1e-3, atol=1e-4)

@@ -1,6 +1,6 @@
 """A wide output layer and its cross-entropy, without fp32 logits."""
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -8,14 +8,13 @@ from torch import Tensor
 
 import autohalf_kernels as kernels
 
-from ..casting.cast_rules import Op, in_fp32
+from ..casting.cast_rules import in_fp32
+from ..casting.context import CastContext, Op
 from ..casting.layouts import as_reshape
-from ..core import activity, settings, torch_private
-from ..core.tensors import map_operands
-from ..params import bf16_weights
-
-if TYPE_CHECKING:
-    from ..precision.policy import PrecisionMode
+from ..core import activity, torch_private
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
+from ..core.tensors import METADATA, map_operands
 
 # Below these, the extra launches cost the host more than the GPU saves.
 MANY_LOGITS, WIDE_LAYER = 1 << 22, 2048
@@ -39,29 +38,37 @@ def odd_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _suits_the_kernel(logits: Any) -> bool:
-    recipe = settings.recipe
+    recipe = runtime.recipe
     if recipe is None or not recipe.fuse_loss or recipe.kernels == "torch" or type(logits) is not Tensor:
         return False
     large = logits.dim() > 1 and not logits.is_nested and logits.numel() >= MANY_LOGITS
     return large and not torch_private.in_function_transform() and kernels.triton_runs_on(logits.device)
 
 
+def _unfused(cause: str) -> Any:
+    if not torch.compiler.is_compiling():
+        refuse(FastPath.FUSED_LOSS, "the loss", cause, quiet=True)
+
+
 def _fused_loss(args: tuple, kwargs: dict) -> Tensor | None:
     given = {**dict(zip(_PARAMETERS, args, strict=False)), **kwargs}
     logits, target = given.pop("input"), given.pop("target")
     if any([given.pop(name, None) is not None for name in ("weight", "size_average", "reduce")]):  # noqa: C419
-        return None
-    if not _suits_the_kernel(logits) or target.dtype != torch.int64 or logits.stride(1) != 1:
-        return None
-    if target.shape != (len(logits), *logits.shape[2:]):
-        return None
-    activity.events["fused cross-entropy"] += 1
+        return _unfused("it has class weights or an outdated option")
+    if not _suits_the_kernel(logits):
+        return _unfused("the logits are few, or the recipe or the machine rules the kernel out")
+    if target.dtype != torch.int64 or target.shape != (len(logits), *logits.shape[2:]):
+        return _unfused("its targets are not class indices")
+    if logits.stride(1) != 1:
+        return _unfused("the classes of a sample do not lie side by side in memory")
+    if not torch.compiler.is_compiling():
+        activity.count(activity.Event.FUSED_LOSS)
     loss = kernels.cross_entropy(logits.movedim(1, -1).reshape(-1, logits.shape[1]), target.reshape(-1), **given)
     return loss.view(target.shape) if loss.dim() else loss
 
 
-def cross_entropy(mode: "PrecisionMode", op: Op, args: tuple, kwargs: dict) -> Any:
-    """Inside a model. Under torch.compile the compiler fuses the widening into the loss."""
+def cross_entropy(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    """Inside a model. Under torch.compile the compiler fuses the upcast into the loss."""
     if not torch.compiler.is_compiling() and args and args[0].dtype == mode.low:
         loss = _fused_loss(args, kwargs)
         if loss is not None:
@@ -82,7 +89,7 @@ class Logits(Tensor):
         with torch_private.subclasses_unobserved():
             if func == Tensor.dtype.__get__:  # type: ignore[attr-defined]
                 return torch.float32
-            if func in bf16_weights.METADATA:
+            if func in METADATA:
                 return func(*args, **kwargs)
             if args and type(args[0]) is cls:
                 own = (args[0].as_subclass(Tensor), *args[1:])

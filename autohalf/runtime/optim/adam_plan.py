@@ -13,9 +13,12 @@ from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam, triton_ru
 
 from ...recipe import Recipe
 from ..core import activity, torch_private
-from ..params import persistent_alloc
-from ..params.bf16_weights import StoredParameter
-from ..params.grad_store import Bundle, Halves, records_of, torchs_grad
+from ..core.refusals import FastPath, refuse
+from ..core.state import WeightState
+from ..params import bf16_weights, persistent_alloc
+from ..params.grad_store import Gradients
+
+_KIND = operator.attrgetter("layout", "dtype")
 
 
 @dataclass(eq=False)
@@ -23,35 +26,25 @@ class Found:
     """Parameters that have gradients at this step."""
 
     params: list[Tensor]
+    states: list[WeightState]
     groups: list[int]
     grads: list[Any]
-    records: list[Any]  # Halves, or None for a weight that is not stored
     factors: list[Tensor | None]
-    is_fixed: bool = False  # the same object at every step, but for its factors
+    copies: list[Tensor | None]
 
     @classmethod
-    def among(cls, params: list[Tensor], groups: list[int]) -> "Found":
-        found = cls([], [], [], [], [])
-        for param, group, record in zip(params, groups, records_of(params), strict=True):
-            is_kept = record is not None and record.grad is not None
-            if (grad := record.grad if record and is_kept else torchs_grad(param)) is not None:
-                found.params.append(param)
-                found.groups.append(group)
-                found.grads.append(grad)
-                found.records.append(record)
-                found.factors.append(record.grad_factor if record and is_kept else None)
-        return found
-
-    @classmethod
-    def bundled(cls, bundle: Bundle, groups: list[int]) -> "Found":
-        return cls(bundle.weights, groups, bundle.grads, bundle.records, [], is_fixed=True)
+    def of(cls, gradients: Gradients, groups: list[int]) -> "Found":
+        copies = list(map(bf16_weights.copy_of, gradients.params, gradients.states))
+        numbers = list(map(groups.__getitem__, gradients.places))
+        return cls(gradients.params, gradients.states, numbers, gradients.tensors, gradients.factors, copies)
 
     def signature(self) -> list[Any]:
-        kinds, factors = list(map(operator.attrgetter("layout", "dtype"), self.grads)), list(map(id, self.factors))
+        kinds, factors = list(map(_KIND, self.grads)), list(map(id, self.factors))
         if any(layout != torch.strided for layout, _ in set(kinds)):
             return [object()]  # equal to no other
         tensors = (
             list(map(id, self.params)),
+            list(map(id, self.copies)),
             list(map(Tensor.data_ptr, self.params)),
             list(map(Tensor.stride, self.grads)),
         )
@@ -95,7 +88,8 @@ class _Part:
 
 class Plan:
     def __init__(self, found: Found, counters: Counters, places: list[int]) -> None:
-        self._made_for: Any = found if found.is_fixed else found.signature()
+        self._made_for = found.signature()
+        self._copied = [at for at, copy in enumerate(found.copies) if copy is not None]
         self._values, self._tensor, self._places = counters.values, counters.tensor, places
         self._counted = torch.zeros_like(counters.tensor).index_fill_(0, torch.tensor(places, device="cpu"), 1)
         self._pattern = self._step_pattern()
@@ -104,31 +98,33 @@ class Plan:
 
     @classmethod
     def of(cls, optimizer: Optimizer, found: Found, counters: Counters) -> "Plan | None":
+        name = type(optimizer).__name__
         if len(set(map(id, found.params))) < len(found.params):
-            return None  # a parameter that is listed twice is updated twice, one after the other
+            refuse(FastPath.FUSED_OPTIMIZER, name, "a parameter is listed twice, and is updated twice", quiet=True)
+            return None
         states = [optimizer.state[param] for param in found.params]
         persistent_alloc.make_room(
             sum(param.numel() for param, state in zip(found.params, states, strict=True) if not state)
         )
-        if not all(map(_fits, found.params, found.grads, states, found.records)):
-            activity.note("Adam is not fused: a gradient is sparse, not fp32, or laid out unlike its parameter")
+        if not all(map(_fits, found.params, found.grads, states)):
+            refuse(FastPath.FUSED_OPTIMIZER, name, "a gradient is sparse, not fp32, or laid out unlike its parameter")
             return None
         places: list[Any] = list(map(counters.place_of, states))
         if None in places:
             counters.start_again()
             places = list(map(counters.place_of, states))
         plan, factors = cls(found, counters, places), list(map(id, found.factors))
-        for index, (param, state, record) in enumerate(zip(found.params, states, found.records, strict=True)):
-            kind = param.device, record is not None, found.grads[index].dtype, factors.index(factors[index])
+        for index, (param, state, copy) in enumerate(zip(found.params, states, found.copies, strict=True)):
+            kind = param.device, copy is not None, found.grads[index].dtype, factors.index(factors[index])
             parts, group = plan._launches.setdefault(kind, {}), found.groups[index]
             if (key := (group, plan._pattern[index])) not in parts:
                 parts[key] = _Part(group, AdamBatch(_settings(optimizer.param_groups[group], 1)))
             parts[key].members.append(index)
             batch = parts[key].batch
-            batch.params.append(param if record is None else record.high)
+            batch.params.append(param)
             batch.exp_avgs.append(state["exp_avg"])
             batch.exp_avg_sqs.append(state["exp_avg_sq"])
-            batch.lows += [] if record is None else [record.low]
+            batch.copies += [] if copy is None else [copy]
         return plan
 
     def _step_pattern(self) -> list[int]:
@@ -136,50 +132,47 @@ class Plan:
         return list(map(steps.index, steps))
 
     def holds_for(self, found: Found) -> bool:
-        same = self._made_for is found if found.is_fixed else self._made_for == found.signature()
-        return same and self._pattern == self._step_pattern()
+        return self._made_for == found.signature() and self._pattern == self._step_pattern()
 
-    def run(self, groups: list[dict[str, Any]], found: Found, recipe: Recipe) -> set[str]:
-        """Returns whose kernels ran, as the report words it."""
+    def run(self, groups: list[dict[str, Any]], found: Found, recipe: Recipe) -> None:
         self._tensor.add_(self._counted)
         used = set()
         for kind, parts in self._launches.items():
-            device, is_stored, _, clipping = kind
+            device, has_copies, dtype, clipping = kind
             for part in parts.values():
                 part.batch.settings = _settings(groups[part.group], self._values[self._places[part.members[0]]])
                 part.batch.grads = list(map(found.grads.__getitem__, part.members))
-            batches = [part.batch for part in parts.values()]
-            if is_stored or (recipe.kernels != "torch" and triton_runs_on(device)):
+            batches, factor = [part.batch for part in parts.values()], found.factors[clipping]
+            needs_ours = has_copies or dtype != torch.float32 or factor is not None
+            if needs_ours or (recipe.kernels != "torch" and triton_runs_on(device)):
                 kernel = self._kernels.get(kind) or self._kernels.setdefault(kind, MultiTensorAdam())
-                kernel.step(batches, found.factors[clipping], may_have_moved=not found.is_fixed)
-                used.add("Adam steps in autohalf's kernel")
+                kernel.step(batches, factor)
+                used.add(activity.Event.OWN_ADAM_STEP)
             else:
                 for batch in batches:
                     torch_private.fused_adam_(batch)
-                used.add("Adam steps in torch's fused kernel")
+                used.add(activity.Event.TORCH_ADAM_STEP)
             for batch in batches:
                 batch.grads = []  # or `zero_grad` could not free them
-        return used
+        weights, states = (list(map(among.__getitem__, self._copied)) for among in (found.params, found.states))
+        bf16_weights.mark_current(weights, states)  # type: ignore[arg-type]
+        for event in used:
+            activity.count(event)
 
 
-def _fits(param: Tensor, grad: Tensor, state: dict[str, Tensor], record: Halves | None) -> bool:
-    if type(param) not in (nn.Parameter, StoredParameter, Tensor) or not (param.is_cuda or param.is_cpu):
+def _fits(param: Tensor, grad: Tensor, state: dict[str, Tensor]) -> bool:
+    if not (param.is_cuda or param.is_cpu) or not laid_out_alike(param):
         return False
-    if record is None and not laid_out_alike(param, grad):
+    is_bf16 = grad.dtype == torch.bfloat16 and grad.layout == torch.strided
+    if not (grad.is_contiguous() and param.is_contiguous() if is_bf16 else laid_out_alike(param, grad)):
         return False
     if not state:
-        like = param if record is None else record.high
         state["step"] = torch.tensor(0.0, dtype=torch.float32, device="cpu")
-        state["exp_avg"], state["exp_avg_sq"] = (
-            persistent_alloc.empty_like(like, torch.float32).zero_() for _ in range(2)
-        )
+        for name in ("exp_avg", "exp_avg_sq"):
+            state[name] = persistent_alloc.empty_like(param, torch.float32).zero_()
     moments = state["exp_avg"], state["exp_avg_sq"]
-    if any(moment.device != param.device or moment.shape != param.shape for moment in moments):
-        return False
-    if record is None:
-        return laid_out_alike(param, *moments)
-    is_dense = grad.layout == torch.strided and grad.is_contiguous()
-    return is_dense and moments[0].is_contiguous() and laid_out_alike(*moments)
+    fit = all(moment.device == param.device and moment.shape == param.shape for moment in moments)
+    return fit and laid_out_alike(param, *moments)
 
 
 def _settings(group: dict[str, Any], step: float) -> AdamSettings:

@@ -14,10 +14,10 @@ from torch.optim import Optimizer
 from autohalf_kernels import triton_runs_on
 
 from ...recipe import Recipe
-from ..core import activity, torch_private
-from ..params import bf16_weights, usage_profile
-from ..params.grad_store import Split
-from ..scaling import overflow
+from ..core import torch_private
+from ..core.refusals import FastPath, refuse
+from ..core.state import WeightState
+from ..params import bf16_weights, grad_store
 from .adam_plan import Counters, Found, Plan
 
 
@@ -25,67 +25,55 @@ class AdamStep:
     """Serves one optimizer, and holds no reference to it."""
 
     def __init__(self) -> None:
-        self._split, self._steps, self._storage_changes = Split(), 0, 0
         self._counters = Counters(0)
-        self._plans: dict[str, Plan] = {}
+        self._plan: Plan | None = None
         self._state_addresses: list[int] | None = None
-        self._bundled: tuple[list[int], list[int], Found] | None = None
 
     def take(self, optimizer: Optimizer, recipe: Recipe) -> bool:
         """False, with nothing updated, if some parameter or option rules the kernel out."""
-        groups = optimizer.param_groups
+        groups, name = optimizer.param_groups, type(optimizer).__name__
         if any(made_own_choice(group) or group["amsgrad"] or isinstance(group["lr"], Tensor) for group in groups):
+            cause = "it has amsgrad, a tensor for a rate, or a choice of its own for fused, foreach or capturable"
+            refuse(FastPath.FUSED_OPTIMIZER, name, cause, quiet=True)
             return False
         with torch.no_grad(), torch_private.unobserved():
-            listed = list(itertools.chain.from_iterable(group["params"] for group in groups))
+            listed = grad_store.parameters_of(optimizer)
             numbers = [number for number, group in enumerate(groups) for _ in range(len(group["params"]))]
-            if self._counters.room < len(listed):
-                self._counters, self._state_addresses = Counters(len(listed)), None
-            if self._storage_changes != bf16_weights.changes:
-                self._storage_changes, self._state_addresses = bf16_weights.changes, None
-            if self._state_addresses is None or self._state_addresses != _state_addresses(optimizer):
-                self._plans.clear()
-            counted = self._counters.tensor
-            parts = {name: found for name, found in self._find(listed, numbers).items() if found.params}
-            for name, found in parts.items():
-                if name not in self._plans or not self._plans[name].holds_for(found):
-                    if (plan := Plan.of(optimizer, found, self._counters)) is None:
-                        self._plans.clear()
-                        return False
-                    self._plans[name], self._state_addresses = plan, _state_addresses(optimizer)
-            if counted is not self._counters.tensor:  # they started again, and other plans count on the old ones
-                self._plans.clear()
-                return self.take(optimizer, recipe)
-            activity.events.update(
-                {k for name, found in parts.items() for k in self._plans[name].run(groups, found, recipe)}
-            )
-            self._steps += 1
-            if recipe.level == "O3" and (single := parts.get("all") or parts.get("others")):
-                self._store_weights(single, recipe)
+            has_kernel = recipe.kernels != "torch" and bool(listed) and triton_runs_on(listed[0].device)
+            may_have_copies = recipe.level == "O3" and bool(listed) and (has_kernel or listed[0].is_cpu)
+            # Only autohalf's kernel, and its reference on a CPU, read bf16 gradients and apply clipping's factor.
+            gradients = grad_store.Gradients(listed) if has_kernel or may_have_copies else grad_store.in_fp32(listed)
+            if recipe.level == "O3":
+                _give_copies(gradients, name, may_have_copies)
+            if not gradients.params:
+                return True
+            found = Found.of(gradients, numbers)
+            if (plan := self._plan_for(optimizer, found, len(listed))) is None:
+                return False
+            plan.run(groups, found, recipe)
         return True
 
-    def _find(self, listed: list[Tensor], numbers: list[int]) -> dict[str, Found]:
-        split = self._split
-        if (bundle := split.of(listed)) is None:
-            self._bundled = None
-            return {"all": Found.among(listed, numbers)}
-        if self._bundled is None or self._bundled[0] is not split.inside or self._bundled[1] != numbers:
-            self._bundled = split.inside, numbers, Found.bundled(bundle, [numbers[place] for place in split.inside])
-        self._bundled[2].factors = [bundle.factor] * len(bundle.weights)
-        others = Found.among([listed[place] for place in split.others], [numbers[place] for place in split.others])
-        return {"bundle": self._bundled[2], "others": others}
+    def _plan_for(self, optimizer: Optimizer, found: Found, room: int) -> Plan | None:
+        if self._counters.room < room:
+            self._counters, self._plan = Counters(room), None
+        has_same_state = self._state_addresses is not None and self._state_addresses == _state_addresses(optimizer)
+        if self._plan is None or not has_same_state or not self._plan.holds_for(found):
+            self._plan = Plan.of(optimizer, found, self._counters)
+            self._state_addresses = _state_addresses(optimizer)
+        return self._plan
 
-    def _store_weights(self, found: Found, recipe: Recipe) -> None:
-        for param, record in zip(found.params, found.records, strict=True):
-            if (
-                record is None
-                and usage_profile.only_in_16_bits.get(id(param))
-                and id(param) not in bf16_weights.given_up
-            ):
-                if reason := _why_not_o3(param.device, recipe):
-                    bf16_weights.step_down(reason)
-                else:
-                    bf16_weights.store(param, self._steps)
+
+def _give_copies(gradients: grad_store.Gradients, owner: str, may_have_copies: bool) -> None:
+    for weight, state in zip(gradients.params, gradients.states, strict=True):
+        if state.copy is None and state.only_in_16_bits:
+            if cause := _why_not_o3(weight, state, may_have_copies):
+                refuse(
+                    FastPath.BF16_WEIGHTS,
+                    f"the weights of {owner}",
+                    f"{cause}, so they are cast at each pass, as at O2",
+                )
+            else:
+                bf16_weights.give_copy(weight)
 
 
 def _state_addresses(optimizer: Optimizer) -> list[int] | None:
@@ -95,14 +83,16 @@ def _state_addresses(optimizer: Optimizer) -> list[int] | None:
         return None
 
 
-def _why_not_o3(device: torch.device, recipe: Recipe) -> str | None:
-    if overflow.fp16_has_run:
-        return "fp16 cannot hold gradients at their true size; O3 needs bf16"
+def _why_not_o3(weight: Tensor, state: WeightState, has_kernel: bool) -> str | None:
+    if state.model is not None and state.model.has_run_in_fp16:
+        return "O3 needs bf16, since fp16 cannot hold gradients at their true size"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return "the ranks exchange fp32 gradients"
-    if device.type == "cuda" and (recipe.kernels == "torch" or not triton_runs_on(device)):
-        return "only autohalf's Triton kernel can update them in 16 bits"
-    return None
+    if not has_kernel:
+        return "only autohalf's Triton kernel keeps their bf16 copies"
+    if not weight.is_contiguous() or weight.dtype != torch.float32:
+        return "some are not contiguous fp32 tensors"
+    return "another process shares their memory" if weight.is_cpu and weight.is_shared() else None
 
 
 def made_own_choice(group: dict[str, Any]) -> bool:

@@ -1,78 +1,59 @@
-"""Clipping by norm in one launch. 16-bit gradients are left as they are, for Adam to scale as it reads them."""
+"""Clipping by norm in one launch. Gradients that were left in place get only a factor, which Adam applies."""
 
-import collections
 import functools
-import inspect
 import operator
-import sys
 from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from autohalf_kernels import SumOfSquares, triton_runs_on
 
-from ..core import settings, torch_private
-from ..params.grad_store import Split, parameters_of, records_of, torchs_grad
+from ..core import torch_private
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
+from ..params import grad_store
 
-
-class _Site:
-    """What one call in the script keeps from step to step."""
-
-    def __init__(self) -> None:
-        self.split = Split()
-        self.kernels: collections.defaultdict[tuple, SumOfSquares] = collections.defaultdict(SumOfSquares)
-
-
-_sites: collections.defaultdict[tuple, _Site] = collections.defaultdict(_Site)
+_KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
 
 
 def clip_grad_norm_(
     parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, *args: Any, **kwargs: Any
 ) -> Tensor:
     """`torch.nn.utils.clip_grad_norm_`."""
-    recipe = settings.recipe
-    if recipe is None or recipe.kernels == "torch" or norm_type != 2 or args or kwargs or torch.compiler.is_compiling():
+    recipe = runtime.recipe
+    if recipe is None or torch.compiler.is_compiling():
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, *args, **kwargs)
-    params, caller = _as_list(parameters), sys._getframe(1)
-    site = _sites[caller.f_code, caller.f_lineno]
+    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     with torch.no_grad(), torch_private.unobserved():
-        bundle = site.split.of(params)
-        single = [params[place] for place in site.split.others] if bundle else params
-        kept = [record for record in records_of(single) if record is not None and record.grad is not None]
-        narrow: list[Any] = [record.grad for record in kept]
-        wide = [grad for grad in map(torchs_grad, single) if grad is not None]
-        is_clipped = (bundle and bundle.factor is not None) or any(record.grad_factor is not None for record in kept)
-        if not is_clipped and _suit_the_kernel(narrow + (bundle.grads[:1] if bundle else []), wide):
-            sums = [
-                site.kernels[name, part[0].device](part) for name, part in (("narrow", narrow), ("wide", wide)) if part
-            ]
-            if bundle:
-                sums.append(bundle.sum_of_squares(bundle.grads, may_have_moved=False))
-            total = functools.reduce(torch.add, sums).sqrt_()
-            factor = (total + 1e-6).reciprocal_().mul_(float(max_norm)).clamp_(max=1.0)
-            torch_private.multiply_(wide, factor)
-            for record in kept:
-                record.grad_factor = factor
-            if bundle:
-                bundle.factor = factor
+        gradients = grad_store.Gradients(params)
+        kinds = list(map(_KIND, gradients.tensors))
+        is_usual = recipe.kernels != "torch" and norm_type == 2 and not args and not kwargs
+        if is_usual and _suit_the_kernel(gradients, set(kinds)):
+            total = _norm(gradients, kinds)
+            gradients.scale_((total + 1e-6).reciprocal_().mul_(float(max_norm)).clamp_(max=1.0))
             return total
-    return torch.nn.utils.clip_grad_norm_(params, max_norm)
+    refuse(FastPath.FUSED_CLIPPING, "the gradients", "their options, layout or device rule the kernel out", quiet=True)
+    grad_store.in_fp32(params)
+    return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, *args, **kwargs)
 
 
-def _as_list(parameters: Any) -> list[Tensor]:
-    """Running `model.parameters()` to its end takes the host longer than clipping takes the GPU."""
-    if getattr(parameters, "gi_code", None) is nn.Module.parameters.__code__:
-        given = inspect.getgeneratorlocals(parameters)
-        if inspect.getgeneratorstate(parameters) == inspect.GEN_CREATED and given["recurse"]:
-            return parameters_of(given["self"])
-    return [parameters] if isinstance(parameters, Tensor) else list(parameters)
+def _norm(gradients: grad_store.Gradients, kinds: list[tuple]) -> Tensor:
+    kernels, sums = gradients.states[0].clipping, []
+    for kind in dict.fromkeys(kinds):
+        tensors = [tensor for tensor, own in zip(gradients.tensors, kinds, strict=True) if own == kind]
+        key = kind, len(tensors)
+        sums.append((kernels.get(key) or kernels.setdefault(key, SumOfSquares()))(tensors))
+    return functools.reduce(torch.add, sums).sqrt_()
 
 
-def _suit_the_kernel(narrow: list[Tensor], wide: list[Tensor]) -> bool:
-    if set(map(operator.attrgetter("__class__", "layout", "dtype"), wide)) - {(Tensor, torch.strided, torch.float32)}:
+def _suit_the_kernel(gradients: grad_store.Gradients, kinds: set[tuple]) -> bool:
+    if len({device for *_, device in kinds}) != 1 or len(set(gradients.states)) < len(gradients.states):
         return False
-    if len(set(map(Tensor.get_device, narrow + wide))) != 1 or not all(map(Tensor.is_contiguous, wide)):
+    plain = ((Tensor, torch.strided, torch.float32), (Tensor, torch.strided, torch.bfloat16))
+    if not all(kind[:3] in plain for kind in kinds) or not all(map(Tensor.is_contiguous, gradients.tensors)):
         return False
-    return bool(narrow) or triton_runs_on(wide[0].device)
+    if any(factor is not None for factor in gradients.factors):
+        return False
+    return grad_store.any_in_place(gradients.states) or triton_runs_on(gradients.tensors[0].device)

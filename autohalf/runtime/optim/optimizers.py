@@ -1,7 +1,6 @@
 """Gives an optimizer a fused step. Its class, groups and state stay exactly what the unconverted script has."""
 
 import functools
-import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,28 +8,37 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
-from ..core import activity, settings, torch_private
-from ..params import bf16_weights
-from ..precision.policy import suspended
+from ..casting.context import suspended
+from ..core import torch_private
+from ..core.owned import ByObject
+from ..core.patches import Patch
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
+from ..params import grad_store
 from .adam_plan import laid_out_alike
 from .adam_step import AdamStep, made_own_choice
 
 AnyOptimizer = TypeVar("AnyOptimizer")
 
-_fused: weakref.WeakKeyDictionary[Optimizer, AdamStep] = weakref.WeakKeyDictionary()
+
+class _Fused(ByObject[AdamStep]):
+    """The optimizers that were given to `fuse`."""
 
 
 def fuse(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Return the same optimizer, which from now on takes its steps in the fastest form that its gradients allow."""
-    if settings.recipe is None or not isinstance(optimizer, Optimizer):
+    if runtime.recipe is None or not isinstance(optimizer, Optimizer):
         return optimizer
-    name = type(optimizer).__name__
-    if not type(optimizer).__module__.startswith("torch.optim."):
-        activity.note(f"{name} is not fused: it has arithmetic of its own")
-    elif "foreach" in optimizer.defaults:
-        _fused.setdefault(optimizer, AdamStep())
-        if not hasattr(type(optimizer).step, "has_fused_form"):
-            torch_private.wrap_step(type(optimizer), _with_fused_form)
+    kind = type(optimizer)
+    if not kind.__module__.startswith("torch.optim."):
+        refuse(FastPath.FUSED_OPTIMIZER, kind.__name__, "it has arithmetic of its own")
+    elif "foreach" not in optimizer.defaults:
+        refuse(FastPath.FUSED_OPTIMIZER, kind.__name__, "torch has no multi-tensor form of it", quiet=True)
+    elif optimizer not in runtime.part(_Fused):
+        runtime.part(_Fused).set(optimizer, AdamStep())
+        if not hasattr(kind.step, "has_fused_form"):
+            wrap = functools.partial(torch_private.wrap_step, kind=kind, wrap=_with_fused_form)
+            runtime.patches.install(Patch.FUSED_STEP, wrap, target=kind)
     return optimizer
 
 
@@ -39,16 +47,22 @@ def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(plain_step)
     def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:
-        if torch.compiler.is_compiling() or settings.recipe is None or optimizer not in _fused:
+        if torch.compiler.is_compiling() or (recipe := runtime.recipe) is None:
+            return plain_step(optimizer, closure)
+        if (adam := runtime.part(_Fused).get(optimizer)) is None:
             return plain_step(optimizer, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         with suspended():
-            if type(optimizer) not in (Adam, AdamW) or not _fused[optimizer].take(optimizer, settings.recipe):
-                if settings.recipe.level == "O3":
-                    bf16_weights.step_down("only a fused Adam or AdamW can update them in 16 bits")
+            if type(optimizer) not in (Adam, AdamW) or not adam.take(optimizer, recipe):
+                if recipe.level == "O3":
+                    cause = (
+                        "only a fused Adam or AdamW keeps their bf16 copies, so they are cast at each pass, as at O2"
+                    )
+                    refuse(FastPath.BF16_WEIGHTS, f"the weights of {type(optimizer).__name__}", cause)
+                grad_store.in_fp32(grad_store.parameters_of(optimizer))
                 _multi_tensor_step(optimizer, plain_step)
         return loss
 

@@ -1,178 +1,160 @@
-"""The bf16 gradients of stored weights. They are kept beside `.grad`, and widened into it when the script looks.
+"""The one home of the weights' gradients. Replay, clipping, unscaling, Adam and all-reduce reach them only here.
 
-One pass of Python over a model's weights costs the host as much as a layer costs the GPU. So a replayed backward pass
-leaves all its gradients as one `Bundle`, which clipping, Adam and `zero_grad` take whole. Anything else spreads it.
+A gradient stays in the buffer where the backward pass left it: in bf16 at O3, and at a static address under CUDA
+graphs. Clipping only notes its factor, which Adam's kernel applies as it reads. When the script looks at `.grad`, the
+gradient is materialised: it becomes an fp32 tensor of its own, as in the original.
 """
 
 import functools
-import weakref
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import threading
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autohalf_kernels import SumOfSquares
-
 from ..core import torch_private
+from ..core.patches import Patch, Patcher
+from ..core.state import WeightState, runtime
 
-_TORCHS_GRAD: Any = Tensor.grad
-torchs_grad: Callable[[Tensor], Tensor | None] = _TORCHS_GRAD.__get__
-
-
-@dataclass(eq=False, slots=True)
-class Halves:
-    """One stored weight."""
-
-    high: Tensor  # keeps its address while the weight is restored, for the CUDA graphs that read it
-    emptied: Tensor  # what the Parameter holds meanwhile
-    low: Tensor | None = None  # None while the weight is restored
-    grad: Tensor | None = None  # while there is one, torch's own `.grad` is None
-    grad_factor: Tensor | None = None  # from clipping, not yet applied to `grad`
-    may_have_wide_grad: bool = True
-    stored_at_step: int = 0
-    restores: int = 0
+_NATIVE: Any = Tensor.grad
+_materialised: Callable[[Tensor], Tensor | None] = _NATIVE.__get__
+_lock = threading.RLock()  # a thread that logs may look at gradients while the training thread hands them over
 
 
-halves: dict[int, Halves] = {}  # by the id of the Parameter
+class Gradients:
+    """Those of some parameters, wherever they lie. Parameters without one are left out."""
+
+    def __init__(self, params: list[Tensor]) -> None:
+        with _lock, torch_private.unobserved():
+            states, own = runtime.weight_states(params), list(map(_materialised, params))
+            if doubled := [s for s, grad in zip(states, own, strict=True) if grad is not None and s.grad is not None]:
+                _materialise(doubled)
+                own = list(map(_materialised, params))
+            found = [state.grad if grad is None else grad for state, grad in zip(states, own, strict=True)]
+        self.places = [place for place, grad in enumerate(found) if grad is not None]  # in `params`
+        self.params = list(map(params.__getitem__, self.places))
+        self.states = list(map(states.__getitem__, self.places))
+        self.tensors: list[Any] = list(map(found.__getitem__, self.places))
+
+    @property
+    def factors(self) -> list[Tensor | None]:
+        """What each tensor has yet to be multiplied by."""
+        return [state.grad_factor for state in self.states]
+
+    @torch.no_grad()
+    def scale_(self, factor: Tensor) -> None:
+        """None of them may have a factor yet."""
+        torch_private.multiply_([t for t, s in zip(self.tensors, self.states, strict=True) if s.grad is None], factor)
+        for state in self.states:
+            if state.grad is not None:
+                state.grad_factor = factor
 
 
-def records_of(weights: Sequence[Tensor]) -> list[Halves | None]:
-    """None for each weight that is not stored at the moment."""
-    return [None if record is None or record.low is None else record for record in map(halves.get, map(id, weights))]
+def in_fp32(params: Sequence[Tensor], *, own_memory: bool = True) -> Gradients:
+    """True values that may be changed in place. Without `own_memory`, an fp32 static buffer will do."""
+    with _lock:
+        states = [state for state in runtime.weight_states(list(params)) if state.grad is not None]
+        usable = not own_memory and all(s.grad_factor is None and s.grad.dtype == torch.float32 for s in states)  # type: ignore[union-attr]
+        _materialise([] if usable else states)
+        return Gradients(list(params))
 
 
-class Bundle:
-    """Stored weights with the places where a backward graph leaves their gradients."""
-
-    live: "Bundle | None" = None  # the one whose gradients count at the moment
-    dropped: "weakref.ref[Bundle] | None" = None  # if nothing has happened since, its weights have no gradients
-
-    def __init__(self, weights: list[Tensor], grads: list[Tensor], models: dict[int, list[Tensor]]) -> None:
-        self.weights, self.grads, self.records = weights, grads, [halves[id(weight)] for weight in weights]
-        self.parameters_of = models  # by the id of each model in the graph
-        self.factor: Tensor | None = None
-        self.sum_of_squares = SumOfSquares()
-
-    def is_free(self) -> bool:
-        """Whether all its weights are stored, and have no gradient to add to."""
-        if Bundle.dropped is not None and Bundle.dropped() is self:
-            return True
-        spread()
-        with torch_private.unobserved():
-            return all(
-                record.low is not None and record.grad is None and torchs_grad(weight) is None
-                for weight, record in zip(self.weights, self.records, strict=True)
-            )
-
-    def go_live(self) -> None:
-        spread()
-        Bundle.live, self.factor = self, None
+def accumulate(weights: list[Tensor], states: list[WeightState], grads: list[Tensor]) -> None:
+    """Add gradients, each laid out like its weight. Whoever reuses their memory calls `release` first."""
+    runtime.patches.install(Patch.LAZY_GRADIENTS, _intercept_grad)
+    with _lock, torch_private.unobserved():
+        release(states)
+        sums: list[Any] = []
+        for weight, state, grad, earlier in zip(weights, states, grads, map(_materialised, weights), strict=True):
+            if state.grad is not None:  # the weight is listed twice
+                _materialise([state])
+                earlier = _materialised(weight)
+            state.grad, state.delivered_with = grad, states
+            if earlier is not None:
+                sums.append(state)
+        _materialise(sums)  # a sum over several backward passes is kept in fp32
 
 
-def spread() -> None:
-    """Call before reading or changing any single record."""
-    bundle, Bundle.live, Bundle.dropped = Bundle.live, None, None
-    if bundle is not None:
-        for record, grad in zip(bundle.records, bundle.grads, strict=True):
-            record.grad, record.grad_factor = grad, bundle.factor
+def release(states: Iterable[WeightState]) -> None:
+    """Move these gradients out of the buffers in which they were left."""
+    with _lock:
+        _materialise([state for state in states if state.grad is not None])
 
 
-def release(bundles: dict[Any, Bundle]) -> None:
-    """For when their graphs go. A live bundle would keep a discarded model's weights."""
-    if Bundle.live in bundles.values():
-        spread()
+def any_in_place(states: Iterable[WeightState]) -> bool:
+    return any(state.grad is not None for state in states)
 
 
-class Split:
-    """Divides one caller's parameters into the live bundle and the others, and remembers that for the next step."""
-
-    def __init__(self) -> None:
-        self._bundle: Callable[[], Bundle | None] = lambda: None
-        self._ids: list[int] = []
-        self._covers = False
-        self.inside: list[int] = []
-        self.others: list[int] = []
-
-    def of(self, params: list[Tensor]) -> Bundle | None:
-        """None, with every gradient in its own record, unless `params` hold each of the bundle's weights once."""
-        bundle = Bundle.live
-        if bundle is not None and (self._bundle() is not bundle or self._ids != list(map(id, params))):
-            self._bundle, self._ids = weakref.ref(bundle), list(map(id, params))
-            places, members = {key: place for place, key in enumerate(self._ids)}, set(map(id, bundle.weights))
-            self._covers = len(places) == len(params) and members <= places.keys()
-            self.inside = [places.get(id(weight), -1) for weight in bundle.weights]
-            self.others = [place for key, place in places.items() if key not in members]
-        if bundle is not None and self._covers:
-            return bundle
-        spread()
-        return None
+def assign(weight: Tensor, grad: Tensor | None) -> None:
+    with _lock:
+        if (state := runtime.weights.get(weight)) is not None:
+            state.grad = state.grad_factor = None
+        _NATIVE.__set__(weight, grad)
 
 
-def parameters_of(module: nn.Module) -> list[Tensor]:
-    known = Bundle.live.parameters_of.get(id(module)) if Bundle.live else None
-    return known or torch_private.all_parameters(module)
+def zero(params: list[Tensor]) -> None:
+    with _lock, torch_private.unobserved():
+        for state in filter(None, map(runtime.weights.by_id.get, map(id, params))):
+            state.grad = state.grad_factor = None
+        for param, grad in zip(params, map(_materialised, params), strict=True):
+            if grad is not None:
+                _NATIVE.__set__(param, None)
 
 
-def take_grads(weights: Sequence[Tensor], grads: Sequence[Tensor | None], *, keeps: bool) -> list[Tensor | None]:
-    """Keep the contiguous bf16 gradients of stored weights. Returns the rest, to be accumulated in fp32."""
-    rest = list(grads)
-    if not halves:
-        return rest
-    widen_grads([weight for weight, grad in zip(weights, grads, strict=True) if grad is not None])
-    with torch_private.unobserved():
-        for index, (record, grad) in enumerate(zip(records_of(weights), grads, strict=True)):
-            if record is None or grad is None:
-                continue
-            is_first = keeps and not (record.may_have_wide_grad and torchs_grad(weights[index]) is not None)
-            record.may_have_wide_grad = not is_first
-            if is_first:
-                record.grad, record.grad_factor, rest[index] = grad, None, None
-    return rest
-
-
-def widen_grads(weights: Sequence[Tensor]) -> None:
-    """Turn the bf16 gradients that are kept for these weights into their fp32 `.grad`."""
-    spread()
-    found = zip(weights, map(halves.get, map(id, weights)), strict=True) if halves else ()
-    pairs = [(weight, record) for weight, record in found if record is not None and record.grad is not None]
+def _materialise(states: list[WeightState]) -> None:
+    pairs: list[Any] = [(weight, state) for state in dict.fromkeys(states) if (weight := state.weight()) is not None]
     if not pairs:
         return
     with torch_private.unobserved(), torch.inference_mode(False), torch.no_grad():
-        kept: list[Any] = [record.grad for _, record in pairs]
-        for (weight, record), wide in zip(pairs, torch_private.cast_all(kept, torch.float32), strict=True):
-            set_grad(weight, wide if record.grad_factor is None else wide.mul_(record.grad_factor))
+        fresh = torch_private.cast_all([state.grad for _, state in pairs], torch.float32)
+        by_factor: dict[Any, list[Tensor]] = {}
+        for (_, state), grad in zip(pairs, fresh, strict=True):
+            by_factor.setdefault(state.grad_factor, []).append(grad)
+        for factor, grads in by_factor.items():
+            torch_private.multiply_([] if factor is None else grads, factor)
+        targets, terms = [], []
+        for (weight, state), grad in zip(pairs, fresh, strict=True):
+            # Whoever reads a gradient may go on to update the weight, in a kernel that leaves no trace.
+            state.grad = state.grad_factor = state.copy_source = None
+            if (earlier := _materialised(weight)) is None:
+                _NATIVE.__set__(weight, grad.to(weight.device, weight.dtype))
+            elif earlier.is_sparse or earlier.requires_grad:
+                _NATIVE.__set__(weight, grad + earlier)
+            else:
+                targets.append(earlier)
+                terms.append(grad)
+        torch_private.add_(targets, terms)
 
 
-def set_grad(weight: Tensor, grad: Tensor | None) -> None:
-    if record := halves.get(id(weight)):
-        record.grad, record.may_have_wide_grad = None, grad is not None
-    _TORCHS_GRAD.__set__(weight, grad)
+def _intercept_grad(patcher: Patcher) -> None:
+    states = runtime.weights
+
+    def look(weight: Tensor) -> Tensor | None:
+        state = states.by_id.get(id(weight))
+        if state is not None and state.grad is not None:
+            release([state, *state.delivered_with])  # one launch, as the script is likely to look at all
+        return _materialised(weight)
+
+    patcher.replace(nn.Parameter, "grad", property(look, assign, lambda weight: assign(weight, None)))
+    patcher.on_removal(lambda: release(states.values()))
+    _intercept_zeroing(patcher, nn.Module, lambda module: list(module.parameters()))
+    _intercept_zeroing(patcher, Optimizer, parameters_of)
 
 
-@functools.cache
-def drop_on_zeroing() -> None:
-    """`zero_grad` reads each `.grad` before it drops it, which would widen them all for nothing."""
-    splits: weakref.WeakKeyDictionary[Any, Split] = weakref.WeakKeyDictionary()
+def _intercept_zeroing(patcher: Patcher, owner: Any, params_of: Callable[[Any], list[Tensor]]) -> None:
+    """`zero_grad` looks at each gradient before it drops it, which would materialise them all for nothing."""
+    plain = owner.zero_grad
 
-    def wrap(owner: Any, params_of: Callable[[Any], list[Tensor]]) -> None:
-        plain = owner.zero_grad
+    @functools.wraps(plain)
+    def zero_grad(self: Any, set_to_none: bool = True) -> None:
+        if not set_to_none or torch.compiler.is_compiling():
+            return plain(self, set_to_none)
+        return zero(params_of(self))
 
-        @functools.wraps(plain)
-        def zero_grad(self: Any, set_to_none: bool = True) -> None:
-            if not (halves and set_to_none and self.__hash__) or torch.compiler.is_compiling():
-                return plain(self, set_to_none)
-            params, split = params_of(self), splits.get(self) or splits.setdefault(self, Split())
-            if bundle := split.of(params):
-                Bundle.live, Bundle.dropped, params = None, weakref.ref(bundle), [params[i] for i in split.others]
-            with torch_private.unobserved():
-                for param in params:
-                    set_grad(param, None)
-            return None
+    patcher.replace(owner, "zero_grad", zero_grad)
 
-        owner.zero_grad = zero_grad
 
-    wrap(nn.Module, parameters_of)
-    wrap(Optimizer, lambda optimizer: [param for group in optimizer.param_groups for param in group["params"]])
+def parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]

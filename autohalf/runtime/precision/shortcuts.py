@@ -10,27 +10,30 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..core import activity, torch_private
+from ..casting.context import CastContext
+from ..core import torch_private
+from ..core.state import runtime
+from ..core.thread_state import thread
 from ..fused_ops import norms
-from ..scaling import overflow
 from . import matmul_ops
-from .policy import PrecisionMode
 
 _WEIGHT_OR_NONE = (nn.Parameter, type(None))
 
 
-def call(mode: PrecisionMode, module: nn.Module, args: tuple, kwargs: dict) -> Tensor | None:
+def call(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict) -> Tensor | None:
     """None where the call is not the usual one."""
     kind = type(module)
     if kind in _BUILT_IN:
         forward, shortcut = _BUILT_IN[kind]
-    elif kind in norms.confirmed:
-        forward, shortcut = norms.confirmed[kind].forward, _declared_norm
+    elif (declared := runtime.part(norms.Verdicts).confirmed.get(module)) is not None:
+        forward, shortcut = declared.forward, _declared_norm
     else:
         return None
     if len(args) != 1 or kwargs or type(args[0]) is not Tensor or torch_private.has_hooks(module):
         return None
-    if mode.survey is not None or mode.policy.lists.names_modules or activity.counting_ops or overflow.searching:
+    if mode.profile is not None or runtime.log.counts_ops or mode.searches_overflow or thread.in_trial_run:
+        return None
+    if mode.policy.lists.names_modules or not mode.fp32_modules.is_empty:
         return None
     is_patched = "forward" in module.__dict__ or kind.forward is not forward
     if is_patched or not torch_private.is_only_mode(mode) or torch_private.is_compiled(module):
@@ -46,21 +49,21 @@ def _weight_and_bias(module: nn.Module, weight_name: str | None, bias_name: str 
     return (weight, bias) if type(weight) is nn.Parameter and type(bias) in _WEIGHT_OR_NONE else None
 
 
-def _linear(mode: PrecisionMode, module: nn.Module, x: Tensor) -> Tensor | None:
+def _linear(mode: CastContext, module: nn.Module, x: Tensor) -> Tensor | None:
     if mode.handlers["linear"] is not matmul_ops.layer or not (weights := _weight_and_bias(module, "weight", "bias")):
         return None
     return matmul_ops.layer(mode, F.linear, (x, *weights), {})
 
 
-def _layer_norm(mode: PrecisionMode, module: Any, x: Tensor) -> Tensor | None:
+def _layer_norm(mode: CastContext, module: Any, x: Tensor) -> Tensor | None:
     handler = mode.handlers["layer_norm"]
     if handler is not matmul_ops.row_norm or not (weights := _weight_and_bias(module, "weight", "bias")):
         return None
     return handler(mode, F.layer_norm, (x, module.normalized_shape, *weights, module.eps), {})
 
 
-def _declared_norm(mode: PrecisionMode, module: nn.Module, x: Tensor) -> Tensor | None:
-    _, eps, weight_name, bias_name, centre = norms.confirmed[type(module)]
+def _declared_norm(mode: CastContext, module: nn.Module, x: Tensor) -> Tensor | None:
+    _, _, eps, weight_name, bias_name, centre = runtime.part(norms.Verdicts).confirmed.by_id[id(module)]
     op, epsilon = torch.layer_norm if centre else torch.rms_norm, getattr(module, eps) if isinstance(eps, str) else eps
     handler, weights = mode.handlers[op.__name__], _weight_and_bias(module, weight_name, bias_name)
     if handler is not matmul_ops.row_norm or not weights or not norms.fits(x, *weights, epsilon):
@@ -68,7 +71,7 @@ def _declared_norm(mode: PrecisionMode, module: nn.Module, x: Tensor) -> Tensor 
     return handler(mode, op, (x, x.shape[-1:], *(weights if centre else weights[:1]), epsilon), {})
 
 
-def _dropout(mode: PrecisionMode, module: Any, x: Tensor) -> Tensor | None:
+def _dropout(mode: CastContext, module: Any, x: Tensor) -> Tensor | None:
     return F.dropout(x, module.p, module.training, module.inplace) if mode.handlers["dropout"] is None else None
 
 

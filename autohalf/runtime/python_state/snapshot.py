@@ -1,190 +1,328 @@
-"""Remembers the Python state that some code can reach, and tells cheaply whether any of it has changed.
+"""The Python state that a call can read: where it lies, what it held, and what has changed since.
 
-Loader workers and CUDA graphs both freeze that state, so both must stop when it moves.
+It starts from the call's objects, and grows with each function that is about to run. Only attributes and globals that
+such a function names are followed, so state that the call never looks at neither costs time nor rules anything out.
 """
 
 import collections
-import dis
+import contextvars
 import functools
+import gc
 import itertools
-import operator
-import os
 import sys
-import sysconfig
 import types
-import zlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor, nn
 
 from ..core import torch_private
+from ..core.origins import Location, Origin, origin_of_class, origin_of_namespace
+from . import object_kinds, places
+from .code_names import names_in
+from .places import Change, Place
 
-_SCALARS = (int, float, str, bytes, type(None))
-_LIBRARIES = tuple({sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")})
-_OWN_FOLDER = os.path.dirname(os.path.dirname(os.path.dirname(__file__))) + os.sep
-MAX_OBJECTS = 50_000
-LONG = 64  # of a longer container, the length and a sample are watched
-ARRAY_SAMPLE = 256
+MAX_VALUES, MAX_ARRAY_BYTES = 200_000, 1 << 24
+SAMPLED_ITEMS = 64
+_FOLLOWED = (Origin.USER, Origin.LIBRARY)
+_LRU_CACHE = type(functools.cache(len))
+_CONTAINERS: dict[Any, type[Place]] = {
+    dict: places.Entries,
+    list: places.Items,
+    collections.deque: places.Items,
+    set: places.Members,
+}
+
+
+@dataclass
+class Reads:
+    """What earlier calls were seen to run and to look up. It holds none of the script's data."""
+
+    code: dict[int, tuple[types.CodeType, dict]] = field(default_factory=dict)  # by id, each with its globals
+    environment: set[str] = field(default_factory=set)
+    attributes: set[str] = field(default_factory=set)  # that the runtime reads in the code's stead
+
+    def location_of(self, name: Any) -> Location | None:
+        """Where the user's code names it."""
+        for code, namespace in self.code.values():
+            if origin_of_namespace(namespace) is Origin.USER and name in (lines := names_in(code).lines):
+                return Location(code.co_filename, lines[name])
+        return None
+
+
+class _Vocabulary:
+    """The names that the code has so far. Places ask it what they watch, and do not keep the snapshot alive by that."""
+
+    def __init__(self) -> None:
+        self.attributes: set[str] = set()
+        self.is_computed = False
+
+    def names(self, key: Any) -> bool:
+        return key in self.attributes
+
+    def may_name(self, key: Any) -> bool:
+        return key in self.attributes or (self.is_computed and not str(key).startswith("__"))
+
+    def may_call(self, key: Any) -> bool:
+        """Python calls a class's special methods without the code naming them."""
+        return self.may_name(key) or (key.startswith("__") and key not in _CLASS_RECORDS)
+
+
+_CLASS_RECORDS = ("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__orig_bases__")
 
 
 class Snapshot:
-    def __init__(self, *roots: Any) -> None:
-        self.objects: list[Any] = []
+    def __init__(
+        self, roots: Iterable[Any], reads: Reads | None = None, skipped: Collection = (), *, for_dataset: bool = False
+    ) -> None:
+        """`skipped` are slots whose values are not followed.
+
+        `for_dataset`: no call is watched, so all of the user's code that can be reached counts as run. Long containers
+        and arrays are only listed, in `bulk`.
+        """
+        self.reads, self.places = reads or Reads(), list[Place]()
+        self.objects: dict[int, Any] = {}
         self.tensors: list[Tensor] = []
-        self._arrays: list[Any] = []
-        self._dicts: list[dict] = []
-        self._lists: list[Any] = []
-        self._entries: list[tuple[Any, Any]] = []  # single globals, class attributes and samples of long containers
-        self._sized: list[Any] = []
-        self._cells: list[types.CellType] = []
-        self._walk(roots)
-        # Most of a module's dicts are empty tables of hooks, which are quickest to check on their own.
-        self._empty, self._dicts = [d for d in self._dicts if not d], [d for d in self._dicts if d]
-        self._host_tensors = [tensor for tensor in self.tensors if tensor.is_cpu]
-        self._values, self._measures = self._current_values(), self._current_measures()
+        self.modules: list[nn.Module] = []
+        self.bulk: list[Any] = []
+        self.loaded_names: set[str] = set()
+        self.array_bytes = self._values = 0
+        self._skipped, self._for_dataset, self._vocabulary = skipped, for_dataset, _Vocabulary()
+        self._vocabulary.is_computed = for_dataset
+        self._pending: collections.deque[tuple[Any, str | None]] = collections.deque()
+        self._pending += [(root, None) for root in (*roots, *(() if for_dataset else torch_private.global_hooks()))]
+        self._learned: set[int] = set()
+        self._unnamed: dict[Any, list[Place]] = collections.defaultdict(list)  # attributes that no code names so far
+        self._not_run: dict[int, list[types.FunctionType]] = collections.defaultdict(list)  # by the id of their code
+        self._globals: dict[int, tuple[Place, set[str]]] = {}
+        self._unreadable: list[tuple[Any, str | None]] = []
+        self._too_large: str | None = None
+        self.learn_attributes(self.reads.attributes)
+        for code, namespace in list(self.reads.code.values()):
+            self._learn(code, namespace)
+        self.places += [places.EnvironmentVariable(name, f"${name}") for name in self.reads.environment]
+        self._walk()
 
-    def unchanged(self) -> bool:
-        try:
-            values = self._current_values()
-        except (LookupError, ValueError):
-            return False
-        if any(self._empty) or len(values) != len(self._values) or self._current_measures() != self._measures:
-            return False
-        return all(map(operator.is_, values, self._values)) or all(map(_same, values, self._values))
+    def learn(self, code: types.CodeType, namespace: dict) -> None:
+        """Call before the code runs."""
+        self._learn(code, namespace)
+        self._walk()
 
-    def digest(self) -> int:
-        """Of the plain values, which compare across processes."""
-        plain = sorted(repr(value) for value in self._values if isinstance(value, int | float | str))
-        return zlib.crc32("\0".join(plain).encode(errors="replace"))
+    def learn_attributes(self, names: Iterable[str]) -> None:
+        self.reads.attributes.update(names := set(names))
+        self.loaded_names |= names
+        self._name(names)
+        self._walk()
 
-    def _current_values(self) -> list[Any]:
-        return [
-            *itertools.chain.from_iterable(map(dict.values, self._dicts)),
-            *itertools.chain.from_iterable(self._lists),
-            *itertools.starmap(operator.getitem, self._entries),
-            *(cell.cell_contents for cell in self._cells),
-        ]
+    def learn_variable(self, name: str) -> None:
+        if name not in self.reads.environment:
+            self.reads.environment.add(name)
+            self.places.append(places.EnvironmentVariable(name, f"${name}"))
 
-    def _current_measures(self) -> list[int]:
-        return [
-            *map(len, self._sized),
-            *map(torch_private.version_of, self._host_tensors),
-            *(zlib.crc32(array.flat[:: max(1, array.size // ARRAY_SAMPLE)].tobytes()) for array in self._arrays),
-        ]
+    def blind_spot(self) -> tuple[str, str | None] | None:
+        """What keeps this snapshot from being complete, and the name under which the code reaches that."""
+        for item, name in self._unreadable:
+            if name is None or name in self.loaded_names:
+                return (
+                    f"it uses {f'`{name}`, ' if name else ''}a {type(item).__name__}, whose state cannot be read",
+                    name,
+                )
+        return (f"`{self._too_large}` is too large to be checked", self._too_large) if self._too_large else None
 
-    def _walk(self, roots: tuple) -> None:
-        pending = collections.deque(roots)
-        seen: set[int] = set()
-        while pending and len(seen) < MAX_OBJECTS:
-            item = pending.popleft()
-            if not isinstance(item, _SCALARS) and id(item) not in seen:
-                seen.add(id(item))
-                self.objects.append(item)
-                pending.extend(self._watch(item))
+    def changes(self) -> list[Change]:
+        """In an order that does not depend on how the snapshot grew."""
+        found = {change.slot: change for place in self.places for change in place.changes()}
+        return sorted(found.values(), key=lambda change: (change.slot[0], str(change.key)))
 
-    def _watch(self, item: Any) -> Iterator[Any]:
-        """Register what can change in `item`, and yield what it leads to."""
-        if isinstance(item, Tensor):
-            self.tensors.append(item)
-        elif isinstance(item, dict):
-            yield from self._watch_dict(item)
-        elif isinstance(item, list | tuple | collections.deque):
-            yield from self._watch_sequence(item)
-        elif isinstance(item, set):
-            self._sized.append(item)
-        elif isinstance(item, types.FunctionType):
-            yield from self._watch_function(item)
-        elif isinstance(item, types.MethodType):
-            yield from (item.__self__, item.__func__)
-        elif isinstance(item, functools.partial):
-            yield from (item.func, item.args, item.keywords)
-        elif isinstance(item, staticmethod | classmethod):
-            yield item.__func__
-        elif isinstance(item, property):
-            yield item.fget
-        elif isinstance(item, type):
-            yield from self._watch_class(item)
-        elif type(item).__module__ == "numpy" and type(item).__name__ == "ndarray":
-            self._arrays.append(item)
-        elif not isinstance(item, types.ModuleType) and type(item).__module__.partition(".")[0] not in _BYSTANDERS:
-            yield type(item)
-            if isinstance(attributes := getattr(item, "__dict__", None), dict):
-                self._dicts.append(attributes)
-                yield from attributes.values()
+    def has_filled_caches(self) -> bool:
+        return any(place.has_grown() for place in self.places if isinstance(place, places.CachedResults))
 
-    def _watch_dict(self, item: dict) -> Iterator[Any]:
-        if len(item) <= LONG or isinstance(next(iter(item.values())), nn.Module | nn.Parameter):
-            self._dicts.append(item)
-            yield from item.values()
-        else:
-            self._sized.append(item)
-            for key in itertools.islice(item, LONG):
-                self._entries.append((item, key))
-                yield item[key]
+    def restore(self, changes: list[Change] | None = None) -> None:
+        write((change.place, change.key, change.old) for change in (self.changes() if changes is None else changes))
 
-    def _watch_sequence(self, item: Any) -> Iterator[Any]:
-        if len(item) <= LONG:
-            self._lists.append(item)
-            yield from item
-        else:
-            self._sized.append(item)
-            for index in range(0, len(item), len(item) // 16):
-                self._entries.append((item, index))
-                yield item[index]
-
-    def _watch_class(self, cls: type) -> Iterator[Any]:
-        for base in cls.__mro__:
-            if _is_users(getattr(sys.modules.get(base.__module__), "__file__", None), base.__module__):
-                for name, value in vars(base).items():
-                    if name in ("__call__", "__getitem__", "__getitems__", "__len__") or not name.startswith("__"):
-                        self._entries.append((vars(base), name))
-                        yield value
-
-    def _watch_function(self, function: types.FunctionType) -> Iterator[Any]:
-        yield getattr(function, "__wrapped__", None)
-        if not _is_users(function.__code__.co_filename, function.__module__):
+    def _learn(self, code: types.CodeType, namespace: dict) -> None:
+        if id(code) in self._learned:
             return
-        global_names, attribute_names = _names_in(function.__code__)
-        namespaces = [function.__globals__]
-        for namespace in namespaces:  # grows: `config.rate` reads a global of another of the user's files
-            for name in sorted(global_names if namespace is function.__globals__ else attribute_names):
-                if name in namespace and not name.startswith("__"):
-                    self._entries.append((namespace, name))
-                    yield (value := namespace[name])
-                    if isinstance(value, types.ModuleType) and _is_users(getattr(value, "__file__", None), ""):
-                        namespaces += [] if any(vars(value) is known for known in namespaces) else [vars(value)]
-        for cell in function.__closure__ or ():
-            try:
-                contents = cell.cell_contents
-            except ValueError:
-                continue
-            self._cells.append(cell)
-            yield contents
-        yield function.__defaults__
+        self._learned.add(id(code))
+        self.reads.code[id(code)] = code, namespace
+        origin, names = origin_of_namespace(namespace), names_in(code)
+        for function in self._not_run.pop(id(code), ()):
+            self._follow_function(function)
+        if origin is Origin.OURS:
+            return
+        self.loaded_names |= names.loaded
+        self._name(names.attributes)
+        if origin in _FOLLOWED:
+            self._follow_globals(namespace, set(namespace) if "globals" in names.globals else set(names.globals))
+            spellings = (full for name in names.imports for full in (name, f"{namespace.get('__package__')}.{name}"))
+            self._pending += [(sys.modules.get(name), name) for name in spellings]
+        if names.computes_names and origin is not Origin.TORCH and not self._vocabulary.is_computed:
+            self._vocabulary.is_computed = origin in _FOLLOWED or namespace.get("__name__") in ("copy", "dataclasses")
+            self._name(list(self._unnamed) if self._vocabulary.is_computed else (), spelled_out=False)
+
+    def _name(self, names: Iterable[Any], *, spelled_out: bool = True) -> None:
+        self._vocabulary.attributes.update(names if spelled_out else ())
+        for name in self._unnamed.keys() & names:
+            self._follow_keys([(place, name) for place in self._unnamed.pop(name)])
+
+    def _follow_keys(self, keys: list[tuple[Place, Any]]) -> None:
+        for place, key in keys:
+            if not place.watches(key):
+                self._unnamed[key].append(place)
+            elif (id(place.target), key) not in self._skipped:
+                self._pending.append((place.recorded[key], key))
+
+    def _follow_globals(self, namespace: dict, wanted: set[str]) -> None:
+        if id(namespace) not in self._globals:
+            named: set[str] = set()
+            self.places.append(places.Attributes(namespace, "", named.__contains__))
+            self._globals[id(namespace)] = self.places[-1], named
+        place, named = self._globals[id(namespace)]
+        wanted = {name for name in wanted - named if not name.startswith("__")}
+        named |= wanted
+        self._follow_keys([(place, name) for name in sorted(wanted) if name in place.recorded])
+
+    def _walk(self) -> None:
+        while self._pending and not self._too_large:
+            item, name = self._pending.popleft()
+            if type(item) not in places.SCALARS and id(item) not in self.objects:
+                self.objects[id(item)] = item
+                if not object_kinds.is_inert(item):
+                    self._visit(item, name)
+
+    def _visit(self, item: Any, name: str | None) -> None:
+        kind, label = type(item), name or type(item).__name__
+        if issubclass(kind, Tensor):
+            self.tensors.append(item)
+            if vars(item):
+                self._watch_attributes(places.Attributes(vars(item), label, self._vocabulary.names))
+        elif kind is types.FunctionType:
+            self._visit_function(item)
+        elif issubclass(kind, type):
+            for base in (base for base in item.__mro__ if origin_of_class(base) in _FOLLOWED):
+                if base is item or id(base) not in self.objects:
+                    self.objects[id(base)] = base
+                    self._watch_attributes(places.Attributes(base, base.__name__, self._vocabulary.may_call, base))
+        elif issubclass(kind, types.ModuleType):
+            if (origin := origin_of_namespace(vars(item))) in _FOLLOWED:
+                whole = origin is Origin.USER and not self._for_dataset
+                watches = self._vocabulary.may_name if whole else self._vocabulary.names
+                self._watch_attributes(places.Attributes(vars(item), item.__name__, watches))
+        elif (held := _held_by(item)) is not None:
+            self._pending += [(value, name) for value in held]
+        elif object_kinds.is_array(item):
+            self._visit_array(item, label)
+        elif special := _special_place(item):
+            self._watch_whole(special(item, label), name)
+        else:
+            self._visit_instance(item, name)
+
+    def _visit_function(self, function: types.FunctionType) -> None:
+        code, origin = function.__code__, origin_of_namespace(function.__globals__)
+        if self._for_dataset and origin is Origin.USER:
+            self._learn(code, function.__globals__)
+        if id(code) in self._learned or origin is Origin.OURS or (self._for_dataset and origin is not Origin.USER):
+            self._follow_function(function)
+        else:
+            self._not_run[id(code)].append(function)
+
+    def _follow_function(self, function: types.FunctionType) -> None:
+        origin = origin_of_namespace(function.__globals__)
+        self._pending.append((vars(function).get("__wrapped__"), function.__name__))
+        if origin is Origin.OURS or (self._for_dataset and origin is not Origin.USER):
+            return
+        self._pending += zip(function.__closure__ or (), function.__code__.co_freevars, strict=True)
+        self._pending += [(function.__defaults__, None), (function.__kwdefaults__, None)]
+        if origin is Origin.USER:
+            self._watch_attributes(places.Attributes(vars(function), function.__name__, self._vocabulary.names))
+
+    def _visit_array(self, array: Any, label: str) -> None:
+        if self._for_dataset:
+            self.bulk.append(array)
+            return
+        self.array_bytes += getattr(array, "nbytes", None) or len(array)
+        if self.array_bytes > MAX_ARRAY_BYTES:
+            self._too_large = label
+        elif getattr(getattr(array, "dtype", None), "hasobject", False):
+            self._unreadable.append((array, label))
+        else:
+            self.places.append(places.Buffer(array, label))
+
+    def _visit_instance(self, item: Any, name: str | None) -> None:
+        kind: Any = type(item)
+        if not object_kinds.is_readable(kind):
+            self._unreadable.append((item, name))
+        if issubclass(kind, nn.Module):
+            self.modules.append(item)
+        self._pending.append((kind, name))
+        if issubclass(kind, (*_CONTAINERS, tuple, frozenset)):
+            self._visit_container(item, name)
+        if (attributes := object_kinds.attributes_of(item)) is not None:
+            self._watch_attributes(places.Attributes(attributes, kind.__name__, self._vocabulary.may_name))
+        if any(vars(base).get("__slots__") for base in kind.__mro__):
+            self._watch_attributes(places.Slots(item, kind.__name__, self._vocabulary.may_name))
+
+    def _visit_container(self, item: Any, name: str | None) -> None:
+        label, kind = name or type(item).__name__, next((k for k in _CONTAINERS if isinstance(item, k)), None)
+        if self._for_dataset and len(item) > SAMPLED_ITEMS:
+            self.bulk.append(item)
+            sample = itertools.islice(item.values() if kind is dict else item, SAMPLED_ITEMS // 4)
+            self._pending += [(value, name) for value in sample]
+        elif (values := self._values + len(item)) > MAX_VALUES:
+            self._too_large = label
+        elif kind is None:
+            self._values = values
+            self._pending += [(value, name) for value in item]
+        else:
+            self._values = values
+            self._watch_whole(_CONTAINERS[kind](item, label), name)
+
+    def _watch_whole(self, place: Place, name: str | None) -> None:
+        self.places.append(place)
+        is_table = name in torch_private.MODULE_TABLES
+        for key, value in place.recorded.items():
+            if (id(place.target), key) not in self._skipped:
+                self._pending.append((value, key if is_table else name))
+
+    def _watch_attributes(self, place: Place) -> None:
+        self.places.append(place)
+        self._follow_keys([(place, key) for key in place.recorded])
 
 
-# Their objects change as they are used, without changing what the user's code computes.
-_BYSTANDERS = frozenset({"logging", "pathlib", "tqdm", "rich", "threading", "enum", "typing", "abc"})
+def _held_by(item: Any) -> Iterable[Any] | None:
+    """For the objects that cannot change, but lead to others."""
+    if isinstance(item, types.MethodType):
+        return item.__self__, item.__func__
+    if isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):
+        return [item.__self__]
+    if isinstance(item, functools.partial):
+        return item.func, item.args, item.keywords
+    if isinstance(item, staticmethod | classmethod):
+        return [item.__func__]
+    if isinstance(item, property):
+        return item.fget, item.fset
+    if isinstance(item, types.MappingProxyType):
+        return gc.get_referents(item)
+    return [item()] if isinstance(item, weakref.ref) else None
 
 
-def _is_users(path: str | None, module: str) -> bool:
-    if path is None:
-        return module in ("__main__", "__mp_main__")
-    return not path.startswith((*_LIBRARIES, _OWN_FOLDER, "<frozen")) and "site-packages" not in path
+def _special_place(item: Any) -> Callable[[Any, str], Place] | None:
+    if object_kinds.is_random_generator(item):
+        return places.RandomGenerator
+    kinds = {
+        types.CellType: places.Cell,
+        contextvars.ContextVar: places.ContextVariable,
+        _LRU_CACHE: places.CachedResults,
+    }
+    return kinds.get(type(item))
 
 
-@functools.lru_cache(maxsize=4096)
-def _names_in(code: types.CodeType) -> tuple[set[str], set[str]]:
-    """The globals that the code touches, and all names, attributes included."""
-    global_names = {op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")}
-    all_names = set(code.co_names)
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            global_names |= _names_in(constant)[0]
-            all_names |= _names_in(constant)[1]
-    return global_names, all_names
-
-
-def _same(new: Any, old: Any) -> bool:
-    return new is old or (isinstance(new, _SCALARS) and type(new) is type(old) and new == old)
+def write(values: Iterator[tuple[Place, Any, Any]]) -> None:
+    """Each item is a place, a key in it and the value to put there."""
+    by_place: dict[Place, dict] = collections.defaultdict(dict)
+    for place, key, value in values:
+        by_place[place][key] = value
+    for place, updates in by_place.items():
+        place.write(updates)

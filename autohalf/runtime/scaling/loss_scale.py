@@ -1,4 +1,4 @@
-"""The loss scale of one backward call in the script."""
+"""The loss scale of one loss."""
 
 import math
 from collections.abc import Callable

@@ -1,115 +1,128 @@
 """What happens after fp16 overflows: steps are skipped, and if that never ends, the module at fault is named."""
 
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import activity, torch_private
+from ..core.owned import ByObject
+from ..core.patches import Patcher
+from ..core.state import ModelState, runtime
 from ..core.tensors import operands
-
-models: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # those that have run in fp16
-fp16_has_run = False
-process_group: Any = None  # of a DistributedDataParallel model, once one has run
-searching = False  # overflow has gone on for a while, so forward passes look for its source
-
-_source: list[nn.Module] = []
-_spoiled = WeakIdKeyDictionary()  # gradient -> its version when it was emptied
-_hidden: list[tuple[Tensor, Tensor]] = []
-_running_steps: weakref.WeakSet[Optimizer] = weakref.WeakSet()
+from ..core.thread_state import thread
+from ..params import grad_store
 
 
-def inside_closure() -> bool:
-    return bool(_running_steps)
+class _Search:
+    """Overflow has gone on for a while, so one model's forward passes look for its source."""
+
+    def __init__(self) -> None:
+        self.is_on = False
+        self.source: weakref.ref[nn.Module] | None = None
 
 
-def on_any_rank(found: bool, device: torch.device) -> bool:
-    if process_group is None or not torch.distributed.is_initialized():
+class _HiddenGradients(ByObject[list[tuple[Tensor, Tensor]]]):
+    """For each optimizer that is skipping a step."""
+
+
+def on_any_rank(found: bool, device: torch.device, group: Any) -> bool:
+    if group is None or not torch.distributed.is_initialized():
         return found
     flag = torch.tensor(float(found), device=device)
-    torch.distributed.all_reduce(flag, group=process_group)
+    torch.distributed.all_reduce(flag, group=group)
     return bool(flag)
 
 
 @torch.no_grad()
-def discard(leaves: Iterable[Tensor]) -> None:
+def discard(leaves: list[Tensor]) -> None:
     """Empty the gradients, so that clipping and hand-written updates meet no inf, and mark them for a skip."""
-    for leaf in leaves:
-        if leaf.grad is not None:
-            leaf.grad.zero_()
-            _spoiled[leaf.grad] = torch_private.version_of(leaf.grad)
+    gradients = grad_store.in_fp32(leaves)
+    for state, gradient in zip(gradients.states, gradients.tensors, strict=True):
+        state.overflowed = weakref.ref(gradient.zero_()), torch_private.version_of(gradient)
 
 
-def before_backward() -> None:
-    """A gradient that the script has zeroed since starts afresh: another loss's overflow must not cost its step."""
-    for gradient, version in list(_spoiled.items()):
-        if torch_private.version_of(gradient) != version:
-            del _spoiled[gradient]
+@contextmanager
+def keeping_marks(leaves: list[Tensor]) -> Iterator[None]:
+    """Around the runtime's own writes to gradients.
+
+    One that the script has zeroed since starts afresh: another loss's overflow must not cost its step.
+    """
+    states = runtime.weight_states(leaves)
+    for state in states:
+        if state.overflowed is not None:
+            gradient, version = state.overflowed[0](), state.overflowed[1]
+            if gradient is None or torch_private.version_of(gradient) != version:
+                state.overflowed = None
+    yield
+    for state in states:
+        if state.overflowed is not None and (gradient := state.overflowed[0]()) is not None:
+            state.overflowed = state.overflowed[0], torch_private.version_of(gradient)
 
 
-def after_backward() -> None:
-    for gradient in list(_spoiled):
-        _spoiled[gradient] = torch_private.version_of(gradient)
+def watch_steps(patcher: Patcher) -> None:
+    patcher.hook(register_optimizer_step_pre_hook(_before_step))
+    patcher.hook(register_optimizer_step_post_hook(_after_step))
 
 
+@torch_private.outside_the_compiler
 def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    if any(callable(value) for value in (*args[1:], *kwargs.values())):
-        _running_steps.add(optimizer)
-    if not _spoiled:
-        return
-    params = [param for group in optimizer.param_groups for param in group["params"] if param.grad is not None]
-    if [_spoiled.pop(param.grad) for param in params if param.grad in _spoiled]:
-        activity.events["skipped steps"] += 1
-        for param in params:
-            # torch's optimizers pass over a parameter without a gradient. Others may not, and get zeros.
-            if type(optimizer).step.__module__.startswith("torch.optim"):
-                _hidden.append((param, param.grad))
-                param.grad = None
-            else:
-                param.grad.detach().zero_()
+    thread.in_closure |= any(callable(value) for value in (*args[1:], *kwargs.values()))
+    params, has_overflowed = grad_store.parameters_of(optimizer), False
+    for param, state in zip(params, runtime.weight_states(params), strict=True):
+        if state.overflowed is not None:
+            has_overflowed |= param.grad is not None and param.grad is state.overflowed[0]()
+            state.overflowed = None
+    if has_overflowed:
+        activity.count(activity.Event.SKIPPED_STEP)
+        _skip(optimizer, grad_store.in_fp32(params))
 
 
+def _skip(optimizer: Optimizer, gradients: grad_store.Gradients) -> None:
+    """torch's optimizers pass over a parameter without a gradient. Others may not, and get zeros."""
+    if type(optimizer).step.__module__.startswith("torch.optim"):
+        runtime.part(_HiddenGradients).set(optimizer, list(zip(gradients.params, gradients.tensors, strict=True)))
+        grad_store.zero(gradients.params)
+    else:
+        for gradient in gradients.tensors:
+            gradient.detach().zero_()
+
+
+@torch_private.outside_the_compiler
 def _after_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
-    _running_steps.discard(optimizer)
-    while _hidden:
-        param, gradient = _hidden.pop()
-        param.grad = gradient
+    thread.in_closure, hidden = False, runtime.part(_HiddenGradients).get(optimizer)
+    while hidden:
+        grad_store.assign(*hidden.pop())
 
 
-def watch_steps() -> None:
-    if not _handles:
-        _handles.extend(
-            [register_optimizer_step_pre_hook(_before_step), register_optimizer_step_post_hook(_after_step)]
-        )
+def is_searched(model: ModelState) -> bool:
+    return model.has_run_in_fp16 and model.part(_Search).is_on
 
 
-_handles: list[Any] = []
+def search(models: Iterable[ModelState], *, on: bool) -> None:
+    for model in models:
+        model.part(_Search).is_on, model.part(_Search).source = on, None
 
 
-def search(on: bool) -> None:
-    global searching
-    searching = on
-    _source.clear()
-
-
-def inspect(module: nn.Module, result: Any) -> None:
-    if not _source:
+def inspect(model: Any, module: nn.Module, result: Any) -> None:
+    if model.part(_Search).source is None:
         floats = (tensor for tensor in operands((result,), {}) if tensor.is_floating_point() and not tensor.is_sparse)
         if any(not tensor.isfinite().all() for tensor in floats):
-            _source.append(module)
+            model.part(_Search).source = weakref.ref(module)
 
 
-def describe_source(leaves: list[Tensor]) -> str:
+def describe_source(models: list[ModelState], leaves: list[Tensor]) -> str:
     """The first module whose output was not finite, or else the one nearest the loss whose gradient is not."""
-    parts = [(path, part) for model in models for path, part in model.named_modules()]
+    sources = [source() for model in models if (source := model.part(_Search).source)]
+    parts = [named for model in models if (module := model.module()) is not None for named in module.named_modules()]
     spoiled = {id(leaf) for leaf in leaves if leaf.grad is not None and not leaf.grad.to_dense().isfinite().all()}
     for path, part in reversed(parts):
-        if part in _source if _source else any(id(weight) in spoiled for weight in part.parameters(recurse=False)):
-            what = "output" if _source else "gradient"
+        if part in sources if sources else any(id(weight) in spoiled for weight in part.parameters(recurse=False)):
+            what = "output" if sources else "gradient"
             return f"the {what} of {path or 'the model'} ({type(part).__name__}) is not finite"
     return "the loss is not finite, although the models' outputs are"

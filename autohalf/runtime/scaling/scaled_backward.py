@@ -1,110 +1,98 @@
-"""`backward` and `grad` with loss scaling inside, so that the script only ever sees true-sized gradients."""
+"""Backward passes with loss scaling inside, so that the script only ever sees true-sized gradients."""
 
 import contextlib
-import functools
+import itertools
 import math
-import sys
+import threading
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointFunction
 
-from ..casting.output_casts import is_widening, original_edge
-from ..core import activity, ranks, settings, torch_private
-from ..core.autograd_graph import Ancestry, ancestry
-from ..distributed import grad_sync
-from ..executors import replay_gradients
-from ..precision.policy import suspended
+from ..core import activity, torch_private
+from ..core.autograd_graph import MODELS, Ancestry, ancestry, is_upcast
+from ..core.patches import Patch
+from ..core.refusals import FastPath, refuse
+from ..core.state import ModelState, runtime
+from ..core.thread_state import thread
+from ..params import grad_store
 from . import overflow, scaled_hooks
 from .loss_scale import HEADROOM, SMALLEST, LossScale
 
 SEARCH_AFTER, GIVE_UP_AFTER = 5, 30
-
-_scales: dict[tuple, LossScale] = {}
-
-
-def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """`loss.backward(...)`."""
-    if not isinstance(loss, Tensor):
-        return loss.backward(*args, **kwargs)
-    with suspended():
-        scale = _scale_of_caller() if _needs_scaling() else None
-        if not ranks.size or torch_private.in_backward():
-            return _run_backward(scale, loss, args, kwargs)
-        _run_backward(scale, term := grad_sync.weighed(loss), args, kwargs)
-        return grad_sync.add_up(loss, term)
+IDENTIFYING_NODES = 6
 
 
-def _run_backward(scale: LossScale | None, loss: Tensor, args: tuple, kwargs: dict) -> None:
-    if scale:
-        return _scaled_backward(scale, [loss], *args, **kwargs)
-    if settings.recipe is None or args or kwargs or not loss.is_cuda or torch.compiler.is_compiling():
-        return loss.backward(*args, **kwargs)
-    # With one card, handing the pass to another thread only costs time.
-    threaded = torch.autograd.is_multithreading_enabled() and _card_count() > 1
-    with torch.autograd.set_multithreading_enabled(threaded), replay_gradients.directly(loss) as inputs:
-        return loss.backward(inputs=inputs)
+class _Scales(dict[tuple, LossScale]):
+    """One for each loss that is kept with a model: a GAN's two losses need not be of one size."""
 
 
-_card_count = functools.cache(torch.cuda.device_count)
+class _CompiledByTheScript:
+    """Whether a model has run in fp16 inside the script's own torch.compile, where the runtime cannot tell which."""
+
+    has_run_in_fp16 = False
 
 
-def backward_all(
-    tensors: Any,
-    grad_tensors: Any = None,
-    retain_graph: bool | None = None,
-    create_graph: bool = False,
-    *,
-    inputs: Any = None,
-) -> None:
-    """`torch.autograd.backward`."""
-    with suspended():
-        if _needs_scaling():
-            _scaled_backward(_scale_of_caller(), _as_list(tensors), grad_tensors, retain_graph, create_graph, inputs)
-        else:
-            torch.autograd.backward(tensors, grad_tensors, retain_graph, create_graph, inputs=inputs)
+def note_fp16_pass(model: ModelState | None, module: torch.nn.Module | None) -> None:
+    runtime.patches.install(Patch.GRADIENT_HOOKS, scaled_hooks.install)
+    runtime.patches.install(Patch.SKIPPED_STEPS, overflow.watch_steps)
+    if model is None or module is None:
+        runtime.part(_CompiledByTheScript).has_run_in_fp16 = True
+    elif not model.has_run_in_fp16:
+        model.has_run_in_fp16 = True
+        for state in runtime.weight_states(list(module.parameters())):
+            state.model = model
 
 
-def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
-    """`torch.autograd.grad`."""
-    if settings.recipe is None or isinstance(inputs, dict):
-        return torch.autograd.grad(outputs, inputs, grad_outputs, *args, **kwargs)
-    kwargs |= dict(zip(("retain_graph", "create_graph", "only_inputs", "allow_unused"), args, strict=False))
-    inputs = _as_list(inputs)
-    edges = inputs if kwargs.get("materialize_grads") else [original_edge(tensor) for tensor in inputs]
-    with suspended():
-        if _needs_scaling():
-            found = _scaled_grad(_scale_of_caller(), _as_list(outputs), edges, grad_outputs, kwargs)
-        else:
-            found = torch.autograd.grad(outputs, edges, grad_outputs, **kwargs)
-        return tuple(
-            result.to(wanted.dtype) if result is not None and isinstance(wanted, Tensor) else result
-            for result, wanted in zip(found, inputs, strict=True)
+class ScaledLoss:
+    """A loss that depends on an fp16 model."""
+
+    def __init__(self, outputs: list[Tensor], graph: Ancestry, models: list[ModelState], kind: str) -> None:
+        self.outputs, self.graph, self.models, self.device = outputs, graph, models, outputs[0].device
+        self.group = next((model.process_group for model in models if model.process_group is not None), None)
+        fixed = runtime.recipe.loss_scale if runtime.recipe else None
+        # A loss is known by its models and by its last few ops, wherever in the script it is differentiated.
+        key = kind, fixed, *models[1:], *_last_ops(outputs[0])
+        self.scale = (models[0] if models else runtime).part(_Scales).setdefault(key, LossScale(fixed))
+
+    @classmethod
+    def of(cls, outputs: list[Any], kind: str) -> "ScaledLoss | None":
+        # Inside a backward pass, as in hand-written checkpointing, the gradients are scaled already.
+        if (
+            runtime.recipe is None
+            or Patch.SKIPPED_STEPS not in runtime.patches.installed
+            or torch_private.in_backward()
+        ):
+            return None
+        graph = ancestry(outputs)
+        found = [model for node in graph.nodes for model in node.metadata.get(MODELS, ())]
+        found += [state.model for state in map(runtime.weights.get, graph.leaves) if state is not None]
+        models = sorted({model for model in found if model and model.has_run_in_fp16}, key=lambda model: model.number)
+        return (
+            cls(outputs, graph, models, kind) if models or runtime.part(_CompiledByTheScript).has_run_in_fp16 else None
         )
 
-
-def _needs_scaling() -> bool:
-    # Inside a backward pass, as in hand-written checkpointing, the gradients are scaled already.
-    return settings.recipe is not None and overflow.fp16_has_run and not torch_private.in_backward()
+    def on_any_rank(self, found: bool) -> bool:
+        return overflow.on_any_rank(found, self.device, self.group)
 
 
-def _scale_of_caller() -> LossScale:
-    """Each call in the script has its own scale: a GAN's two losses need not be of one size."""
-    frame, recipe = sys._getframe(2), settings.recipe
-    assert recipe is not None
-    key = frame.f_code, frame.f_lineno, recipe.loss_scale
-    if key not in _scales:
-        _scales[key] = LossScale(recipe.loss_scale)
-    return _scales[key]
+def _last_ops(output: Tensor) -> Iterator[str]:
+    def first_parents(node: Any) -> Iterator[Any]:
+        while node is not None and not is_upcast(node) and not torch_private.function_of(node):
+            yield node
+            node = next((parent for parent, _ in node.next_functions if parent is not None), None)
+
+    return (node.name() for node in itertools.islice(first_parents(output.grad_fn), IDENTIFYING_NODES))
 
 
-def _as_list(value: Any) -> list:
+def as_list(value: Any) -> list:
     return [value] if isinstance(value, Tensor | torch.autograd.graph.GradientEdge) else list(value)
 
 
 def _seeds(outputs: Sequence[Tensor], given: Any, scale: float) -> list[Any]:
-    seeds = [None] * len(outputs) if given is None else _as_list(given)
+    seeds = [None] * len(outputs) if given is None else as_list(given)
     return [
         # An output that needs a seed and has none is left for torch to complain about.
         seed * scale if seed is not None else torch.full_like(output, scale) if output.numel() == 1 else None
@@ -114,11 +102,9 @@ def _seeds(outputs: Sequence[Tensor], given: Any, scale: float) -> list[Any]:
 
 @contextlib.contextmanager
 def _scaled_by(scale: float) -> Iterator[None]:
-    scaled_hooks.current_scale = scale
-    try:
+    """The pass stays on this thread, where its hooks find its own scale, whatever other threads are training."""
+    with thread.having(loss_scale=scale), torch.autograd.set_multithreading_enabled(False):
         yield
-    finally:
-        scaled_hooks.current_scale = None
 
 
 def _dense_parts(gradients: Sequence[Tensor | None]) -> list[Tensor]:
@@ -149,8 +135,8 @@ def _can_run_twice(graph: Ancestry) -> bool:
 
 def _gradient_size(outputs: list[Tensor], given: Any) -> float:
     """Of what enters the models from the loss. That last stretch of the graph can usually be run twice."""
-    stretch = ancestry(outputs, stop_at=is_widening)
-    edges = [torch.autograd.graph.GradientEdge(node, 0) for node in stretch.nodes if is_widening(node)]
+    stretch = ancestry(outputs, stop_at=is_upcast)
+    edges = [torch.autograd.graph.GradientEdge(node, 0) for node in stretch.nodes if is_upcast(node)]
     if not edges or stretch.functions:
         return max(1.0, outputs[0].detach().abs().sum().item())
     with _scaled_by(1.0):
@@ -158,94 +144,115 @@ def _gradient_size(outputs: list[Tensor], given: Any) -> float:
     return sum(gradient.abs().sum().item() for gradient in found if gradient is not None)
 
 
-def _scaled_backward(
-    scale: LossScale,
-    outputs: list[Tensor],
+def scaled_backward(
+    loss: ScaledLoss,
     gradient: Any = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
-    graph, device = ancestry(outputs), outputs[0].device
-    leaves = graph.leaves
-    if graph.functions:  # a reentrant checkpoint hides its parameters from the graph
-        known = {id(leaf) for leaf in leaves}
-        hidden = {id(weight): weight for model in overflow.models for weight in model.parameters()}
-        leaves = leaves + [weight for key, weight in hidden.items() if key not in known and weight.requires_grad]
+    leaves, scale = _leaves_of(loss), loss.scale
     scaled_hooks.wrap_existing(leaves)
+    value = _choose_scale(loss, leaves, gradient)
+    retained = scaled_hooks.retained_tensors()
+    with overflow.keeping_marks(leaves):
+        _rescale(leaves, retained, value, differentiable=create_graph)
+        untouched = _stamps(leaves)
+        with _scaled_by(value):
+            seeds = _seeds(loss.outputs, gradient, value)
+            torch.autograd.backward(loss.outputs, seeds, retain_graph, create_graph, inputs=inputs)
+        # Parameters that were taken along in case a checkpoint hid them must not suffer from this loss's overflow.
+        reached = [leaf for leaf, old, new in zip(leaves, untouched, _stamps(leaves), strict=True) if old != new]
+        if create_graph:
+            _rescale(leaves, retained, 1 / value, differentiable=True)
+            found = _any_overflow(_gradients(leaves, retained))
+        else:
+            found = _unscale_and_check(_gradients(leaves, retained), value)
+        if loss.on_any_rank(found):
+            _handle_overflow(loss, reached)
+        else:
+            if scale.overflows_in_a_row >= SEARCH_AFTER:
+                overflow.search(loss.models, on=False)
+            scale.record(overflowed=False)
+
+
+def _leaves_of(loss: ScaledLoss) -> list[Tensor]:
+    leaves = {id(leaf): leaf for leaf in loss.graph.leaves}
+    if not _can_run_twice(loss.graph):  # a reentrant checkpoint hides its parameters from the graph
+        modules = (
+            module for model in runtime.models.values() if _may_be_hidden(model, loss) for module in [model.module()]
+        )
+        leaves |= {id(w): w for module in modules if module is not None for w in module.parameters() if w.requires_grad}
+    return list(leaves.values())
+
+
+def _may_be_hidden(model: ModelState, loss: ScaledLoss) -> bool:
+    return model in loss.models or (
+        CheckpointFunction in loss.graph.functions and model.thread == threading.get_ident()
+    )
+
+
+def _choose_scale(loss: ScaledLoss, leaves: list[Tensor], gradient: Any) -> float:
+    scale, graph = loss.scale, loss.graph
 
     def overflows_at(trial: float) -> bool:
         with _scaled_by(trial):
-            seeds = _seeds(outputs, gradient, trial)
-            found = torch.autograd.grad(outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
-        return overflow.on_any_rank(_any_overflow(found), device)
+            seeds = _seeds(loss.outputs, gradient, trial)
+            found = torch.autograd.grad(loss.outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
+        return loss.on_any_rank(_any_overflow(found))
 
     # A line search cannot recover from a dropped evaluation, so a closure is always tried first.
-    if (scale.calibrations_left or (overflow.inside_closure() and not scale.fixed)) and _can_run_twice(graph):
+    if (scale.calibrations_left or (thread.in_closure and not scale.fixed)) and _can_run_twice(graph):
         scale.calibrate(overflows_at)
     if not scale.value:
-        scale.guess(1.0 if overflow.process_group else _gradient_size(outputs, gradient))
-    value = scale.value
-    if any(torch_private.has_accumulation_hooks(leaf) for leaf in leaves):
-        activity.note("the loss is not scaled: hooks use the gradients during backward. bf16 needs no scaling")
-        value = 1.0
-
-    holders = leaves + [tensor for tensor in scaled_hooks.retained if not tensor.is_leaf]
-    overflow.before_backward()
-    untouched = _rescale(holders, value, differentiable=create_graph)
-    with _scaled_by(value):
-        seeds = _seeds(outputs, gradient, value)
-        torch.autograd.backward(outputs, seeds, retain_graph, create_graph, inputs=inputs)
-    # Parameters that were taken along in case a checkpoint hid them must not suffer from this loss's overflow.
-    reached = [leaf for leaf in leaves if untouched.get(id(leaf)) != _stamp(leaf)]
-    if create_graph:
-        _rescale(holders, 1 / value, differentiable=True)
-        found = _any_overflow([holder.grad for holder in holders])
-    else:
-        found = _unscale_and_check([holder.grad for holder in holders], value)
-    if overflow.on_any_rank(found, device):
-        _handle_overflow(scale, outputs, reached)
-    else:
-        if scale.overflows_in_a_row >= SEARCH_AFTER:
-            overflow.search(False)
-        scale.record(overflowed=False)
-    overflow.after_backward()
+        scale.guess(1.0 if loss.group else _gradient_size(loss.outputs, gradient))
+    if any(map(torch_private.has_accumulation_hooks, leaves)):
+        refuse(FastPath.LOSS_SCALING, "the loss", "hooks use the gradients during backward", "bf16 needs no scaling.")
+        return 1.0
+    return scale.value
 
 
-def _stamp(holder: Tensor) -> tuple[int, int] | None:
-    return None if holder.grad is None else (id(holder.grad), torch_private.version_of(holder.grad))
+def _gradients(leaves: list[Tensor], retained: list[Tensor]) -> list[Tensor | None]:
+    return [*grad_store.in_fp32(leaves, own_memory=False).tensors, *(tensor.grad for tensor in retained)]
 
 
-def _rescale(holders: list[Tensor], factor: float, *, differentiable: bool) -> dict[int, Any]:
-    """Bring what has accumulated so far to the size of what is about to be added. Returns the gradients' stamps."""
-    holders = [holder for holder in holders if holder.grad is not None]
+def _stamps(leaves: list[Tensor]) -> list[Any]:
+    gradients, stamps = grad_store.Gradients(leaves), list[Any]([None] * len(leaves))
+    for place, gradient in zip(gradients.places, gradients.tensors, strict=True):
+        stamps[place] = id(gradient), torch_private.version_of(gradient)
+    return stamps
+
+
+def _rescale(leaves: list[Tensor], retained: list[Tensor], factor: float, *, differentiable: bool) -> None:
+    """Bring what has accumulated so far to the size of what is about to be added."""
+    earlier = grad_store.in_fp32(leaves)
     if differentiable:
-        for holder in holders:
+        for holder in (holder for holder in (*earlier.params, *retained) if holder.grad is not None):
             holder.grad = holder.grad * factor  # type: ignore[operator,assignment]
     else:
         with torch.no_grad():
-            torch_private.multiply_(_dense_parts([holder.grad for holder in holders]), factor)
-    return {id(holder): _stamp(holder) for holder in holders}
+            torch_private.multiply_(_dense_parts([*earlier.tensors, *(tensor.grad for tensor in retained)]), factor)
 
 
-def _handle_overflow(scale: LossScale, outputs: list[Tensor], leaves: list[Tensor]) -> None:
-    activity.events["overflows"] += 1
-    scale.record(overflowed=True, loss_was_finite=not overflow.on_any_rank(_any_overflow(outputs), outputs[0].device))
+def _handle_overflow(loss: ScaledLoss, leaves: list[Tensor]) -> None:
+    scale = loss.scale
+    activity.count(activity.Event.OVERFLOW)
+    scale.record(overflowed=True, loss_was_finite=not loss.on_any_rank(_any_overflow(loss.outputs)))
     if scale.overflows_in_a_row == SEARCH_AFTER:
-        overflow.search(True)
+        overflow.search(loss.models, on=True)
     if scale.overflows_in_a_row >= GIVE_UP_AFTER:
         remedy = "lower loss_scale, " if scale.fixed else ""
         raise FloatingPointError(
             f"autohalf: fp16 overflowed in {GIVE_UP_AFTER} backward passes in a row: "
-            f"{overflow.describe_source(leaves)}. Put that module on the black list, {remedy}use bf16, "
+            f"{overflow.describe_source(loss.models, leaves)}. Put that module on the black list, {remedy}use bf16, "
             "or run with AUTOHALF=off to see whether the original fails too."
         )
     overflow.discard(leaves)
 
 
-def _scaled_grad(scale: LossScale, outputs: list[Tensor], inputs: list, given: Any, options: dict) -> tuple[Any, ...]:
+def scaled_grad(loss: ScaledLoss, inputs: list, given: Any, options: dict) -> tuple[Any, ...]:
     """The caller uses the result at once and no step can be skipped for it, so an overflow is retried."""
-    options = {**options, "retain_graph": True}
+    scale, outputs, options = loss.scale, loss.outputs, {**options, "retain_graph": True}
 
     def attempt(trial: float) -> tuple[Any, ...]:
         with _scaled_by(trial):

@@ -1,32 +1,37 @@
 """Keeps the loss scale out of sight of the script's hooks and retained gradients."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
-from ..core import activity, torch_private
+from ..core import torch_private
+from ..core.patches import Patcher
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
 from ..core.tensors import map_nested
+from ..core.thread_state import thread
 
-current_scale: float | None = None  # of the backward pass that is running, if the runtime started it
-retained = WeakIdKeyDictionary()  # intermediate tensors whose `.grad` the script asked for
+
+class Retained(WeakIdKeyDictionary):
+    """The intermediate tensors whose `.grad` the script asked for, each with its thread."""
 
 
 def note_if_unscaled(gradients: Any) -> None:
-    if current_scale is None:
-        activity.note(
-            "a backward call that was not converted runs through an fp16 model without loss scaling, so small "
-            "gradients are lost. Write it as autohalf.backward(loss), or use bf16"
-        )
+    if thread.loss_scale is None:
+        cause = "it was not converted, and runs through an fp16 model without loss scaling, so small gradients are lost"
+        refuse(FastPath.LOSS_SCALING, "a backward call", cause, "Write it as autohalf.backward(loss), or use bf16.")
 
 
 def _true_sized(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     @functools.wraps(hook)
     def call(gradient: Tensor) -> Any:
-        scale = current_scale
+        scale = thread.loss_scale
         if scale is None or gradient is None:
             return hook(gradient)
         true = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
@@ -37,8 +42,7 @@ def _true_sized(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     return call
 
 
-@functools.cache
-def install() -> None:
+def install(patcher: Patcher) -> None:
     register_hook, retain_grad = Tensor.register_hook, Tensor.retain_grad
 
     @functools.wraps(register_hook)
@@ -47,10 +51,16 @@ def install() -> None:
 
     @functools.wraps(retain_grad)
     def retain_true_sized(self: Tensor) -> None:
-        retained[self] = True
+        runtime.part(Retained)[self] = threading.get_ident()
         retain_grad(self)
 
-    Tensor.register_hook, Tensor.retain_grad = register_true_sized, retain_true_sized  # type: ignore[method-assign,assignment]
+    patcher.replace(Tensor, "register_hook", register_true_sized)
+    patcher.replace(Tensor, "retain_grad", retain_true_sized)
+
+
+def retained_tensors() -> list[Tensor]:
+    found = list(runtime.part(Retained).items())
+    return [tensor for tensor, owner in found if owner == threading.get_ident() and not tensor.is_leaf]
 
 
 def wrap_existing(leaves: list[Tensor]) -> None:
@@ -62,16 +72,24 @@ def wrap_existing(leaves: list[Tensor]) -> None:
                 hooks[key] = _true_sized(hook)
 
 
-def wrap_module_hooks(model: nn.Module) -> None:
-    """Before a pass, which takes its backward hooks along. K-FAC and Grad-CAM read gradients through them."""
-    for hooks in (hooks for part in model.modules() for hooks in torch_private.backward_hooks(part)):
-        for key, hook in hooks.items():
-            if not hasattr(hook, "sees_true_gradients"):
-                hooks[key] = _TrueSizedModuleHook(hook)
+@contextlib.contextmanager
+def unscaling_module_hooks(model: nn.Module) -> Iterator[None]:
+    """Around a pass, which takes its backward hooks along. K-FAC and Grad-CAM read gradients through them."""
+    tables = [hooks for part in model.modules() for hooks in torch_private.backward_hooks(part) if hooks]
+    plain = [(hooks, key, hook) for hooks in tables for key, hook in hooks.items()]
+    plain = [entry for entry in plain if not hasattr(entry[2], "sees_true_gradients")]
+    try:
+        for hooks, key, hook in plain:
+            hooks[key] = _TrueSizedModuleHook(hook)
+        yield
+    finally:
+        for hooks, key, hook in plain:
+            if key in hooks:
+                hooks[key] = hook
 
 
 class _TrueSizedModuleHook:
-    """A class, so that a model with hooks can still be copied and pickled."""
+    """Models that earlier releases pickled name this class."""
 
     sees_true_gradients = True
 
@@ -79,7 +97,7 @@ class _TrueSizedModuleHook:
         self.hook = hook
 
     def __call__(self, module: nn.Module, *gradients: tuple) -> Any:
-        if (scale := current_scale) is None:
+        if (scale := thread.loss_scale) is None:
             return self.hook(module, *gradients)
         replaced = self.hook(module, *map_nested(lambda gradient: gradient.float() / scale, gradients))
         pairs = zip(replaced or (), gradients[0], strict=False)

@@ -18,11 +18,15 @@ from torch.overrides import TorchFunctionMode
 from ...common.op_names import canonical
 from ...recipe import Recipe
 from ...runtime.casting import op_tables
-from ...runtime.core import settings, torch_private
-from ...runtime.entry import scope
-from ...runtime.precision.policy import PrecisionMode, active, policy_for, suspended
+from ...runtime.casting.context import active, suspended
+from ...runtime.core import torch_private
+from ...runtime.core.refusals import FastPath
+from ...runtime.core.state import runtime
+from ...runtime.entry import models
+from ...runtime.precision.mode import PrecisionMode, new_policy
+from ...runtime.regions.call import Call
+from ...runtime.regions.region import Executor, Rest
 from .frames import scripts_frame, stack
-from .imports import patch
 
 PICKS = 2048
 HARMLESS = 0.03  # the error of a model's result, relative to its size
@@ -103,7 +107,7 @@ class _Examination:
     def _run(self, recipe: Recipe | None) -> tuple[dict[Place, Tensor], list[Tensor]]:
         leaves, layout = torch_private.tree_flatten(self._arguments)
         args, kwargs = torch_private.tree_unflatten([x.clone() if type(x) is Tensor else x for x in leaves], layout)
-        policy, trace = recipe and policy_for(recipe, self._device), _Trace(self._model)
+        policy, trace = recipe and new_policy(recipe, self._device, None), _Trace(self._model)
         with torch.random.fork_rng([self._device] if self._device.type == "cuda" else []), suspended():
             if policy:
                 policy.lists.survey_all_models()
@@ -178,7 +182,7 @@ def _with_entries(recipe: Recipe, entries: list[str]) -> Recipe:
 
 
 def _examine(model: nn.Module, args: tuple, kwargs: dict) -> list[dict[str, Any]]:
-    recipe, weight = settings.recipe, scope.first_weight(model)
+    recipe, weight = runtime.recipe, models.first_weight(model)
     if recipe is None or weight is None:
         return []
     examination, found = _Examination(model, args, kwargs, weight.device), []
@@ -201,10 +205,17 @@ def _examine(model: nn.Module, args: tuple, kwargs: dict) -> list[dict[str, Any]
 def watch(report: Callable[[list[dict[str, Any]]], None]) -> None:
     """`report` is called at the first training pass that has a fault."""
 
-    def before_pass(run_model: Any, recipe: Recipe, policy: Any, model: nn.Module, args: tuple, kwargs: dict) -> Any:
-        if policy and torch.is_grad_enabled() and (faults := _examine(model, args, kwargs)):
-            report(faults)
-        return run_model(recipe, policy, model, args, kwargs)
+    class Diagnosis(Executor):
+        path = FastPath.AUDIT
 
-    patch(scope, "run_model", before_pass)
+        def run(self, call: Call, rest: Rest) -> Any:
+            if (
+                call.policies
+                and torch.is_grad_enabled()
+                and (faults := _examine(call.modules[0], call.args, call.kwargs))
+            ):
+                report(faults)
+            return rest(call)
+
+    runtime.part(models.ExtraExecutors).append(Diagnosis)
     torch.compiler.set_stance("force_eager")  # the ops of a model that the script compiles could not be seen

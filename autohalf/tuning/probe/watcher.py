@@ -15,7 +15,10 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from ...runtime.core import activity
+from ...runtime.core.activity import Event
 from ...runtime.core.autograd_graph import ancestry
+from ...runtime.core.state import runtime
+from ...runtime.core.thread_state import thread
 from ...runtime.data import loading
 from ..measurement import Measurement, Plan, own_rank
 from . import dropout
@@ -58,13 +61,13 @@ class Watcher:
         self.has_optimizers = False
         self.leader: tuple | None = None
         self.open_steps, self.in_backward = 0, False
-        self.unusual, self.captures = False, 0
+        self.unusual, self.captures, self.audits = False, 0, 0
         self.started_s: float | None = None
         self.postponed = self.first_seed = 0
         self.scaled: tuple[Any, Any] = None, None  # the latest loss that a GradScaler was given, and what it made
         self.profile: tuple[GpuProfile, int] | None = None
         self.deliveries = Deliveries(measurement, lambda: self.comparing)
-        loading.held_back = True
+        runtime.part(loading.LoaderOptions).held_back = True
         self.models = Models(measurement, disturb=plan.disturb, before_forward=self.before_forward)
         register_optimizer_step_pre_hook(self.before_update)
         register_optimizer_step_post_hook(self.after_update)
@@ -105,7 +108,8 @@ class Watcher:
     def on_backward(self, original: Callable[..., Any], tensors: Any, *args: Any, **kwargs: Any) -> Any:
         frame = scripts_frame()
         outputs = [tensors] if isinstance(tensors, Tensor) else list(tensors)
-        if os.getpid() != self.process or self.in_backward:  # reentrant checkpointing calls backward within backward
+        # Reentrant checkpointing calls backward within backward.
+        if os.getpid() != self.process or self.in_backward or thread.in_trial_run:
             return original(tensors, *args, **kwargs)
         site = self.sites.setdefault((frame.f_code, frame.f_lineno), len(self.sites))
         loss, self.scaled = (self.scaled[0] if outputs[0] is self.scaled[1] else outputs[0]).detach(), (None, None)
@@ -156,11 +160,10 @@ class Watcher:
             self.found.batch_sums.append(self.deliveries.checksum)
             # A recipe may draw more or fewer numbers in a step. The next step's batch must not depend on that.
             torch.default_generator.manual_seed((self.first_seed + 7919 * (len(self.marks) + 1)) % 2**63)
-        captures, self.captures = (
-            self.captures,
-            activity.events["CUDA graphs captured"] + activity.events["graphs compiled"],
-        )
-        self.marks.append(Mark.now(self.deliveries.waited_s, self.unusual or captures != self.captures))
+        captures, self.captures = self.captures, activity.total(Event.GRAPH_CAPTURE, Event.COMPILATION)
+        audits, self.audits = self.audits, activity.total(Event.AUDIT)  # they are rare in a real run
+        is_unusual = self.unusual or captures != self.captures or audits != self.audits
+        self.marks.append(Mark.now(self.deliveries.waited_s, is_unusual))
         self.deliveries.waited_s, self.deliveries.checksum, self.unusual = 0.0, 0.0, False
         if self.compared is None and _enough(self.marks, FEWEST_COMPARED, MOST_COMPARED, COMPARING_S):
             self.compared = len(self.marks)
@@ -173,7 +176,7 @@ class Watcher:
             return self.note_memory() if len(self.marks) % MEMORY_EVERY == 0 else None
         if self.timed == 0:
             self.stop()
-        loading.held_back = False
+        runtime.part(loading.LoaderOptions).held_back = False
         if captures != self.captures:
             self.postpone_timing()
         window = self.marks[self.first_timed :]
@@ -199,7 +202,8 @@ class Watcher:
         """Reading the scale waits for the GPU, so timed steps go unwatched."""
         before = scaler.get_scale() if self.comparing else None
         original(scaler, *args, **kwargs)
-        activity.events["skipped steps"] += bool(before and scaler.get_scale() < before)
+        if before and scaler.get_scale() < before:
+            activity.count(Event.SKIPPED_STEP)
 
     def start_profile(self) -> None:
         self.finish()

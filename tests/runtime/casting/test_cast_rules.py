@@ -122,7 +122,9 @@ def test_same_result_as_fp32(expression, level, dtype, device):
 
 def test_every_table_entry_is_an_op_that_torch_reports():
     tables = [value for name, value in vars(op_tables).items() if name.isupper() and isinstance(value, frozenset)]
+    tables.remove(op_tables.MASK_MAKING)  # it holds spellings, and those of traced graphs
     assert frozenset().union(*tables) - set(op_spellings().values()) == set()
+    assert op_tables.MASK_MAKING - set(op_spellings()) == {"getitem", "invert"}
 
 
 @pytest.mark.parametrize("value", [True, 3, 2**40, -1e9, 1e300, float("nan"), [1.5, 2]])

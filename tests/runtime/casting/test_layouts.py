@@ -47,7 +47,7 @@ def test_a_write_through_a_view_switches_channels_last_off(device):
         return h
 
     found, was_channels_last = results(ending, device, channels_last=True)
-    assert not was_channels_last and "channels_last is off" in autohalf.report()["notes"][0]
+    assert not was_channels_last and "no channels_last" in autohalf.report()["notes"][0]
     torch.testing.assert_close(found, results(ending, device)[0], rtol=0.02, atol=0.02)
 
 

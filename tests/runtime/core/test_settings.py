@@ -6,7 +6,7 @@ import pytest
 import autohalf
 from helpers import run, user_environment, write
 
-SHOW = "import autohalf.runtime.core.settings as s, torch; print(s.recipe and s.recipe.level, torch.get_float32_matmul_precision())"
+SHOW = "import autohalf, torch; from autohalf.runtime.core.state import runtime as s; print(s.recipe and s.recipe.level, torch.get_float32_matmul_precision())"
 
 
 @pytest.mark.parametrize(("switch", "expected"), [("", "O2 high\n"), ("off", "None highest\n")])

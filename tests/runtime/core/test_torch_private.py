@@ -66,12 +66,6 @@ def test_aliases_are_seen():
     assert torch_private.is_aliased(weight) and torch_private.is_aliased(part)
 
 
-def test_all_parameters_are_found_once():
-    model = nn.Sequential(shared := nn.Linear(2, 2, bias=False), nn.Sequential(shared, nn.LayerNorm(2)))
-    model.add_module("absent", None)
-    assert sorted(map(id, torch_private.all_parameters(model))) == sorted(map(id, model.parameters()))
-
-
 def test_backward_passes_are_told_apart():
     x, seen = torch.ones(1, requires_grad=True), []
     y = 2 * x

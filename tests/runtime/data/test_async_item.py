@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import autohalf
-from autohalf.runtime.core import activity
 from autohalf.runtime.data.pending_number import Pending, plain
+from helpers import events
 
 NUMBERS = st.booleans() | st.integers(-9, 9) | st.floats(-9, 9)
 UNARY = [bool, int, float, complex, hash, str, repr, abs, round, operator.neg, operator.invert, operator.index]
@@ -60,10 +60,10 @@ def test_threads_gather_their_own_numbers_without_waiting(device):
         thread.join()
     for n, row in enumerate(rows.tolist()):
         assert results[n] == (pytest.approx(2 * sum(row)), row) and {*map(type, results[n][1])} == {float}
-    assert activity.events["deferred reads"] and not activity.notes
+    assert events()["deferred reads"] and not autohalf.report()["notes"]
 
 
 def test_a_read_that_is_kept_is_a_plain_number_with_a_note(device):
     autohalf.configure(level="O0")
     kept = autohalf.async_item(torch.ones((), device=device))
-    assert type(kept) is float and "this read waits for the GPU" in activity.notes[0]
+    assert type(kept) is float and "it waits for the GPU" in autohalf.report()["notes"][0]

@@ -23,7 +23,7 @@ class Pictures(Dataset):
 
 def delivered(batch):
     """What the pinning thread does."""
-    if isinstance(batch, shm_pool.Loan):
+    if isinstance(batch, shm_pool.PooledBatch):
         return batch.pin_memory()
     if type(batch) is dict:
         return {key: delivered(value) for key, value in batch.items()}
@@ -44,17 +44,17 @@ def test_batches_are_the_default_ones_however_late_they_are_taken(is_prompt, mon
     monkeypatch.setattr(shm_pool, "SPARE_SHARED_MEMORY", 1)
     expected = list(DataLoader(Pictures(), 4, num_workers=1))
     lent, found = [], []
-    for batch in DataLoader(Pictures(), 4, num_workers=1, collate_fn=shm_pool.collate_on_loan):
+    for batch in DataLoader(Pictures(), 4, num_workers=1, collate_fn=shm_pool.collate_into_pool):
         lent.append(batch)
         found += [delivered(batch)] if is_prompt else []
     assert_same(found or list(map(delivered, lent)), expected)
-    slabs = [batch[0].slab.data_ptr() for batch in lent if isinstance(batch[0], shm_pool.Loan)]
-    assert len(set(slabs)) <= shm_pool.MOST_SLABS and len(slabs) == (11 if is_prompt else 4)
+    slabs = [batch[0].buffer.data_ptr() for batch in lent if isinstance(batch[0], shm_pool.PooledBatch)]
+    assert len(set(slabs)) <= shm_pool.MAX_BUFFERS and len(slabs) == (11 if is_prompt else 4)
 
 
 def test_scarce_shared_memory_is_not_held(monkeypatch):
     monkeypatch.setattr(shm_pool, "SPARE_SHARED_MEMORY", 1 << 40)
-    loader = DataLoader(Pictures(), 4, num_workers=1, collate_fn=shm_pool.collate_on_loan)
+    loader = DataLoader(Pictures(), 4, num_workers=1, collate_fn=shm_pool.collate_into_pool)
     assert type(next(iter(loader))[0]) is torch.Tensor
 
 

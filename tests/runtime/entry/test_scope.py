@@ -140,7 +140,8 @@ def test_a_buffer_that_the_script_keeps_in_16_bits_stays_so(device):
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("graphs", [False, True])
-def test_a_torchscript_part_runs_in_fp32(graphs, device):
+def test_a_torchscript_part_runs_in_fp32(graphs, graph_device):
+    device = graph_device
     autohalf.configure(dtype="fp16", graphs=graphs, black_list=["Recorder"])
     model = nn.Sequential(nn.Linear(4, 4), torch.jit.script(nn.Linear(4, 4)), Recorder()).to(device)
     for _ in range(7):
@@ -179,8 +180,8 @@ def test_attention_over_many_shapes_stays_away_from_cudnn(device, monkeypatch):
                 allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
             return super().__torch_dispatch__(func, *rest, **options)
 
-    monkeypatch.setattr("autohalf.runtime.precision.matmul_ops.LARGE_QUERIES", 8 * 16)
-    autohalf.configure(dtype="bf16")
+    monkeypatch.setattr("autohalf.runtime.casting.sdpa_backend.LARGE_QUERIES", 8 * 16)
+    autohalf.configure(dtype="bf16", audit=False)
     model, allowed = Attend(16, 16).to(device), []
     for length in (7, 8, 9, 10, 11, 12, 8, 12):
         with Observer(), autohalf.autocast():

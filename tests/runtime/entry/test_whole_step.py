@@ -11,8 +11,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autohalf
-from autohalf.runtime.core import activity, torch_private
+from autohalf.runtime.core import torch_private
+from autohalf.runtime.core.state import runtime
 from autohalf.runtime.fused_ops import output_layer
+from helpers import events, notes
 
 
 class Block(nn.Module):
@@ -26,7 +28,7 @@ class Block(nn.Module):
     def forward(self, h):
         normal = self.norm(h)
         q, k, v = (layer(normal) for layer in self.qkv)
-        scores = autohalf.queries(q, fixed_mask=True) @ k.transpose(1, 2) / 4
+        scores = autohalf.attention_query(q, fixed_mask=True) @ k.transpose(1, 2) / 4
         scores = scores.masked_fill(self.future[: h.size(1), : h.size(1)], float("-inf"))
         return self.extra(self, h + torch.matmul(self.drop(F.softmax(scores, -1)), v))
 
@@ -47,7 +49,7 @@ def quick_compiler(monkeypatch, device):
     monkeypatch.setattr(output_layer, "MANY_LOGITS", 100)
     monkeypatch.setattr(output_layer, "WIDE_LAYER", 100)
     monkeypatch.setattr(
-        "autohalf.runtime.precision.matmul_ops.LARGE_QUERIES", 0
+        "autohalf.runtime.casting.sdpa_backend.LARGE_QUERIES", 0
     )  # one kernel, and so one dropout mask, for both
     if device == "cpu":
         monkeypatch.setattr(torch_private, "inductor", torch._dynamo.lookup_backend("aot_eager"))
@@ -58,14 +60,14 @@ def quick_compiler(monkeypatch, device):
 def train(device, steps, *, dropout=0.0, rows=lambda step: 4, meddle=lambda *_: None, **recipe):
     """With a schedule, clipping, accumulation, evaluation, and results that the script keeps."""
     autohalf.configure(**{"level": "O3", "dtype": "bf16", "kernels": "autohalf", **recipe})
-    activity.events.clear()
+    runtime.log.events.clear()
     torch.manual_seed(0)
     model, options, kept = Net(dropout).to(device), types.SimpleNamespace(weight=1.0), []
     optimizer = autohalf.fuse(torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3))
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.7)
     for step in range(steps):
         meddle(model, options, step)
-        tokens = autohalf.overlapped(torch.randint(101, (rows(step), 9))).to(device)
+        tokens = autohalf.async_copy(torch.randint(101, (rows(step), 9))).to(device)
 
         @autohalf.whole_step
         def compute_loss(model, tokens, options):
@@ -91,7 +93,7 @@ def train(device, steps, *, dropout=0.0, rows=lambda step: 4, meddle=lambda *_: 
 def compare(device, changes, steps=6, tolerance=5e-3, **options):
     expected = train(device, steps, **options)
     torch.testing.assert_close(train(device, steps, **options, **changes), expected, rtol=tolerance, atol=tolerance)
-    return activity.events, " ".join(activity.notes)
+    return events(), notes()
 
 
 @pytest.mark.parametrize(("how", "level"), [("blocks", "O3"), ("whole", "O3"), ("blocks", "O1"), ("whole", "O0")])
@@ -124,7 +126,7 @@ def test_what_cannot_be_compiled_runs_eagerly_with_a_note(device):
         model.blocks[0].extra = model.blocks[1].extra = lambda self, h: h if h.sum() > 0 else 2 * h
 
     events, notes = compare(device, {"compile": "blocks"}, meddle=branch)
-    assert not events["graphs compiled"] and "Block is not compiled" in notes
+    assert not events["graphs compiled"] and "no torch.compile for Block" in notes
 
 
 def test_a_weight_that_is_later_written_in_the_forward_is_not_lost_in_its_copy(device):
@@ -137,23 +139,22 @@ def test_a_weight_that_is_later_written_in_the_forward_is_not_lost_in_its_copy(d
         if step == 4:
             model.blocks[0].extra = shrink
 
-    assert "now uses a weight in fp32" in compare(device, {"compile": "blocks"}, meddle=late_write)[1]
+    assert compare(device, {"compile": "blocks"}, meddle=late_write)[0]["graphs compiled"] == 2
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize(
     "recipe",
     [{}, {"level": "O2"}, {"level": "O2", "dtype": "fp16"}, {"compile": "blocks"}, {"compile": "whole"}],
     ids=str,
 )
-def test_the_step_is_replayed_with_dropout_and_a_short_batch(recipe):
+def test_the_step_is_replayed_with_dropout_and_a_short_batch(recipe, graph_device):
     def freeze_table(model, options, step):
         """A compiled table sums its gradients with atomics, in another order each time."""
         if not step and recipe.get("compile") == "whole":
             model.table.requires_grad_(False)
 
     events, notes = compare(
-        "cuda",
+        graph_device,
         {"graphs": True},
         30,
         1e-4,
@@ -177,20 +178,24 @@ def test_a_setting_that_always_changes_leaves_the_model_its_own_graphs(graph_dev
         options.weight = 1 / (1 + step)
 
     events, notes = compare(graph_device, {"graphs": True}, 30, 1e-3, meddle=anneal)
-    assert events["CUDA graph replays"] > 10 and "compute_loss runs without CUDA graphs" in notes
+    assert (
+        events["CUDA graph replays"] > 10
+        and "no CUDA graphs for compute_loss: `SimpleNamespace.weight` keeps changing" in notes
+    )
 
 
 def test_the_cache_of_shapes_is_bounded(monkeypatch, graph_device):
-    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph.MOST_SHAPES", 3)
+    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph.MAX_GRAPHS", 3)
     assert (
         compare(graph_device, {"graphs": True}, 40, 1e-4, rows=lambda step: 1 + step % 6)[0]["CUDA graphs captured"]
         == 3
     )
 
 
-def test_a_discarded_model_is_freed(device):
+def test_a_discarded_model_is_freed(graph_device):
     references = []
-    train(device, 8, graphs=True, meddle=lambda model, *_: references.append(weakref.ref(model.head.weight)))
+    train(graph_device, 8, graphs=True, meddle=lambda model, *_: references.append(weakref.ref(model.head.weight)))
+    assert events()["CUDA graph replays"]
     gc.collect()
     gc.collect()
     assert references[0]() is None

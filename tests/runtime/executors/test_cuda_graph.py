@@ -1,16 +1,19 @@
 """A loop with graphs must compute what the same loop computes without them."""
 
+import itertools
 import random
+import time
 
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, checkpoint_sequential
 
 import autohalf
 
-pytestmark = pytest.mark.gpu
+pytestmark = pytest.mark.usefixtures("graph_device")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 class Net(nn.Module):
@@ -38,14 +41,14 @@ def compare(one_step=plain_step, middle=lambda self, h: h, steps=16, rows=lambda
         autohalf.configure(**{"level": "O2", "dtype": "bf16", "kernels": "autohalf", **recipe}, graphs=graphs)
         torch.manual_seed(0)
         random.seed(0)
-        model, kept = Net(middle).cuda(), []
+        model, kept = Net(middle).to(DEVICE), []
         optimizer = autohalf.fuse(torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.5, weight_decay=0.01))
         for step in range(steps):
-            kept.append(one_step(model, torch.randn(rows(step), 16).cuda(), step))
+            kept.append(one_step(model, torch.randn(rows(step), 16).to(DEVICE), step))
             if step % 2:
                 optimizer.step()
                 optimizer.zero_grad()
-        results.append((kept, model.state_dict(), model.calls, torch.rand(3, device="cuda")))
+        results.append((kept, model.state_dict(), model.calls, torch.rand(3, device=DEVICE)))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     return autohalf.report()["events"].get("CUDA graph replays", 0), " ".join(autohalf.report()["notes"])
 
@@ -70,8 +73,14 @@ def test_each_shape_gets_its_own_graphs():
     assert autohalf.report()["events"]["CUDA graphs captured"] == 3
 
 
-def test_non_reentrant_checkpointing():
-    compare(middle=lambda self, h: checkpoint(self.body[3], h, use_reentrant=False))
+@pytest.mark.parametrize("recipe", [{}, {"dtype": "fp16"}], ids=str)
+def test_non_reentrant_checkpointing(recipe):
+    def in_segments(self, h):
+        return checkpoint_sequential(
+            self.body[2:], 2, checkpoint(self.body[3], h, use_reentrant=False), use_reentrant=False
+        )
+
+    assert compare(middle=in_segments, **recipe) == (11, "")
 
 
 def test_evaluation_in_between():
@@ -141,13 +150,18 @@ def test_a_model_that_writes_into_its_batch_runs_eagerly():
             return super().forward(batch["x"])
 
     autohalf.configure(dtype="bf16", graphs=True)
-    model = Annotating(4, 4).cuda()
+    model = Annotating(4, 4).to(DEVICE)
     for step in range(9):
-        batch = {"x": torch.full((2, 4), float(step)).cuda()}
+        batch = {"x": torch.full((2, 4), float(step)).to(DEVICE)}
         with autohalf.autocast():
             autohalf.backward(model(batch).sum())
         assert batch["total"] == 8 * step
     assert "changes a list or a dict" in autohalf.report()["notes"][0]
+
+
+def carry_a_mean(self, h):
+    self.mean = 0.5 * getattr(self, "mean", 0) + h.detach().float().mean()
+    return h + self.mean
 
 
 def count_calls(self, h):
@@ -160,14 +174,21 @@ def count_calls(self, h):
     [
         (lambda self, h: h if h.mean().item() > 0 else -h, "waits for the GPU"),
         (lambda self, h: h * h[h > 0].mean(), "waits for the GPU"),
-        (lambda self, h: h + torch.arange(32).cuda(), "waits for the GPU"),
-        (lambda self, h: (torch.cuda.synchronize(), h)[1], "without CUDA graphs"),
+        pytest.param(lambda self, h: h + torch.arange(32).to(DEVICE), "copies between", marks=pytest.mark.gpu),
+        pytest.param(lambda self, h: (torch.cuda.synchronize(), h)[1], "waits for the GPU", marks=pytest.mark.gpu),
+        pytest.param(
+            lambda self, h: h + torch.linalg.matrix_exp(h.T @ h / 999).mean(), "no CUDA graphs", marks=pytest.mark.gpu
+        ),
         (lambda self, h: h * random.random(), "random numbers on the CPU"),
         (lambda self, h: h * torch.rand(()), "random numbers on the CPU"),
-        (lambda self, h, own=random.Random(0): h * own.seed() if h is None else h, "random generator"),  # noqa: B008
-        (count_calls, "keeps changing"),
+        (lambda self, h, endless=itertools.repeat(2): h * next(endless), "a repeat, whose state cannot be read"),  # noqa: B008
+        (lambda self, h: h * (1 + 0 * time.time()), "calls time.time"),
+        (lambda self, h: print(end="") or h, "calls print"),
+        (lambda self, h: (h.requires_grad and h.register_hook(torch.neg), h)[1], "registers a hook"),
+        (carry_a_mean, "carries a tensor from call to call in `Net.mean`"),
+        (count_calls, "`Net.calls` keeps changing"),
     ],
 )
 def test_unsafe_models_run_eagerly_with_a_note(middle, reason):
-    replays, notes = compare(middle=middle)
+    replays, notes = compare(middle=middle, steps=24)
     assert replays == 0 and reason in notes

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import autohalf
-from autohalf.runtime.core import activity
+from helpers import events, notes
 
 LATE = 9  # a step after the capture
 
@@ -177,7 +177,7 @@ def test_same_as_without_graphs(habit, level, graph_device):
         states = [optimizer.state_dict()["state"] for optimizer in (loop.optimizer, loop.others)]
         outcomes.append((seen, loop.model.state_dict(), loop.other.state_dict(), states))
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=1e-6)
-    assert activity.events["CUDA graph replays"] >= 4
+    assert events()["CUDA graph replays"] >= 4
 
 
 @pytest.mark.parametrize(
@@ -200,5 +200,5 @@ def test_recurrent_layers_with_a_state_that_the_script_carries(kind, dropout, dt
         return losses, model.state_dict()
 
     torch.testing.assert_close(train(False), train(True), rtol=1e-3, atol=1e-4)
-    assert activity.events["CUDA graph replays"] == (0 if dropout else 7)
-    assert ("dropout between layers" in " ".join(activity.notes)) == bool(dropout)
+    assert events()["CUDA graph replays"] == (0 if dropout else 7)
+    assert ("dropout between layers" in notes()) == bool(dropout)

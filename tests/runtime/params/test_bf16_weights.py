@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autohalf
-from autohalf.runtime.core import activity
-from autohalf.runtime.params.bf16_weights import StoredParameter
+from autohalf.runtime.core.state import runtime
 from autohalf.runtime.precision import matmul_ops
+from helpers import notes
 
 
 class Net(nn.Module):
@@ -29,6 +29,10 @@ class Net(nn.Module):
         return {**vars(self), "middle": None}
 
 
+def has_copy(weight):
+    return runtime.weight(weight).copy is not None
+
+
 def loss_of(model, x):
     with autohalf.autocast():
         return model(x).sin().mean()
@@ -36,7 +40,7 @@ def loss_of(model, x):
 
 def train(level, device, between, *, steps=8, middle=None, step=None, kind=torch.optim.AdamW, **recipe):
     autohalf.configure(**{"level": level, "dtype": "bf16", **recipe})
-    activity.notes.clear()
+    runtime.log.notes.clear()
     torch.manual_seed(0)
     model, seen = (Net(middle) if middle else Net()).to(device), []
     optimizer = autohalf.fuse(kind(model.parameters(), lr=1e-2))
@@ -47,7 +51,7 @@ def train(level, device, between, *, steps=8, middle=None, step=None, kind=torch
         seen.append(autohalf.clip_grad_norm_(model.parameters(), 0.05))
         optimizer.step()
         seen.append(between(model, optimizer, number))
-    stored = [name for name, weight in model.named_parameters() if type(weight) is StoredParameter]
+    stored = [name for name, weight in model.named_parameters() if has_copy(weight)]
     return (seen, model.state_dict(), optimizer.state_dict()["state"]), stored
 
 
@@ -83,7 +87,20 @@ def replace_data(model, optimizer):
     model.head.weight.data = torch.ones_like(model.head.weight)
 
 
+def point_at(model, optimizer):
+    (other := torch.zeros(1, device=model.head.weight.device)).data = model.head.weight
+    return other.mul_(0.5).clone()
+
+
 HABITS = {
+    "torch.tensor": lambda model, _: torch.tensor(model.head.weight),
+    "as_tensor": lambda model, _: torch.as_tensor(model.head.weight, dtype=torch.float64).detach(),
+    "Variable": lambda model, _: torch.autograd.Variable(model.head.weight).clone(),
+    "Parameter": lambda model, _: nn.Parameter(model.head.weight).detach().clone(),
+    "point at": point_at,
+    "write through a state_dict's data": lambda model, _: model.state_dict()["head.weight"].data.mul_(2).clone(),
+    "write through a row's data": lambda model, _: model.head.weight[0].data.zero_().clone(),
+    "another fused optimizer": lambda model, _: torch.optim.SGD(model.parameters(), lr=5.0, fused=True).step(),
     "save": lambda model, _: saved_and_loaded(model.state_dict()),
     "save whole": lambda model, _: saved_and_loaded(model).state_dict(),
     "pickle": lambda model, _: pickle.loads(pickle.dumps(model.head.weight)),
@@ -103,17 +120,18 @@ HABITS = {
 
 
 @pytest.mark.parametrize("habit", HABITS.values(), ids=HABITS)
-def test_a_use_outside_the_model_sees_fp32_and_the_weight_is_stored_again(device, habit):
-    assert compare(device, lambda model, optimizer, number: habit(model, optimizer) if number == 3 else None) == ALL
+def test_a_use_outside_the_model_sees_fp32_and_the_copy_follows(graph_device, habit):
+    assert (
+        compare(graph_device, lambda model, optimizer, number: habit(model, optimizer) if number == 3 else None) == ALL
+    )
 
 
-def test_a_moving_average_steps_down_with_a_note(device):
+def test_a_moving_average_reads_the_master_weights(device):
     def average(model, optimizer, number):
         model.average = 0.9 * getattr(model, "average", 0) + 0.1 * model.head.weight.detach()
         return model.average
 
-    assert compare(device, average) == [name for name in ALL if name != "head.weight"]
-    assert "as at O2" in activity.notes[0]
+    assert compare(device, average) == ALL and not notes()
 
 
 def test_a_state_dict_that_the_script_keeps_goes_on_following_the_weights(device):
@@ -123,8 +141,17 @@ def test_a_state_dict_that_the_script_keeps_goes_on_following_the_weights(device
         kept.update(model.state_dict() if number == 2 else {})
         return kept["head.weight"].clone() if number > 2 else None
 
-    assert compare(device, keep) == []
-    assert "same memory" in activity.notes[0]
+    assert compare(device, keep) == ALL
+
+
+def test_an_alias_that_the_script_keeps_may_be_written_to_at_any_step(graph_device):
+    def shrink(model, optimizer, number):
+        if number == 2:
+            model.alias = [model.head.weight.data]
+        if number > 4:
+            model.alias[0].mul_(0.5)
+
+    assert compare(graph_device, shrink, steps=12, graphs=True) == ALL
 
 
 def accumulate(model, x):
@@ -161,14 +188,14 @@ def test_checkpointing(device, reentrant):
 
 def test_a_weight_that_the_forward_uses_in_fp32_is_never_stored(device):
     stored = compare(device, middle=lambda self, h: self.inner(h) / self.inner.weight.norm())
-    assert stored == [name for name in ALL if name != "inner.weight"] and not activity.notes
+    assert stored == [name for name in ALL if name != "inner.weight"] and not autohalf.report()["notes"]
 
 
 @pytest.mark.parametrize(
     ("options", "reason"), [({"dtype": "fp16"}, "needs bf16"), ({"kind": torch.optim.SGD}, "Adam")], ids=str
 )
 def test_steps_down_as_a_whole(device, options, reason):
-    assert compare(device, **options) == [] and reason in " ".join(activity.notes)
+    assert compare(device, **options) == [] and reason in notes()
 
 
 def test_a_tied_table_learns_as_in_fp32(device, monkeypatch):
@@ -192,11 +219,11 @@ def test_a_tied_table_learns_as_in_fp32(device, monkeypatch):
             optimizer.zero_grad()
             autohalf.backward(loss)
             optimizer.step()
-        return loss.item(), type(model.table.weight)
+        return loss.item(), has_copy(model.table.weight)
 
     expected, _ = final_loss()
     autohalf.configure(level="O3", dtype="bf16")
-    assert final_loss() == (pytest.approx(expected, rel=0.01), StoredParameter)
+    assert final_loss() == (pytest.approx(expected, rel=0.01), True)
 
 
 @pytest.mark.parametrize("step", [None, accumulate])

@@ -93,7 +93,7 @@ def test_a_closure_never_loses_an_evaluation(model, x):
 
 
 def test_endless_overflow_names_the_module(model, x):
-    autohalf.configure(dtype="fp16")
+    autohalf.configure(dtype="fp16", audit=False)  # which would move the module to fp32
     nn.init.constant_(model[2].weight, 1e6)
     with pytest.raises(FloatingPointError, match=r"output of 2 \(Linear\)"):
         for _ in range(40):

@@ -4,12 +4,13 @@ import sys
 import types
 
 import pytest
-from code_samples import SCOPES, chance, execute, indented, programs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from autohalf.runtime.core import activity
+import autohalf
+from autohalf.runtime.core.state import runtime
 from autohalf.runtime.script_code.lifted_calls import check_names, unread_results
+from code_samples import SCOPES, chance, execute, indented, programs
 
 LIFTED = """\
 @whole_step
@@ -29,7 +30,7 @@ def loop(lifted, below="pass", before="pass", after="pass"):
 def observe(text, scope, **names):
     """The positions that were dropped, and the notes."""
     dropped = set()
-    activity.notes.clear()
+    runtime.log.notes.clear()
 
     def whole_step(function):
         def call(*args):
@@ -42,7 +43,7 @@ def observe(text, scope, **names):
 
     torch = types.SimpleNamespace(no_grad=contextlib.nullcontext, eval=int)
     execute(text, scope, whole_step=whole_step, torch=torch, **names)
-    return dropped, "\n".join(activity.notes)
+    return dropped, "\n".join(autohalf.report()["notes"])
 
 
 @pytest.mark.parametrize("scope", SCOPES)

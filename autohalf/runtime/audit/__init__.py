@@ -1,0 +1,1 @@
+"""The checks that a running script makes of itself."""

@@ -1,0 +1,86 @@
+"""Compares what a fast executor computes for a call with what the ordinary eager code does."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import torch_private
+from ..core.tensors import map_nested
+from ..core.thread_state import thread
+from ..python_state.trial_runs import TrialRuns, without_saved_tensors
+from ..regions.call import Call
+from . import distance
+from .probe import Probe, sample
+
+# A smaller difference passes at once. A larger one has to be this many times what rounding and other draws make.
+PLAINLY_SAME, FAULT = 0.05, 5.0
+GRADIENT_SAMPLE = 512
+
+
+def results_of(result: Any) -> dict[Hashable, Tensor]:
+    samples: dict[Hashable, Any] = {("result", at): sample(tensor) for at, tensor in enumerate(_tensors_in(result))}
+    return {key: picked for key, picked in samples.items() if picked is not None}
+
+
+def _tensors_in(result: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_nested(lambda tensor: found.append(tensor) or tensor, result)  # type: ignore[func-returns-value]
+    return found
+
+
+def with_gradients(run: Callable[[Call], Any], call: Call) -> dict[Hashable, Tensor]:
+    """Samples of the results, and of the weights' gradients for a fixed projection of them. `.grad` is not touched."""
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in call.tensors]
+    result = run(call.with_tensors([leaf.view_as(leaf) if leaf.requires_grad else leaf for leaf in leaves]))
+    samples = results_of(result)
+    parts = [part for module in call.modules for part in module.modules()]
+    weights = {name: w for module in call.modules for name, w in module.named_parameters(type(module).__name__)}
+    weights = {name: w for name, w in weights.items() if w.requires_grad and not torch_private.has_gradient_hooks(w)}
+    with torch_private.subclasses_unobserved():
+        roots = [tensor for tensor in _tensors_in(result) if tensor.requires_grad and tensor.is_floating_point()]
+        # A module's backward hooks would take these gradients for the script's.
+        if not roots or not weights or any(any(torch_private.backward_hooks(part)) for part in parts):
+            return samples
+        generator = torch.Generator(roots[0].device).manual_seed(0)
+        seeds = [
+            torch.empty(root.shape, dtype=root.dtype, device=root.device).normal_(generator=generator) for root in roots
+        ]
+        with torch.autograd.set_multithreading_enabled(False):
+            grads = torch.autograd.grad(roots, list(weights.values()), seeds, allow_unused=True)
+    for (name, weight), grad in zip(weights.items(), grads, strict=True):
+        flat = (torch.zeros_like(weight) if grad is None else grad.to_dense()).flatten()
+        # An overflow in fp16 is the loss scale's business.
+        samples["gradient", name] = flat[:: len(flat) // GRADIENT_SAMPLE | 1].float().nan_to_num(0.0, 0.0, 0.0)
+    return samples
+
+
+def eager_results(trials: TrialRuns, call: Call) -> dict[Hashable, Tensor]:
+    return without_saved_tensors(trials, lambda: results_of(call.with_tensors().run()))
+
+
+def difference(
+    found: distance.Samples, expected: distance.Samples, eager: Callable[[], distance.Samples]
+) -> str | None:
+    """What differs, if anything. `eager` makes `expected` again, and is called only if there is a doubt."""
+    if [(key, value.shape) for key, value in found.items()] != [(key, value.shape) for key, value in expected.items()]:
+        return "its results have other shapes"
+    found, expected = distance.on_host(found), distance.on_host(expected)
+    if all(error <= PLAINLY_SAME for error in distance.relative_errors(found, expected).values()):
+        return None
+    with thread.having(probe=Probe(without_dropout=False, disturbs=True, draws_anew=True)):
+        disturbed = distance.on_host(eager())
+    excess: Any = distance.worst_excess(found, _without_mere_noise(expected), disturbed, PLAINLY_SAME)
+    if excess.ratio <= FAULT:
+        return None
+    what = "a result" if excess.key[0] == "result" else f"the gradient of {excess.key[1]}"
+    return f"{what} is {f'{excess.error:.0%} off' if excess.error < float('inf') else 'not finite'}"
+
+
+def _without_mere_noise(samples: distance.Samples) -> distance.Samples:
+    """Some gradients, such as a key bias's, are zero but for rounding."""
+    keys: list[Any] = list(samples)
+    sizes = {key: float(samples[key].square().mean().sqrt()) for key in keys if key[0] == "gradient"}
+    least = 0.01 * sorted(sizes.values())[len(sizes) // 2] if sizes else 0.0
+    return {key: value for key, value in samples.items() if sizes.get(key, least) >= least}

@@ -1,0 +1,82 @@
+"""Every change that the runtime makes to torch or to the process. Each is made on first need, and can be undone."""
+
+import contextlib
+import enum
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_ABSENT = object()
+
+
+class Patch(enum.Enum):
+    """The complete list, each with what it changes and why nothing less would do."""
+
+    SETTINGS = "The matmul precision, cuDNN's autotuner, and the recipe in the environment of child processes"
+    MODULE_CALL = "nn.Module.__call__, to find the models that a block calls. Global hooks would slow every module"
+    AUTOGRAD = "Function.apply and checkpoint recomputation, which run a model's code outside its forward pass"
+    GRADIENT_HOOKS = "In fp16: Tensor.register_hook and retain_grad, so that the script sees unscaled gradients"
+    SKIPPED_STEPS = "In fp16: optimizer step hooks, to skip the step after an overflow"
+    LAZY_GRADIENTS = "With O3 or graphs: Parameter.grad and both zero_grad methods, to leave gradients in place"
+    DATA_WRITES = "At O3: Tensor.data, through which a write to a weight leaves no other trace"
+    LAZY_ZEROS = "With autohalf.zero_grad: an optimizer step hook, to put back the zeros that a step needs"
+    FUSED_STEP = "The step of each torch optimizer class that was given to autohalf.fuse. Other instances are unchanged"
+    BATCH_NORM = "With --ddp: F.batch_norm, for the statistics of the whole batch"
+    LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, for the mean over the whole batch"
+
+
+class Patcher:
+    """Makes changes, and remembers how to take them back."""
+
+    def __init__(self, undo: contextlib.ExitStack) -> None:
+        self.on_removal: Callable[..., Any] = undo.callback
+
+    def replace(self, owner: Any, name: str, value: Any) -> None:
+        before = vars(owner).get(name, _ABSENT)
+        setattr(owner, name, value)
+        self.on_removal(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+
+    def hook(self, handle: Any) -> None:
+        self.on_removal(handle.remove)
+
+
+class Patches:
+    def __init__(self) -> None:
+        self.installed: set[Any] = set()
+        self._undo, self._lock = contextlib.ExitStack(), threading.RLock()
+
+    def install(self, patch: Patch, make: Callable[[Patcher], None], target: Any = None) -> None:
+        """Call `make`, unless that has been done for this patch and target."""
+        key = patch if target is None else (patch, target)
+        if key not in self.installed:
+            with self._lock:
+                if key not in self.installed:
+                    make(Patcher(self._undo))
+                    self.installed.add(key)
+
+    def remove_all(self) -> None:
+        with self._lock:
+            self._undo.close()
+            self.installed.clear()
+
+
+class SharedSwitch:
+    """A process-wide setting that threads change for a while. The last one to leave puts it back."""
+
+    def __init__(self, change: Callable[[], contextlib.AbstractContextManager]) -> None:
+        self._change, self._users = change, 0
+        self._undo, self._lock = contextlib.ExitStack(), threading.Lock()
+
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        with self._lock:
+            if not self._users:
+                self._undo.enter_context(self._change())
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    self._undo.close()

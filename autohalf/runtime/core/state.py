@@ -1,0 +1,114 @@
+"""All of the runtime's state: one object for the process, one for each model and one for each weight."""
+
+import collections
+import itertools
+import os
+import threading
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from ...recipe import Recipe
+from .owned import ByObject, HasParts
+from .patches import Patches
+
+if TYPE_CHECKING:
+    import torch
+    from torch import Tensor, nn
+
+
+class ModelState(HasParts):
+    """What is known of one outermost module. It does not keep the module alive."""
+
+    def __init__(self, module: "nn.Module", recipe: Recipe, device: "torch.device", number: int) -> None:
+        super().__init__()
+        self.number, self.thread = number, threading.get_ident()  # in the order of first calls, and who made the last
+        self.module, self.name = weakref.ref(module), type(module).__name__
+        self.recipe, self.device = recipe, device
+        self.policy: Any = None  # how it is cast; None in fp32
+        self.has_run_in_fp16 = False
+        self.process_group: Any = None  # if its gradients are exchanged among ranks
+        self.exchanges_in_forward = False  # as batch statistics do under --ddp
+        self.revision = 0  # counts the changes to how the runtime runs it, which CUDA graphs must follow
+
+    @property
+    def may_group_weights(self) -> bool:
+        """DistributedDataParallel finds unused weights by walking the graph, where a group would hide them."""
+        return self.process_group is None or bool(runtime.ranks.size)
+
+
+class WeightState:
+    """What is known of one parameter. It does not keep the parameter alive."""
+
+    __slots__ = (
+        "clipping", "copy", "copy_source", "delivered_with", "grad", "grad_factor", "input_verdicts", "is_exposed",
+        "model", "only_in_16_bits", "overflowed", "weight", "zeroed_lazily",
+    )  # fmt: skip
+
+    def __init__(self, weight: "Tensor") -> None:
+        self.weight = weakref.ref(weight)
+        self.model: ModelState | None = None  # the one in which it last ran in fp16
+        self.only_in_16_bits: bool | None = None  # None until a pass has used it
+        self.input_verdicts: dict[Any, bool] = {}  # for the weight, or a slice of it: whether its input fits 16 bits
+        # At O3; see params/bf16_weights.py.
+        self.copy: Tensor | None = None
+        self.copy_source: tuple[int, int] | None = None  # the weight's version and address when the copy was made
+        self.is_exposed = False
+        # See params/grad_store.py.
+        self.grad: Tensor | None = None
+        self.grad_factor: Tensor | None = None
+        self.delivered_with: list[WeightState] = []
+        self.clipping: dict[Any, Any] = {}  # the kernel's tables for the parameter lists that start with this one
+        self.overflowed: tuple[weakref.ref, int] | None = None  # the gradient that was emptied, and its version then
+        self.zeroed_lazily = False
+
+
+@dataclass
+class Log:
+    """What the runtime did and left alone."""
+
+    # Counting ops costs host time at every call, so it happens only on request.
+    counts_ops: bool = field(default_factory=lambda: os.environ.get("AUTOHALF_REPORT", "") not in ("", "0"))
+    low_ops: collections.Counter[str] = field(default_factory=collections.Counter)
+    fp32_ops: collections.Counter[str] = field(default_factory=collections.Counter)
+    events: collections.Counter[Any] = field(default_factory=collections.Counter)
+    notes: list[str] = field(default_factory=list)
+    refusals: dict[tuple, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Ranks:
+    """This process's place among those that `--ddp` has joined."""
+
+    rank: int = 0
+    size: int = 0  # 0: not under torchrun
+    is_training: bool = False
+    share: float = 1.0  # of the current batch, against an even part of it
+
+
+class Runtime(HasParts):
+    def __init__(self) -> None:
+        super().__init__()
+        # None means off. That includes a converted helper file imported by a script that was never converted.
+        self.recipe: Recipe | None = None
+        self.models: ByObject[ModelState] = ByObject()
+        self.weights: ByObject[WeightState] = ByObject()
+        self.attached: ByObject[bool] = ByObject()
+        self.traced_policies: dict[str, Any] = {}  # by device, for models inside the script's own torch.compile
+        self.model_numbers = itertools.count()
+        self.log, self.patches, self.ranks = Log(), Patches(), Ranks()
+
+    def weight(self, tensor: "Tensor") -> WeightState:
+        return self.weights.by_id.get(id(tensor)) or self.weights.set(tensor, WeightState(tensor))
+
+    def weight_states(self, tensors: "Sequence[Tensor]") -> list[WeightState]:
+        found: list[Any] = list(map(self.weights.by_id.get, map(id, tensors)))
+        return list(map(self.weight, tensors)) if None in found else found
+
+    def reset(self) -> None:
+        self.patches.remove_all()
+        self.__init__()  # type: ignore[misc]
+
+
+runtime = Runtime()

@@ -1,0 +1,82 @@
+"""The script's `backward` and `grad` calls, with loss scaling, all-reduce and the short way for replayed gradients."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..casting.context import suspended
+from ..casting.output_casts import original_edge
+from ..core import torch_private
+from ..core.state import runtime
+from ..core.thread_state import thread
+from ..distributed import grad_sync
+from ..executors import replay_gradients
+from ..scaling.scaled_backward import ScaledLoss, as_list, scaled_backward, scaled_grad
+
+_gpu_count = functools.cache(torch.cuda.device_count)
+
+
+def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """`loss.backward(...)`."""
+    if not isinstance(loss, Tensor) or runtime.recipe is None:
+        return loss.backward(*args, **kwargs)
+    _stop_a_trial_run()
+    with suspended():
+        if not runtime.ranks.size or torch_private.in_backward():
+            return _run_backward(loss, args, kwargs)
+        _run_backward(term := grad_sync.weighed(loss), args, kwargs)
+        return grad_sync.all_reduce_grads(loss, term)
+
+
+def _stop_a_trial_run() -> None:
+    """Before the loss scale has learned anything from it."""
+    if thread.watcher is not None:
+        thread.watcher.note_hazard("it runs a backward pass itself", True)
+
+
+def _run_backward(loss: Tensor, args: tuple, kwargs: dict) -> None:
+    if scaled := ScaledLoss.of([loss], "backward"):
+        return scaled_backward(scaled, *args, **kwargs)
+    if args or kwargs or not loss.is_cuda or torch.compiler.is_compiling():
+        return loss.backward(*args, **kwargs)
+    # With one GPU, handing the pass to another thread only costs time.
+    threaded = torch.autograd.is_multithreading_enabled() and _gpu_count() > 1
+    with torch.autograd.set_multithreading_enabled(threaded), replay_gradients.directly(loss) as inputs:
+        return loss.backward(inputs=inputs)
+
+
+def backward_all(
+    tensors: Any,
+    grad_tensors: Any = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Any = None,
+) -> None:
+    """`torch.autograd.backward`."""
+    _stop_a_trial_run()
+    with suspended():
+        if scaled := ScaledLoss.of(tensors := as_list(tensors), "backward"):
+            scaled_backward(scaled, grad_tensors, retain_graph, create_graph, inputs)
+        else:
+            torch.autograd.backward(tensors, grad_tensors, retain_graph, create_graph, inputs=inputs)
+
+
+def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
+    """`torch.autograd.grad`."""
+    if runtime.recipe is None or isinstance(inputs, dict):
+        return torch.autograd.grad(outputs, inputs, grad_outputs, *args, **kwargs)
+    kwargs |= dict(zip(("retain_graph", "create_graph", "only_inputs", "allow_unused"), args, strict=False))
+    inputs, outputs = as_list(inputs), as_list(outputs)
+    edges = inputs if kwargs.get("materialize_grads") else [original_edge(tensor) for tensor in inputs]
+    with suspended():
+        if scaled := ScaledLoss.of(outputs, "grad"):
+            found = scaled_grad(scaled, edges, grad_outputs, kwargs)
+        else:
+            found = torch.autograd.grad(outputs, edges, grad_outputs, **kwargs)
+        return tuple(
+            result.to(wanted.dtype) if result is not None and isinstance(wanted, Tensor) else result
+            for result, wanted in zip(found, inputs, strict=True)
+        )

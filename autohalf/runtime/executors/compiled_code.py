@@ -1,0 +1,129 @@
+"""One compiled copy of a region's function, and the backend that prepares its traced graph for Inductor."""
+
+import contextlib
+import inspect
+import types
+import uuid
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, fx, nn
+
+from ..casting.sdpa_backend import without_cudnn
+from ..core import activity, torch_private
+from ..core.refusals import first_line
+from ..core.thread_state import thread
+from ..params.weight_casts import WeightCasts
+from ..regions.call import Call
+from .causal_checks import CausalChecks, NotCausal
+from .merged_layers import merge_layers, writes
+
+REMEMBERED_SHAPES = 3
+
+
+class NotCompiled(Exception):
+    """Nothing has run, and the caller goes on eagerly."""
+
+    def __init__(self, cause: str, *, is_lasting: bool = True) -> None:
+        super().__init__(cause)
+        self.is_lasting = is_lasting
+
+
+def _enter(function: Callable[..., Any], leading: tuple, args: tuple, kwargs: dict) -> Any:
+    return function(*leading, *args, **kwargs)
+
+
+class CompiledCode:
+    """It has its own share of torch.compile's limit on recompiling."""
+
+    def __init__(self, name: str) -> None:
+        # torch.compile keeps what it learns about shapes under the name of the code.
+        code = _enter.__code__.replace(co_name=f"{name}_{uuid.uuid4().hex[:8]}")
+        self._function = torch.compile(types.FunctionType(code, _enter.__globals__), backend=_backend, fullgraph=True)
+        self._assumes_causal = True
+        self._shapes: dict[tuple, None] = {}
+
+    def note_shapes(self, call: Call) -> None:
+        if len(self._shapes) < REMEMBERED_SHAPES:
+            self._shapes[tuple(tensor.shape for tensor in call.tensors)] = None
+
+    def run(self, call: Call, casts: WeightCasts | None, shapes_vary: bool) -> Any:
+        if shapes_vary:
+            self._mark_what_varies(call)
+        # A step's function opens its own blocks. A model's is traced as if none were open.
+        place = {"blocks": 0, "mode": None, "logits": 0, "called_models": None, "weight_casts": casts}
+        attention = without_cudnn() if shapes_vary else contextlib.nullcontext()
+        try:
+            with thread.having(assumes_causal=self._assumes_causal, **place), torch_private.exact_floats(), attention:
+                return self._function(call.traceable[0], call.traceable[1:], call.args, call.kwargs)
+        except torch.OutOfMemoryError:
+            raise
+        except Exception as error:  # if the fault is the script's own, the eager run is about to raise it too
+            cause = getattr(error, "inner_exception", error)
+            if not isinstance(cause, NotCausal):
+                raise NotCompiled(first_line(cause) or type(cause).__name__) from None
+        self._assumes_causal = False
+        return self.run(call, casts, shapes_vary)
+
+    def _mark_what_varies(self, call: Call) -> None:
+        self.note_shapes(call)
+        ranks = [tensor.dim() for tensor in call.tensors]
+        earlier = [other for other in self._shapes if list(map(len, other)) == ranks]
+        for place, tensor in enumerate(call.tensors):
+            for dimension in range(tensor.dim()):
+                if len({other[place][dimension] for other in earlier}) > 1:
+                    torch_private.mark_as_varying(tensor, dimension)
+
+
+def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    if thread.stand_ins is not None:
+        raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
+    if any(map(_has_sparse_gradient, graph.graph.nodes)):
+        raise RuntimeError("it has an embedding with sparse gradients, which compiled code gets wrong")
+    checks = CausalChecks(graph, inputs)
+    places, inputs = _take_casts_out(graph, list(inputs))
+    placeholders = graph.graph.find_nodes(op="placeholder")
+    merge_layers(graph, {placeholders[place]: inputs[place] for place in places})
+    graph.recompile()
+    activity.count(activity.Event.COMPILATION)
+    compiled = torch_private.inductor(graph, inputs)
+
+    def run(*given: Any) -> Any:
+        checks.check(given)
+        arguments = list(given)
+        for place in places:
+            arguments[place] = thread.weight_casts.of(given[place])
+        return compiled(*arguments)
+
+    return run
+
+
+def _has_sparse_gradient(node: fx.Node) -> bool:
+    if node.target not in (F.embedding, F.embedding_bag):
+        return False
+    given = inspect.signature(node.target).bind(*node.args, **node.kwargs).arguments  # type: ignore[arg-type]
+    return bool(given.get("sparse"))
+
+
+def _take_casts_out(graph: fx.GraphModule, inputs: list[Any]) -> tuple[list[int], list[Any]]:
+    """A weight that the graph only downcasts enters in 16 bits instead, which makes O2 and O3 the same graph."""
+    places, casts = [], thread.weight_casts
+    for place, node in enumerate(graph.graph.find_nodes(op="placeholder") if casts else ()):
+        weight = inputs[place]
+        if type(weight) is not nn.Parameter or weight.dtype != torch.float32 or not weight.is_contiguous():
+            continue
+        is_static = all(isinstance(size, int) for size in torch_private.example_value(node).shape)
+        if is_static and node.users and all(_is_downcast(user, node, casts.low) for user in node.users):
+            for user in list(node.users):
+                user.replace_all_uses_with(node)
+                graph.graph.erase_node(user)
+            places.append(place)
+            inputs[place] = torch_private.retype_input(node, weight, casts.low)
+    return places, inputs
+
+
+def _is_downcast(user: fx.Node, weight: fx.Node, low: torch.dtype) -> bool:
+    is_cast = user.target in ("to", Tensor.to) and user.args == (weight, low) and not user.kwargs
+    return is_cast and not any(map(writes, user.users))

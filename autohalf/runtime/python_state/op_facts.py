@@ -1,0 +1,53 @@
+"""What an ATen op does beside computing its result, from its schema and tags."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import torch_private
+from ..core.tensors import operands
+
+_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+_CHECKING = ("_linalg_check_errors",)
+
+
+class OpFacts:
+    def __init__(self, op: Any) -> None:
+        schema = torch_private.schema_of(op)
+        arguments, tags = (schema.arguments, op.tags) if schema else ((), ())
+        self.name: str = op.overloadpacket.__name__ if schema else op.__name__
+        self.is_view = bool(schema) and op.is_view
+        self.may_return_operand = bool(schema) and any(result.alias_info for result in schema.returns)
+        self.is_random = torch.Tag.nondeterministic_seeded in tags
+        self.obstacle = None if schema else f"it uses the higher-order operator {self.name}"
+        if schema and "c10d" in op.namespace:
+            self.obstacle = "it exchanges tensors with other ranks"
+        self._depends_on_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+        self._places = {argument.name: place for place, argument in enumerate(arguments)}
+        self._written = [
+            argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
+        ]
+        if "batch_norm" in self.name and "backward" not in self.name:  # their schemas do not admit to it
+            self._written += [name for name in ("running_mean", "running_var") if name in self._places]
+
+    def argument(self, name: str, args: tuple, kwargs: dict, default: Any = None) -> Any:
+        place = self._places.get(name)
+        return None if place is None else args[place] if place < len(args) else kwargs.get(name, default)
+
+    def written(self, args: tuple, kwargs: dict) -> Iterator[Tensor]:
+        if not self._written or self.argument("training", args, kwargs) is False:
+            return iter(())
+        return operands(tuple(self.argument(name, args, kwargs) for name in self._written), {})
+
+    def waits(self, args: tuple, kwargs: dict) -> bool:
+        """Whether the host has to read a result of it, given tensors on the GPU."""
+        if self.name in _INDEXING:
+            has_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
+            return has_mask and (self.name == "index" or args[2].numel() != 1)  # one value is filled in, not scattered
+        return self.name in _CHECKING or (self._depends_on_values and not self.argument("output_size", args, kwargs))
+
+
+facts_of = functools.cache(OpFacts)

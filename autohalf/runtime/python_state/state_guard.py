@@ -1,0 +1,111 @@
+"""Tells at every step, and so quickly, whether anything in a snapshot has changed."""
+
+import itertools
+import operator
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import torch_private
+from . import places
+from .places import Change, Place, is_same
+from .snapshot import Snapshot
+
+_DESCRIBE_TENSOR = operator.attrgetter("shape", "dtype", "requires_grad")
+
+
+class StateGuard:
+    """It compares with what the snapshot recorded, which is the state before the call that was watched."""
+
+    def __init__(self, snapshot: Snapshot, skipped: Collection = ()) -> None:
+        self._skipped, self._places = skipped, list(snapshot.places)
+        self._namespaces: list[Any] = []
+        self._keys: list[Any] = []
+        self._containers: list[Any] = []
+        self._dicts: list[dict] = []
+        self._sized: list[Any] = []
+        self._slow: list[Place] = []
+        holders = {holder for holder, _ in skipped}
+        for place in self._places:
+            if isinstance(place, places.Attributes):  # what is not watched would only be kept alive
+                kept = {key for key in place.recorded if place.watches(key)}
+                place.recorded = {key: value for key, value in place.recorded.items() if key in kept}
+            self._sort(place, id(place.target) in holders)
+            place.recorded.update({key: None for key in place.recorded if (id(place.target), key) in skipped})
+        self._quick: tuple[list[int], list[Any]] | None = None  # as of the last time that a full comparison passed
+
+    def _sort(self, place: Place, has_skipped_slots: bool) -> None:
+        if isinstance(place, places.Attributes):
+            keys = [key for key in place.recorded if (id(place.target), key) not in self._skipped]
+            self._namespaces += [place.mapping] * len(keys)
+            self._keys += keys
+            self._sized.append(place.mapping)
+        elif has_skipped_slots or type(place) not in (places.Entries, places.Items, places.Members):
+            self._slow.append(place)
+        else:
+            self._sized.append(place.target)
+            if place.recorded:
+                self._containers.append(place.target)
+                self._dicts += [place.target] if type(place) is places.Entries else []
+
+    def first_change(self) -> Change | None:
+        try:
+            sizes, values = quick = self._look()
+        except (KeyError, RuntimeError):  # an attribute is gone, or another thread is changing a container
+            quick = None  # type: ignore[assignment]
+        if quick and self._quick and sizes == self._quick[0] and all(map(operator.is_, values, self._quick[1])):
+            return self._first_in(self._slow)
+        if quick and self._quick and sizes == self._quick[0] and all(map(is_same, values, self._quick[1])):
+            self._quick = quick
+            return self._first_in(self._slow)
+        change = self._first_in(self._places) or self._reordered()
+        self._quick = None if change else quick
+        return change
+
+    def _look(self) -> tuple[list[int], list[Any]]:
+        return list(map(len, self._sized)), [
+            *map(operator.getitem, self._namespaces, self._keys),
+            *itertools.chain.from_iterable(self._containers),
+            *itertools.chain.from_iterable(map(dict.values, self._dicts)),
+        ]
+
+    def _first_in(self, among: list[Place]) -> Change | None:
+        found = (change for place in among for change in place.changes())
+        return next((change for change in found if change.slot not in self._skipped), None)
+
+    def _reordered(self) -> Change | None:
+        for place in self._places:
+            if type(place) is places.Entries and not all(map(is_same, place.read(), place.recorded)):
+                return Change(place, next(iter(place.recorded)), None, None)
+        return None
+
+
+class TensorGuard:
+    """A graph reads GPU tensors at their addresses, and has the values of host tensors baked in."""
+
+    def __init__(self, tensors: list[Tensor], by_version: list[Tensor]) -> None:
+        """`by_version` are GPU tensors whose values have decided which kernels run."""
+        with torch_private.unobserved():
+            self._dense = [tensor for tensor in tensors if tensor.layout is torch.strided and not tensor.is_nested]
+            self._on_host = [tensor for tensor in self._dense if not tensor.is_cuda]
+            self._by_version = by_version
+            self.host_bytes = sum(tensor.nbytes for tensor in self._on_host)
+            self._expected: list[Any] | None = None
+
+    def record(self) -> None:
+        self._expected = self._look()
+
+    def holds(self) -> bool:
+        return self._look() == self._expected
+
+    def _look(self) -> list[Any]:
+        with torch_private.unobserved():
+            return [
+                list(map(Tensor.data_ptr, self._dense)),
+                list(map(_DESCRIBE_TENSOR, self._dense)),
+                list(map(Tensor.stride, self._dense)),
+                list(map(torch_private.version_of, self._by_version)),
+                [repr(tensor.tolist()) for tensor in self._on_host],  # as text, so that NaN equals NaN
+            ]

@@ -1,0 +1,104 @@
+"""What a call does with tensors that it did not make, and which of its ops a CUDA graph could not hold."""
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core import torch_private
+from ..core.tensors import operands
+from ..core.thread_state import thread
+from . import op_facts
+
+# The runtime's caches decide whether these run, so they say nothing about what the model computes.
+_INCIDENTAL = frozenset(
+    {"_to_copy", "clone", "copy_", "_foreach_copy_", "empty", "empty_like", "empty_strided", "new_empty", "lift_fresh"}
+    | {"_unsafe_view", "is_same_size"}
+)
+
+
+class TensorAccess(torch_private.DispatchMode):
+    def __init__(self, on_hazard: Callable[[str, bool], None]) -> None:
+        """`on_hazard` is given the cause, and whether the op could not be undone."""
+        super().__init__()
+        self._on_hazard = on_hazard
+        self._made: set[int] = set()
+        self._originals: dict[tuple, tuple[Tensor, Tensor]] = {}
+        self.read: set[int] = set()  # these three hold storages, by `storage_key`
+        self.written: set[int] = set()
+        self.random_devices: set[torch.device] = set()
+        self.ops: collections.Counter[tuple] = collections.Counter()  # each with its constants and shapes
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
+        kwargs = kwargs or {}
+        with torch_private.unobserved():
+            if thread.in_bookkeeping:
+                result = op(*args, **kwargs)
+            else:
+                facts, tensors = op_facts.facts_of(op), list(operands(args, kwargs))
+                self._before(facts, tensors, args, kwargs)
+                result = op(*args, **kwargs)
+                self._after(facts, tensors, result, args, kwargs)
+                if not facts.may_return_operand:
+                    self._made.update(map(torch_private.storage_key, operands((result,), {})))
+        return result
+
+    def _before(self, facts: op_facts.OpFacts, tensors: list[Tensor], args: tuple, kwargs: dict) -> None:
+        if facts.obstacle:
+            self._on_hazard(facts.obstacle, True)
+        if facts.name == "lift_fresh":  # a tensor that was just made from Python's numbers
+            self._made.update(map(torch_private.storage_key, tensors))
+        self.read.update(key for key in map(torch_private.storage_key, tensors) if key not in self._made)
+        for tensor in facts.written(args, kwargs):
+            if (key := torch_private.storage_key(tensor)) not in self._made:
+                self.written.add(key)
+                self._keep(tensor, key)
+                if not tensor.is_cuda:
+                    self._on_hazard("it writes to a tensor on the CPU", False)
+
+    def _keep(self, tensor: Tensor, key: int) -> None:
+        if tensor.layout is not torch.strided:
+            self._on_hazard("it writes to a sparse tensor", True)
+        else:
+            view = key, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+            if view not in self._originals:
+                self._originals[view] = tensor.detach(), tensor.detach().clone()
+
+    def _after(self, facts: op_facts.OpFacts, tensors: list[Tensor], result: Any, args: tuple, kwargs: dict) -> None:
+        everything = [*tensors, *operands((result,), {})]
+        on_gpu = [tensor.is_cuda for tensor in everything]
+        if facts.is_random and everything and _draws(facts, args, kwargs):
+            self.random_devices.add(everything[-1].device)
+            if not on_gpu[-1]:
+                self._on_hazard("it draws random numbers on the CPU", False)
+        if any(on_gpu[: len(tensors)]) and facts.waits(args, kwargs):
+            self._on_hazard("it waits for the GPU", False)
+        elif any(on_gpu) and not all(on_gpu):
+            is_copy = facts.name in ("_to_copy", "copy_") and on_gpu[0] != on_gpu[-1 if facts.name == "_to_copy" else 1]
+            if is_copy or any(tensor.dim() and tensor.numel() and not tensor.is_cuda for tensor in everything):
+                self._on_hazard("it copies between the CPU and the GPU", False)
+        if not facts.is_view and facts.name not in _INCIDENTAL:
+            self.ops[facts.name, _describe((*args, *kwargs.values()))] += 1
+
+    def undo_writes(self) -> None:
+        with torch_private.unobserved(), torch.no_grad():
+            for view, original in reversed(self._originals.values()):
+                with torch.inference_mode(view.is_inference()):
+                    torch_private.without_version(view).copy_(original)
+
+
+def _draws(facts: op_facts.OpFacts, args: tuple, kwargs: dict) -> bool:
+    """Attention and recurrent layers count as random even without dropout."""
+    return all(facts.argument(name, args, kwargs, default=0) != 0 for name in ("dropout_p", "dropout"))
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        if value.is_nested:
+            return "nested"
+        return repr(value.item()) if value.dim() == 0 and not value.is_cuda and not value.is_meta else value.shape
+    if isinstance(value, list | tuple):
+        return tuple(map(_describe, value))
+    return repr(value) if isinstance(value, int | float | str) else None

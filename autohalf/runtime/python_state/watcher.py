@@ -1,0 +1,206 @@
+"""Runs a call while watching which code it runs, what it does to tensors, and what it does to the world outside.
+
+The call is stopped before it does anything that could not be taken back.
+"""
+
+import collections
+import contextlib
+import contextvars
+import gc
+import inspect
+import os
+import random
+import re
+import sys
+import threading
+import types
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..core import torch_private
+from ..core.origins import Location, Origin, origin_of_class, origin_of_namespace, script_location
+from ..core.patches import SharedSwitch
+from ..core.state import runtime
+from ..core.thread_state import thread
+from . import object_kinds, places
+from .snapshot import Snapshot
+from .tensor_access import TensorAccess
+
+# Native functions of these modules only compute. One of any other part of Python's library may act on the world.
+_COMPUTING_MODULES = frozenset({
+    "builtins", "math", "cmath", "_operator", "itertools", "_functools", "_collections", "_abc", "_warnings", "sys",
+    "_sre", "_struct", "_weakref", "_bisect", "_heapq", "_contextvars", "_thread", "_typing", "_ast", "_codecs",
+    "_json", "_string", "_statistics", "_opcode", "unicodedata",
+})  # fmt: skip
+_COMPUTING_FUNCTIONS = ("fspath", "getpid", "acquire_lock", "release_lock")
+_ACTING_BUILTINS = ("print", "input", "open", "exec", "eval", "breakpoint")
+_COMPUTING_TYPES: tuple[type, ...] = (
+    *places.SCALARS, *object_kinds.LOCKS, dict, list, tuple, set, frozenset, collections.deque, bytearray, slice, type,
+    re.Pattern, re.Match, contextvars.ContextVar, types.MappingProxyType, types.GeneratorType, types.CodeType,
+    BaseException, Tensor, type({}.keys()), type({}.items()),
+)  # fmt: skip
+_READS_VARIABLE = type(os.environ).__getitem__.__code__
+_WATCHED = (Origin.USER, Origin.LIBRARY, Origin.STANDARD)
+
+
+class Hazard(NamedTuple):
+    """Something that a replay would not do."""
+
+    cause: str
+    where: Location | None
+    is_irreversible: bool = False  # nor may a trial run do it, since it could not be taken back
+
+
+class Stopped(BaseException):
+    """Ends a trial run before it does what cannot be undone. The script's `except Exception` lets it through."""
+
+
+class _Switches:
+    """Compiled code would hide the Python that it stands for, and a collection would run finalizers in the call."""
+
+    def __init__(self) -> None:
+        self.eager = SharedSwitch(self._eager_without_collections)
+
+    @staticmethod
+    @contextlib.contextmanager
+    def _eager_without_collections() -> Iterator[None]:
+        collects = gc.isenabled()
+        try:
+            gc.disable()
+            with torch.compiler.set_stance("force_eager"):
+                yield
+        finally:
+            if collects:
+                gc.enable()
+
+
+def all_eager() -> contextlib.AbstractContextManager:
+    return runtime.part(_Switches).eager.held()
+
+
+class Watcher:
+    def __init__(self, snapshot: Snapshot) -> None:
+        self.snapshot = snapshot
+        self.hazards: list[Hazard] = []
+        self.access = TensorAccess(self.note_hazard)
+        self.by_version: list[Tensor] = []  # the tensors whose values have decided which kernels run
+        self.draws_in_python = self.draws_outside_torch = False
+        self._origins: dict[int, tuple[Origin, types.CodeType]] = {}  # by the id of each code that has run
+        self._muted_by: types.FrameType | None = None
+
+    def run(self, call: Callable[[], Any]) -> Any:
+        if sys.getprofile() is not None:
+            self.note_hazard("a Python profiler is running", True)
+        numpy_state, hook = numpy_random_state(), self._on_event
+        with all_eager(), thread.having(watcher=self, eager_only=True), self.access:
+            self._stop_at_blind_spot()
+            sys.setprofile(hook)
+            try:
+                result = call()
+            finally:
+                was_complete = sys.getprofile() is hook
+                sys.setprofile(None)
+        if not was_complete:
+            self.note_hazard("it could not be watched to its end", True)
+        if self.may_draw_in_numpy and repr(numpy_state) != repr(numpy_random_state()):
+            self.draws_outside_torch = True
+            self.hazards.append(Hazard("it draws random numbers on the CPU", self.snapshot.reads.location_of("random")))
+        return result
+
+    @property
+    def may_draw_in_numpy(self) -> bool:
+        """NumPy's functions cannot be seen being called, and another thread may be the one that draws."""
+        is_reached = any(map(object_kinds.is_global_generator, self.snapshot.objects.values()))
+        return threading.active_count() == 1 or is_reached or "random" in self.snapshot.loaded_names
+
+    def note_hazard(self, cause: str, is_irreversible: bool, where: Location | None = None) -> None:
+        if is_irreversible or len(self.hazards) < 8:
+            self.hazards.append(Hazard(cause, where or script_location(), is_irreversible))
+        if is_irreversible:
+            raise Stopped
+
+    def _stop_at_blind_spot(self) -> None:
+        if blind_spot := self.snapshot.blind_spot():
+            self.note_hazard(blind_spot[0], True, self.snapshot.reads.location_of(blind_spot[1]))
+
+    def _on_event(self, frame: types.FrameType, event: str, native: Any) -> None:
+        if self._muted_by is not None:
+            if event == "return" and frame is self._muted_by:
+                self._muted_by = None
+        elif event == "call":
+            code = frame.f_code
+            known = self._origins.get(id(code))
+            if known is None:
+                known = self._meet(frame)
+            if known[0] is Origin.KERNEL or code is _DISPATCH:
+                self._muted_by = frame
+            elif code is _READS_VARIABLE and self._is_the_scripts(frame):
+                self.snapshot.learn_variable(frame.f_locals["key"])
+        elif event == "c_call":
+            known = self._origins.get(id(frame.f_code))
+            if known is not None and known[0] in _WATCHED:
+                self._check_native(frame, native)
+
+    def _meet(self, frame: types.FrameType) -> tuple[Origin, types.CodeType]:
+        code, origin = frame.f_code, origin_of_namespace(frame.f_globals)
+        known = self._origins[id(code)] = origin, code
+        if origin in (Origin.OURS, Origin.KERNEL):
+            return known
+        with torch_private.unobserved(), thread.having(in_bookkeeping=True):
+            self.snapshot.learn(code, frame.f_globals)
+            self._stop_at_blind_spot()
+        if origin is Origin.TORCH and (hazard := torch_private.action_of(code)):
+            self.note_hazard(*hazard, script_location(frame))
+        return known
+
+    def _is_the_scripts(self, frame: Any) -> bool:
+        """Python's library also works for torch and for the runtime."""
+        while frame is not None and origin_of_namespace(frame.f_globals) is Origin.STANDARD:
+            frame = frame.f_back
+        return frame is not None and origin_of_namespace(frame.f_globals) in (Origin.USER, Origin.LIBRARY)
+
+    def _check_native(self, frame: types.FrameType, native: Any) -> None:
+        owner = native.__self__
+        if (verdict := _judge(native, owner)) is not None and self._is_the_scripts(frame):
+            self.draws_in_python |= owner is random.random.__self__  # type: ignore[attr-defined]
+            self.draws_outside_torch |= self.draws_in_python
+            self.note_hazard(*verdict, script_location(frame))
+
+
+_DISPATCH = inspect.unwrap(TensorAccess.__torch_dispatch__).__code__
+
+
+def _judge(native: Any, owner: Any) -> tuple[str, bool] | None:
+    """The cause and whether it is irreversible, or None for a function that only computes."""
+    name = native.__name__
+    if owner is None or isinstance(owner, types.ModuleType):
+        module = getattr(owner, "__name__", None) or native.__module__ or "builtins"
+        if module == "builtins" and name in _ACTING_BUILTINS:
+            return f"it calls {name}, which a replay would skip", True
+        if module in _COMPUTING_MODULES or name in _COMPUTING_FUNCTIONS or module.startswith(("torch", "numpy")):
+            return None
+        acts = module != "time" and module.partition(".")[0] in sys.stdlib_module_names
+        return f"it calls {module.lstrip('_')}.{name}, which a replay would skip", acts
+    if isinstance(owner, random.Random | torch.Generator):
+        return "it draws random numbers on the CPU", False
+    if name == "retain_grad":
+        return "it keeps the gradient of an intermediate result", False
+    kind: Any = type(owner)
+    if kind.__name__ == "PyCapsule" or kind.__name__.startswith("pybind11_detail"):  # a C++ extension's function
+        is_torchs = str(native.__module__).startswith("torch")
+        return None if is_torchs else (f"it calls {native.__module__}.{name}, which a replay would skip", False)
+    if isinstance(owner, _COMPUTING_TYPES) or object_kinds.is_readable(kind) or object_kinds.is_array(owner):
+        return None
+    if origin_of_class(kind) is Origin.TORCH or str(kind.__module__).startswith(("numpy", "functools")):
+        return None
+    return f"it calls {kind.__name__}.{name}, which a replay would skip", True
+
+
+def numpy_random_state() -> Any:
+    if "numpy.random" not in sys.modules:
+        return None
+    name, keys, *rest = sys.modules["numpy.random"].get_state()
+    return name, keys.tolist(), *rest
