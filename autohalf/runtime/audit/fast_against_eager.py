@@ -69,9 +69,12 @@ def difference(
     found, expected = distance.on_host(found), distance.on_host(expected)
     if all(error <= PLAINLY_SAME for error in distance.relative_errors(found, expected).values()):
         return None
-    with thread.having(probe=Probe(without_dropout=False, disturbs=True, draws_anew=True)):
-        disturbed = distance.on_host(eager())
-    excess: Any = distance.worst_excess(found, _without_mere_noise(expected), disturbed, PLAINLY_SAME)
+
+    def disturbed(seed: int) -> distance.Samples:
+        with thread.having(probe=Probe(without_dropout=False, disturbance=seed, draws_anew=True)):
+            return eager()
+
+    excess: Any = distance.Yardstick(_without_mere_noise(expected), disturbed).excess(found, FAULT, PLAINLY_SAME)
     if excess.ratio <= FAULT:
         return None
     what = "a result" if excess.key[0] == "result" else f"the gradient of {excess.key[1]}"

@@ -13,7 +13,7 @@ from ..core.origins import Location
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.thread_state import thread
-from ..python_state.trial_runs import NoTrial, TrialRuns
+from ..python_state.trial_runs import NoTrial, TrialRuns, without_saved_tensors
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
@@ -21,7 +21,7 @@ from . import distance
 from .probe import Probe
 from .schedule import Schedule, may_audit
 
-# As multiples of what rounding the weights does to the fp32 results. Sound models stay under 3.
+# As multiples of what rounding the weights does to the fp32 results. Sound models stay under 5.
 FAULT, MENDED = 8.0, 4.0
 GROWTH = 2.0  # an error that has grown less since it was last judged is not judged again
 MAX_GROUPS = 48
@@ -74,7 +74,7 @@ class PrecisionAudit(Executor):
         errors = distance.relative_errors(found, comparison.expected)
         if all(key in self._judged and error <= GROWTH * self._judged[key] for key, error in errors.items()):
             return
-        if (excess := comparison.excess(found)).ratio <= FAULT:
+        if (excess := comparison.yardstick.excess(found, FAULT)).ratio <= FAULT:
             self._judged = errors
             return
         modules, self._judged = comparison.smallest_remedy(), {}
@@ -96,27 +96,19 @@ class PrecisionAudit(Executor):
 
 
 class _Comparison:
-    """Runs one call without gradients and dropout, with any of its modules in fp32."""
+    """Runs one call without dropout, with any of its modules in fp32.
+
+    Gradients stay enabled, since the cast rules tell activations from data by them.
+    """
 
     def __init__(self, call: Call) -> None:
-        self._call, self._trials, self._needs_gradients = call, TrialRuns(call.roots), False
-        self._disturbed: distance.Samples | None = None
-        try:
-            probe = self._probe(None)
-        except NoTrial as problem:
-            if not problem.has_failed or not torch.is_grad_enabled():
-                raise
-            self._needs_gradients = True  # it may differentiate something itself
-            probe = self._probe(None)
+        self._call, self._trials = call, TrialRuns(call.roots)
+        probe = self._probe(None)
         self.expected, self.modules, self.locations = distance.on_host(probe.samples), probe.modules, probe.locations
+        self.yardstick = distance.Yardstick(self.expected, lambda seed: self._probe(None, seed).samples)
 
     def run(self, in_fp32: list[nn.Module]) -> distance.Samples:
         return distance.on_host(self._probe(in_fp32).samples)
-
-    def excess(self, found: distance.Samples) -> distance.Excess:
-        if self._disturbed is None:
-            self._disturbed = distance.on_host(self._probe(None, disturbs=True).samples)
-        return distance.worst_excess(found, self.expected, self._disturbed)
 
     def smallest_remedy(self) -> list[nn.Module]:
         """With all modules in fp32 there is no difference. Each group that makes none goes back, layers first."""
@@ -127,9 +119,15 @@ class _Comparison:
         size = math.ceil(len(needed) / MAX_GROUPS)
         for chunk in [needed[start : start + size] for start in range(0, len(needed), size)]:
             others = [group for group in needed if not any(group is member for member in chunk)]
-            if others and self.excess(self.run([module for group in others for module in group])).ratio <= MENDED:
+            if others and self._is_mended_by([module for group in others for module in group]):
                 needed = others
         return [module for group in needed for module in group]
+
+    def _is_mended_by(self, in_fp32: list[nn.Module]) -> bool:
+        try:
+            return self.yardstick.excess(self.run(in_fp32), MENDED).ratio <= MENDED
+        except NoTrial:  # the fault stands, even if memory runs short during the search
+            return False
 
     def name_of(self, module: nn.Module) -> str:
         """The same for its copies in other blocks."""
@@ -140,16 +138,17 @@ class _Comparison:
                         return ".".join(filter(None, [type(model).__name__, re.sub(r"\.\d+\.", ".*.", path)]))
         return type(module).__name__
 
-    def _probe(self, in_fp32: list[nn.Module] | None, *, disturbs: bool = False) -> Probe:
+    def _probe(self, in_fp32: list[nn.Module] | None, disturbance: int = 0) -> Probe:
         """None stands for all modules."""
-        probe = Probe(without_dropout=True, disturbs=disturbs)
+        probe = Probe(without_dropout=True, disturbance=disturbance)
 
         def run() -> None:
+            probe.start_pass()
             self._call.with_tensors().run()
 
         moved = {policy: policy.fp32_modules.plus(in_fp32) for policy in self._call.policies}
-        with thread.having(probe=probe, fp32_modules=moved), torch.set_grad_enabled(self._needs_gradients):
-            self._trials.run(run)
+        with thread.having(probe=probe, fp32_modules=moved):
+            without_saved_tensors(self._trials, run)
         return probe
 
 

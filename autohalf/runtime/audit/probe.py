@@ -12,6 +12,7 @@ from ..casting.policy import Policy
 from ..core import torch_private
 from ..core.origins import Location, script_location
 from ..core.tensors import METADATA, map_nested, map_operands, operands
+from ..core.thread_state import thread
 
 SAMPLED = 1 << 14
 ROUNDING = 2.0**-8  # the most by which rounding to bf16 changes a number, relative to it
@@ -23,7 +24,7 @@ _DROPOUT_AT = {"scaled_dot_product_attention": 4, "multi_head_attention_forward"
 
 def sample(tensor: Any) -> Tensor | None:
     """Evenly spaced elements in fp32, on the tensor's device. The first is NaN if any element is."""
-    with torch_private.unobserved():
+    with torch_private.unobserved(), thread.having(in_bookkeeping=True):
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_nested or not tensor.numel():
             return None
         if not tensor.is_floating_point() or torch_private.in_function_transform():
@@ -39,10 +40,14 @@ def sample(tensor: Any) -> Tensor | None:
 
 
 class Probe(TorchFunctionMode):
-    def __init__(self, *, without_dropout: bool, disturbs: bool, draws_anew: bool = False) -> None:
+    def __init__(self, *, without_dropout: bool, disturbance: int = 0, draws_anew: bool = False) -> None:
+        """`disturbance` seeds the noise on the weights. With 0 there is none."""
         super().__init__()
-        self._without_dropout, self._disturbs = without_dropout, disturbs
+        self._without_dropout, self._disturbance = without_dropout, disturbance
         self._draws_anew = draws_anew
+        self.start_pass()
+
+    def start_pass(self) -> None:
         self.samples: dict[tuple, Tensor] = {}
         self.locations: dict[tuple, Location] = {}
         self.modules: dict[nn.Module, Policy] = {}  # those that ran
@@ -63,14 +68,15 @@ class Probe(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self._draws_anew and (first := next(operands(args, kwargs), None)) is not None:
             self._draws_anew = False
-            torch.rand(1, device=first.device)  # all later draws are others
+            for _ in range(self._disturbance):
+                torch.rand(1, device=first.device)  # all later draws are others
         if name in _TELLING:
             self._note(name, args[0] if args else kwargs.get("input"))
         if self._without_dropout:
             if "dropout" in name and name != "native_dropout":
                 return args[0] if args else kwargs["input"]
             args, kwargs = _without_dropout(name, args, kwargs)
-        if not self._disturbs or func in METADATA or name in ("__get__", "__set__", "__setitem__"):
+        if not self._disturbance or func in METADATA or name in ("__get__", "__set__", "__setitem__"):
             return func(*args, **kwargs)
         if name in ops.RECURRENT:  # cuDNN wants its weights in one piece
             return map_nested(self._disturbed, func(*args, **kwargs))
@@ -91,7 +97,7 @@ class Probe(TorchFunctionMode):
             if tensor.dtype != torch.float32 or tensor.layout != torch.strided or torch_private.in_function_transform():
                 return tensor
             seed = self._seeds.setdefault(id(tensor), (len(self._seeds), tensor))[0]
-            generator = torch.Generator(tensor.device).manual_seed(seed)
+            generator = torch.Generator(tensor.device).manual_seed(seed + (self._disturbance << 20))
             factors = torch.empty_like(tensor).uniform_(1 - ROUNDING, 1 + ROUNDING, generator=generator)
             return tensor * factors
 

@@ -68,6 +68,8 @@ class CudaGraph(Executor):
             return rest(call)
         if cause := self._why_not_now(call):
             return self.skip(cause, call, rest)
+        if runtime.part(TrainingThreads).has_others():
+            return self.skip("several threads train at once", call, rest, quiet=False)
 
         def without_inner_graphs(call: Call) -> Any:
             with thread.having(has_graph_owner=True):
@@ -102,8 +104,6 @@ class CudaGraph(Executor):
         """The graph to replay, or what is known of a call that is to be captured later."""
         if self._pool.surprise:
             raise Uncapturable(self._pool.surprise)
-        if runtime.part(TrainingThreads).has_others():
-            raise Uncapturable("several threads train at once")
         if any(model.exchanges_in_forward for model in call.models):
             raise Uncapturable("batch statistics are exchanged among the ranks in the middle of each pass")
         if self.region.training_calls < PROFILED_PASSES or not self._still_holds(call):

@@ -193,7 +193,7 @@ class _Replay(torch.autograd.Function):
         if not intact or torch.is_grad_enabled() or sorted(given) != captured.used:
             captured.pool.surprise = "it is differentiated twice, or through changing outputs"
             grads, count = _recompute(ctx, given), len(captured.weights)
-            captured.edges.deliver_through_autograd(captured.weights, grads[:count])
+            captured.edges.deliver_recomputed(grads[:count])
             return None, None, None, None, None, *grads[count:]
         for target, index in zip(captured.static_grad_outputs, captured.used, strict=True):
             target.copy_(given[index])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..core import torch_private
-from ..core.state import WeightState
+from ..core.state import WeightState, runtime
 from ..params import grad_store
 from ..params.weight_casts import as_fresh_fp32, may_bypass_autograd
 
@@ -43,9 +43,17 @@ class WeightEdges:
             kept: list[Any] = [list(itertools.compress(among, trained)) for among in (weights, states, static_grads)]
             grad_store.accumulate(*kept)
         else:
-            self.deliver_through_autograd(weights, as_fresh_fp32(list(static_grads)))
+            self._deliver_through_autograd(weights, as_fresh_fp32(list(static_grads)))
 
-    def deliver_through_autograd(self, weights: list[Tensor], grads: Grads) -> None:
+    def deliver_recomputed(self, grads: Grads) -> None:
+        """One for each weight."""
+        if not self.is_direct:
+            return self._deliver_through_autograd(self.weights, grads)
+        pairs = [(weight, grad) for weight, grad in zip(self.weights, grads, strict=True) if grad is not None]
+        weights, laid_out = [weight for weight, _ in pairs], [torch.empty_like(w).copy_(grad) for w, grad in pairs]
+        return grad_store.accumulate(weights, runtime.weight_states(weights), laid_out)
+
+    def _deliver_through_autograd(self, weights: list[Tensor], grads: Grads) -> None:
         """`grads` are not the graph's own memory."""
         task = torch_private.backward_pass_id()
         # A pass that wanted no weight's gradient never reached the hub.

@@ -163,7 +163,7 @@ def test_the_step_is_replayed_with_dropout_and_a_short_batch(recipe, graph_devic
         rows=lambda step: 3 if step % 10 == 9 else 4,
         **recipe,
     )
-    assert (events["CUDA graphs captured"], events["CUDA graph replays"], notes) == (2, 23, "")
+    assert (events["CUDA graphs captured"], events["CUDA graph replays"], notes) == (2, 24, "")
 
 
 def test_a_setting_that_changes_after_capture_is_followed(graph_device):

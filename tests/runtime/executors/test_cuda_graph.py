@@ -110,7 +110,7 @@ def test_an_attribute_that_changes_after_capture():
         model.temperature = 1.0 if step < 9 else 2.0
         return plain_step(model, x, step)
 
-    assert compare(anneal, steps=20)[0] == 10
+    assert compare(anneal, steps=20)[0] == 14
 
 
 def test_weights_that_are_replaced_or_frozen_after_capture():

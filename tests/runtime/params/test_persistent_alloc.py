@@ -1,3 +1,9 @@
+import pytest
+import torch
+
+from autohalf.runtime.params import persistent_alloc
+
+
 @pytest.mark.gpu
 def test_what_lasts_leaves_the_cached_blocks_free_to_be_released():
     torch.cuda.empty_cache()
