@@ -1,7 +1,6 @@
 """Scripts that the first release converted run unchanged, and train as their originals."""
 
 import functools
-import json
 import shutil
 import tempfile
 from pathlib import Path
@@ -11,7 +10,7 @@ import torch
 
 from autohalf import cli
 from compatibility.stored import RELEASED
-from helpers import DTYPES, figures, run, run_ranks, write
+from helpers import DTYPES, figures, run, run_ranks, with_graphs, with_quick_compiler
 
 SCRIPTS = RELEASED / "scripts"
 CONVERTED = {  # with the dtype of their products
@@ -24,14 +23,6 @@ CONVERTED = {  # with the dtype of their products
     "accelerate/bf16": "bf16",
     "apex/fp16": "fp16",
 }
-# Nothing compiles under the dispatch mode that counts products, and Inductor would take half a minute.
-COMPILES = """
-import json, runpy, torch, autohalf
-torch.compiler.set_stance(force_backend="aot_eager")
-with torch.utils._python_dispatch._disable_current_modes():
-    runpy.run_path("train.py", run_name="__main__")
-json.dump(autohalf.report(), open("report.json", "w"))
-"""
 
 
 def start_with(name):
@@ -40,10 +31,10 @@ def start_with(name):
     shutil.copy(SCRIPTS / f"{name}.py", "train.py")
 
 
-def train(script="train.py"):
+def train(*prepare):
     """In the current folder, and not from the checkpoint of an earlier run."""
     Path("checkpoint.pt").unlink(missing_ok=True)
-    return run(script)
+    return run(prepare=prepare)
 
 
 @functools.cache
@@ -76,11 +67,11 @@ def test_it_trains_as_its_original(name, project):
 
 
 def test_the_fastest_settings_keep_their_fast_paths(project):
-    write({"compiles.py": COMPILES})
     for _ in as_released_and_converted_again("language_model/fastest"):
-        assert figures(train("compiles.py")) == pytest.approx(original_figures("language_model"), rel=0.02)
-        events = json.loads(Path("report.json").read_text())["events"]
-        assert events["weights stored in 16 bits"] and events["fused attention"]
+        outcome = train(with_graphs, with_quick_compiler)
+        assert figures(outcome) == pytest.approx(original_figures("language_model"), rel=0.02)
+        for event in ("weights stored in 16 bits", "fused attention", "graphs compiled", "CUDA graph replays"):
+            assert outcome.report["events"].get(event), outcome.stderr
 
 
 @pytest.mark.parametrize("name", ["language_model/fastest", "language_model/ddp", "penalty/fp16"])

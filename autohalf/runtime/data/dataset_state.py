@@ -48,7 +48,8 @@ class DatasetState:
 
     def digest(self) -> int:
         """Of the plain values, which compare across processes."""
-        values = (value for place in self._places for value in place.recorded.values())
+        entries = (entry for place in self._places for entry in place.recorded.items())
+        values = (value for key, value in entries if key != "__module__")  # a spawned worker renames `__main__`
         plain = sorted(repr(value) for value in values if isinstance(value, int | float | str))
         return zlib.crc32("\0".join(plain).encode(errors="replace"))
 

@@ -76,6 +76,10 @@ class Trial:
         data = min(measured.data_share * self.step_ms, self.step_ms - gpu)
         return {"data": data, "host": self.step_ms - gpu - data, "gpu": gpu}
 
+    @property
+    def audit_findings(self) -> list[dict[str, Any]]:
+        return self.measurement.runtime.get("audit", [])
+
     def cost_ms(self, run_steps: int | None) -> float:
         """Of the original's samples of one step, with their share of the start-up if the run's length is known."""
         share = 1000 * self.startup_s / run_steps if run_steps else 0.0
@@ -100,6 +104,8 @@ class Trial:
             "losses": [total if math.isfinite(total := sum(step)) else None for step in self.measurement.losses],
             "faults": self.faults,
             "runtime_notes": self.measurement.runtime.get("notes", []),
+            "refusals": self.measurement.runtime.get("refusals", []),
+            "audit": self.audit_findings,
         }
 
     def stored(self) -> dict[str, Any]:

@@ -90,6 +90,9 @@ def findings(study: Study, best: Trial) -> Iterator[str]:
             f"updates, and its losses were not compared. autohalf has not changed the learning rate; {rule} would "
             f"multiply it by {size:.3g}, with a longer warm-up."
         )
+    findings = (finding for trial in study.trials if trial is not best for finding in trial.audit_findings)
+    causes = {(finding["region"], finding["path"]): finding["cause"] for finding in findings}
+    yield from (f"In a trial, an audit of {region} found that {cause}." for (region, _), cause in causes.items())
     yield from (f"While it ran: {note}" for note in best.measurement.runtime.get("notes", []))
     yield from (f"In a trial, {refusal}" for refusal in study.runner.refusals)
     yield from study.remarks

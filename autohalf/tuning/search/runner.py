@@ -55,6 +55,8 @@ class TrialRunner:
             trial.measurement = measured
             trial.status, trial.reason, trial.startup_s = _status(measured), measured.error or "", measured.startup_s
             trial.timings_ms = [measured.step_ms] if measured.step_ms and not measured.error else []
+            if trial.status == "ok" and (mismatch := _executor_mismatch(trial)):
+                trial.status, trial.reason = "diverged", mismatch
         if refusal := refused_write(outcome.output):
             self.refusals[refusal] = None
             trial.reason = refusal if trial.status == "crashed" else trial.reason
@@ -140,6 +142,12 @@ def _status(measured: Measurement) -> Status:
     if measured.out_of_memory:
         return "out-of-memory"
     return "diverged" if "FloatingPointError: autohalf" in measured.error else "crashed"
+
+
+def _executor_mismatch(trial: Trial) -> str | None:
+    """A module that an audit has moved to fp32 is mended. A wrong replay or wrong code may have harmed some steps."""
+    found = (finding for finding in trial.audit_findings if finding["path"] != "mixed_precision")
+    return next((f"an audit of {finding['region']} found that {finding['cause']}" for finding in found), None)
 
 
 def _explain_silence(outcome: Outcome, timeout: float) -> tuple[Status, str]:

@@ -3,7 +3,8 @@
     autohalf.configure(..., graphs=True)
 
 This removes the cost of launching kernels one by one. Each input shape gets its own graphs. A model that waits for the
-GPU, draws random numbers on the CPU or changes its Python state runs eagerly, and the script says so when it runs.
+GPU, draws random numbers on the CPU or reads Python state that keeps changing runs eagerly, and the script says so when
+it runs.
 """
 
 from collections.abc import Iterator

@@ -1,9 +1,9 @@
-"""At O3, stores weights and gradients in 16 bits.
+"""At O3, keeps a lasting bf16 copy of each weight, and leaves its gradient in bf16.
 
     autohalf.configure(level="O3")
 
-The optimizer keeps each weight's missing bits, and the script sees the exact fp32 values wherever it looks. A project
-that could reach a weight's memory without an op, as TorchScript and C++ extensions do, gets O2 instead.
+The parameters stay the fp32 master weights, and Adam's kernel writes the copies beside them. A project that could write
+to a weight without torch knowing, as C++ extensions and other processes can, gets O2 instead.
 """
 
 from collections.abc import Iterator
@@ -16,7 +16,7 @@ from ..header import configure_anchor
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     project = analysis.project
     if options.stores_weights:
-        message = "weights and gradients are stored in 16 bits wherever the running script allows"
+        message = "weights get lasting bf16 copies wherever the running script allows"
         yield Finding(project.entry, configure_anchor(analysis), message)
 
 
