@@ -97,6 +97,30 @@ def test_halves_take_the_same_clipped_steps_as_fp32(use_kernel, grad_dtype):
         torch.testing.assert_close(join(high, low).double(), wide, rtol=0, atol=1e-6)
 
 
+@pytest.mark.parametrize("use_kernel", [True, False])
+@pytest.mark.parametrize("grad_dtype", [torch.bfloat16, torch.float32])
+@pytest.mark.parametrize("shift", [0, 1])
+def test_copies_are_the_rounded_master_weights(use_kernel, grad_dtype, shift):
+    """Some weights get no gradient, and so stay exactly between two bf16 numbers, where rounding goes to the even one."""
+    ties = torch.tensor([1 + 2**-8, 1 + 3 * 2**-8, -1 - 2**-8, 2 - 2**-8], device=DEVICE)
+    weights = [torch.cat([ties, torch.randn(size, device=DEVICE)]) for size in (3, CHUNK + 1)]
+    twins, buffers = [w.clone() for w in weights], [w.new_full([len(w) + 9], 7, dtype=torch.bfloat16) for w in weights]
+    copies = [buffer[shift : shift + len(weight)] for buffer, weight in zip(buffers, weights, strict=True)]
+    moments, kernels = [[torch.zeros_like(w) for w in weights] for _ in range(4)], [MultiTensorAdam() for _ in range(2)]
+    for step in (1, 2):
+        grads = [torch.cat([0 * ties, torch.randn_like(w[len(ties) :])]).to(grad_dtype) for w in weights]
+        chosen = AdamSettings(step, 0.01, 0.9, 0.999, 1e-8, 0.0, True)
+        batches = (
+            AdamBatch(chosen, weights, grads, *moments[:2], copies=copies),
+            AdamBatch(chosen, twins, grads, *moments[2:]),
+        )
+        for kernel, batch in zip(kernels, batches, strict=True):
+            kernel.step([batch]) if use_kernel else adam_reference(batch)
+        torch.testing.assert_close(weights, twins)
+        torch.testing.assert_close(copies, [weight.bfloat16() for weight in weights], rtol=0, atol=0)
+    assert all((buffer[:shift] == 7).all() and (buffer[shift - 9 :] == 7).all() for buffer in buffers)
+
+
 @settings(max_examples=10)
 @given(st.lists(st.sampled_from([0, 1, 77, 8192, 20001]), min_size=1, max_size=4), st.booleans(), st.integers(0, 1))
 def test_sum_of_squares_matches_float64(sizes, is_bf16, shift):
