@@ -1,14 +1,22 @@
 """Every case again with the fast paths on, which may refuse a script but not change its figures."""
 
 import shutil
+import subprocess
+import zlib
 
 import pytest
 
+from autohalf.runtime.audit import schedule
+from autohalf.runtime.executors import graph_capture
+from autohalf.runtime.executors.graph_validity import Validity
+from autohalf.runtime.python_state.effects import Effects
 from helpers import ROOT, convert, figures, original_figures, run, with_graphs, with_quick_compiler
 
 FAST_CASES = sorted((ROOT / "tests" / "fast_cases").glob("*.py"))
 ALL_CASES = [*sorted((ROOT / "tests" / "cases").glob("*.py")), *FAST_CASES]
+STATE_CASES = [case for case in FAST_CASES if case.stem.startswith("graph_")]
 FASTEST = {"level": "O3", "dtype": "bf16", "kernels": "autohalf", "graphs": True, "whole_step": True, "overlap": True}
+FP16 = {"level": "O2", "dtype": "fp16", "kernels": "autohalf", "graphs": True}
 
 
 def each(cases):
@@ -19,30 +27,101 @@ def named(*stems):
     return [ROOT / "tests" / "fast_cases" / f"{stem}.py" for stem in stems]
 
 
+def in_turn(cases, count):
+    """Other cases for each commit, since all of them would take too long."""
+    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True).stdout
+    return sorted(cases, key=lambda case: zlib.crc32(case.stem.encode() + commit) * 2654435761 % 2**32)[:count]
+
+
 def converted_run(case, recipe, *prepare):
     shutil.copy(case, "train.py")
-    convert(**recipe)
-    return run(prepare=prepare)
+    conversion = convert(**recipe)
+    return conversion, run(prepare=prepare)
 
 
 def check(case, recipe, *prepare):
-    outcome = converted_run(case, recipe, *prepare)
-    found = figures(outcome)
+
+    conversion, outcome = converted_run(case, recipe, *prepare)
+    found, report = figures(outcome), outcome.report
     for name, expected in original_figures(case).items():
         assert abs(found[name] - expected) <= 0.05 * abs(expected) + 1e-3, (name, outcome.stderr)
-    return outcome.report
+    assert all(finding["path"] == "mixed_precision" for finding in report["audit"]), "the audit had to step in"
+    return conversion, report
 
 
-def refusals(report, path):
-    return [refusal for refusal in report["refusals"] if refusal["path"] == path]
-
-
-@each(FAST_CASES)
-def test_with_no_flag(case, project):
-    check(case, {"dtype": "bf16"})
+def ran_or_says_why_not(conversion, report, event, path, rule):
+    declined = {note.rule for note in conversion.notes if not note.applied}
+    is_refused = any(refusal["path"] == path for refusal in report["refusals"])
+    return report["events"].get(event) or is_refused or declined & {rule, "cast-training"}
 
 
 @each(ALL_CASES)
 def test_with_graphs(case, project):
-    report = check(case, FASTEST | {"channels_last": True}, with_graphs)
-    print(case.stem, report["events"].get("CUDA graph replays"), report["notes"], file=open("/tmp/graphs.log", "a"))
+    outcome = check(case, FASTEST | {"channels_last": True}, with_graphs)
+    assert ran_or_says_why_not(*outcome, "CUDA graph replays", "cuda_graphs", "cuda-graphs")
+
+
+@each(
+    named(
+        "alibi_added_by_baddbmm",
+        "attention_mask_per_layer",
+        "boxes_decoded_to_pixels_in_place",
+        "cold_contrastive_scores_in_the_model",
+        "labels_corrected_during_the_epoch",
+        "later_aliased_list",
+        "losses_saved_after_interrupt",
+        "ops_called_with_keywords",
+        "prototype_distances_by_expansion",
+    )
+)
+def test_with_no_flag(case, project):
+    assert check(case, {"dtype": "bf16"})[1]["events"]["audits"]
+
+
+@each(
+    named(
+        "folds_trained_in_threads",
+        "gradient_clipped_by_identity_function",
+        "layerwise_clipping_on_accumulator_nodes",
+        "nan_gradients_replaced_by_zero",
+        "rate_backs_off_on_nonfinite_norm",
+        "sample_difficulty_from_retained_logit_gradients",
+        "sensor_glitch_before_batch_norm",
+    )
+)
+def test_in_fp16(case, project):
+    assert ran_or_says_why_not(*check(case, FP16, with_graphs), "CUDA graph replays", "cuda_graphs", "cuda-graphs")
+
+
+@each(
+    named(
+        "activation_limit_tightened_each_step",
+        "actor_and_critic_backpropagated_in_turn",
+        "attention_compiled_window",
+        "finished_task_head_left_alone_by_adamw",
+    )
+    + in_turn(ALL_CASES, 6)
+)
+def test_compiled(case, project):
+    outcome = check(case, FASTEST | {"compile": "whole"}, with_graphs, with_quick_compiler)
+    assert ran_or_says_why_not(*outcome, "graphs compiled", "compile", "compile")
+
+
+@each(named("finished_task_head_left_alone_by_adamw"))
+def test_compiled_by_inductor(case, project):
+    assert check(case, FASTEST | {"graphs": False, "compile": "whole"})[1]["events"]["graphs compiled"]
+
+
+def without_the_check_of_state(monkeypatch):
+    """The cases are short, so the audits come more often."""
+    monkeypatch.setattr(Validity, "first_change", lambda self, call: None)
+    monkeypatch.setattr(graph_capture, "Effects", lambda changes: Effects([]))
+    monkeypatch.setattr(schedule, "EARLY_CALLS", (1,))
+    monkeypatch.setattr(schedule, "LONGEST_INTERVAL", 3)
+
+
+@each(STATE_CASES)
+def test_the_audit_alone_catches_a_stale_replay(case, project):
+    report = converted_run(case, FASTEST, with_graphs, without_the_check_of_state)[1].report
+    assert report["events"]["CUDA graph replays"]
+    assert "cuda_graphs" in [finding["path"] for finding in report["audit"]]

@@ -5,7 +5,13 @@ from typing import Any
 
 from autohalf_rules import Analysis, Note
 from autohalf_rules.analysis.division import division_obstacles, own_process_group
-from autohalf_rules.analysis.hazards import Hazard, compile_hazard, raw_weight_access
+from autohalf_rules.analysis.hazards import (
+    Hazard,
+    compile_hazard,
+    hooks_on_autograd_nodes,
+    inner_gradients,
+    raw_weight_access,
+)
 from autohalf_rules.analysis.stock_hazards import code_under_autocast, stock_hazard
 from autohalf_rules.catalog.fused_norm import BUILT_IN
 from autohalf_rules.header import configure_anchor
@@ -53,11 +59,16 @@ class Fitting:
         if self.recipe.ddp:
             self._check_division(rules)
         self._respect_own_precision()
+        node_hooks = hooks_on_autograd_nodes(project)
+        if self.recipe.dtype == "fp16" and self.recipe.level != "O0" and node_hooks:
+            self._decline("loss-scaling", node_hooks, "bf16 instead of fp16", dtype="bf16")
+        if self.recipe.graphs and (hazard := node_hooks or inner_gradients(project)):
+            self._decline("cuda-graphs", hazard, "nothing is replayed", graphs=False)
         if self.recipe.level == "O3" and "stored-weights" not in rules:
             self._change(level="O2")
-        if self.recipe.level == "O3" and (hazard := raw_weight_access(project)):
+        if self.recipe.level == "O3" and (hazard := raw_weight_access(project) or node_hooks):
             self._decline("stored-weights", hazard, "O2 instead of O3", level="O2")
-        if self.recipe.compile != "off" and (hazard := compile_hazard(project)):
+        if self.recipe.compile != "off" and (hazard := compile_hazard(project) or inner_gradients(project)):
             self._decline("compile", hazard, "nothing is compiled", compile="off")
 
     def _change(self, **settings: Any) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..core import torch_private
-from ..core.tensors import map_nested
+from ..core.tensors import tensors_in
 from ..core.thread_state import thread
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
 from ..regions.call import Call
@@ -20,26 +20,19 @@ GRADIENT_SAMPLE = 512
 
 
 def results_of(result: Any) -> dict[Hashable, Tensor]:
-    samples: dict[Hashable, Any] = {("result", at): sample(tensor) for at, tensor in enumerate(_tensors_in(result))}
+    samples: dict[Hashable, Any] = {("result", at): sample(tensor) for at, tensor in enumerate(tensors_in(result))}
     return {key: picked for key, picked in samples.items() if picked is not None}
-
-
-def _tensors_in(result: Any) -> list[Tensor]:
-    found: list[Tensor] = []
-    map_nested(lambda tensor: found.append(tensor) or tensor, result)  # type: ignore[func-returns-value]
-    return found
 
 
 def with_gradients(run: Callable[[Call], Any], call: Call) -> dict[Hashable, Tensor]:
     """Samples of the results, and of the weights' gradients for a fixed projection of them. `.grad` is not touched."""
-    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in call.tensors]
-    result = run(call.with_tensors([leaf.view_as(leaf) if leaf.requires_grad else leaf for leaf in leaves]))
+    result = run(call.for_trial())
     samples = results_of(result)
     parts = [part for module in call.modules for part in module.modules()]
     weights = {name: w for module in call.modules for name, w in module.named_parameters(type(module).__name__)}
     weights = {name: w for name, w in weights.items() if w.requires_grad and not torch_private.has_gradient_hooks(w)}
     with torch_private.subclasses_unobserved():
-        roots = [tensor for tensor in _tensors_in(result) if tensor.requires_grad and tensor.is_floating_point()]
+        roots = [tensor for tensor in tensors_in(result) if tensor.requires_grad and tensor.is_floating_point()]
         # A module's backward hooks would take these gradients for the script's.
         if not roots or not weights or any(any(torch_private.backward_hooks(part)) for part in parts):
             return samples
@@ -57,7 +50,7 @@ def with_gradients(run: Callable[[Call], Any], call: Call) -> dict[Hashable, Ten
 
 
 def eager_results(trials: TrialRuns, call: Call) -> dict[Hashable, Tensor]:
-    return without_saved_tensors(trials, lambda: results_of(call.with_tensors().run()))
+    return without_saved_tensors(trials, lambda: results_of(call.for_trial().run()))
 
 
 def difference(

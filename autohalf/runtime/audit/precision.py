@@ -2,6 +2,7 @@
 
 import math
 import re
+import weakref
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -18,6 +19,7 @@ from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
 from . import distance
+from .loss_effect import LossEffect
 from .probe import Probe
 from .schedule import Schedule, may_audit
 
@@ -25,6 +27,8 @@ from .schedule import Schedule, may_audit
 FAULT, MENDED = 8.0, 4.0
 GROWTH = 2.0  # an error that has grown less since it was last judged is not judged again
 MAX_GROUPS = 48
+# Where the loss feels the results' error, a remedy has to divide it by this, and bring it under this share of them.
+FINER, HARMLESS = 4.0, 0.01
 
 
 class PrecisionAudit(Executor):
@@ -37,6 +41,7 @@ class PrecisionAudit(Executor):
         self._schedules = {True: Schedule(), False: Schedule()}  # for training, and for a model that is only run
         self._judged: dict[Hashable, float] = {}
         self._is_possible, self._has_seen_search = True, False
+        self._loss_effect, self._last_sound = LossEffect(), 0
 
     def run(self, call: Call, rest: Rest) -> Any:
         if thread.has_auditor or not call.policies:
@@ -44,40 +49,68 @@ class PrecisionAudit(Executor):
         trains = torch.is_grad_enabled()
         calls = self.region.training_calls if trains else self.region.other_calls
         is_due = self._schedules[trains].is_due(calls) and (trains or not self.region.training_calls)
+        is_due = is_due or (trains and self._loss_effect.is_suspected and self._is_possible and may_audit())
+        outputs = None
         if (is_due or self._starts_overflowing(call)) and not torch_private.in_function_transform():
-            self._audit(call, self._schedules[trains], calls)
+            outputs = self._audit(call, self._schedules[trains], calls)
         with thread.having(has_auditor=self._is_possible):
-            return rest(call)
+            result = rest(call)
+        if outputs:
+            self._loss_effect.watch(result, *outputs)
+        return result
 
     def _starts_overflowing(self, call: Call) -> bool:
         before, self._has_seen_search = self._has_seen_search, any(map(overflow.is_searched, call.models))
         return self._has_seen_search and not before and may_audit()
 
     @torch_private.outside_the_compiler
-    def _audit(self, call: Call, schedule: Schedule, calls: int) -> None:
+    def _audit(self, call: Call, schedule: Schedule, calls: int) -> tuple[distance.Samples, distance.Samples] | None:
+        """Returns the region's own outputs in 16 bits and in fp32, if the loss has yet to judge them."""
         for policy in call.policies:
             policy.causal_verdicts.clear()  # a write through `.data` would have gone unseen
+        if not self._loss_effect.is_suspected:
+            self._last_sound = schedule.last_passed
         try:
-            self._compare(_Comparison(call), schedule.affected(calls))
+            comparison = _Comparison(call)
+            is_sound = self._compare(comparison, (min(self._last_sound + 1, max(1, calls)), max(1, calls)))
         except NoTrial as problem:
             self._is_possible = False
             if schedule.was_impossible(calls):
                 cause = f"its 16-bit results cannot be compared with fp32, since {problem.cause}"
                 refuse(self.path, self.region.name, cause, where=problem.where or self.region.where)
-        else:
-            self._is_possible = True
-            schedule.passed(calls)
-            activity.count(activity.Event.AUDIT)
+            return None
+        self._is_possible = True
+        schedule.passed(calls)
+        activity.count(activity.Event.AUDIT)
+        return (comparison.outputs, comparison.fp32_outputs) if is_sound and comparison.outputs else None
 
-    def _compare(self, comparison: "_Comparison", affected: tuple[int, int]) -> None:
+    def _compare(self, comparison: "_Comparison", affected: tuple[int, int]) -> bool:
+        if not comparison.modules:
+            return False
+        if self._loss_effect.is_confirmed:
+            cause = f"the rounding of {self.region.name}'s results makes up much of the loss"
+            self._move_to_fp32(comparison, comparison.finer_remedy(), cause, None, affected)
+            return False
         found = comparison.run([])
         errors = distance.relative_errors(found, comparison.expected)
         if all(key in self._judged and error <= GROWTH * self._judged[key] for key, error in errors.items()):
-            return
+            return True
         if (excess := comparison.yardstick.excess(found, FAULT)).ratio <= FAULT:
             self._judged = errors
-            return
-        modules, self._judged = comparison.smallest_remedy(), {}
+            return True
+        cause, where = _describe(excess, self.region.name), comparison.locations.get(excess.key)
+        self._move_to_fp32(comparison, comparison.smallest_remedy(), cause, where, affected)
+        return False
+
+    def _move_to_fp32(
+        self,
+        comparison: "_Comparison",
+        modules: list[nn.Module],
+        cause: str,
+        where: Location | None,
+        affected: tuple[int, int],
+    ) -> None:
+        self._judged, self._loss_effect = {}, LossEffect()
         for module in modules:
             policy = comparison.modules[module]
             policy.fp32_modules.add([module])
@@ -88,9 +121,9 @@ class PrecisionAudit(Executor):
         refuse(
             FastPath.MIXED_PRECISION,
             ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else ""),
-            _describe(excess, self.region.name, comparison.modules[modules[0]].low),
+            f"in {'bf16' if policy.low == torch.bfloat16 else 'fp16'}, {cause}",
             "Those ops run in fp32 from now on.",
-            where=_definition(modules[0]) or comparison.locations.get(excess.key) or self.region.where,
+            where=_definition(modules[0]) or where or self.region.where,
             affected_calls=affected,
         )
 
@@ -105,10 +138,25 @@ class _Comparison:
         self._call, self._trials = call, TrialRuns(call.roots)
         probe = self._probe(None)
         self.expected, self.modules, self.locations = distance.on_host(probe.samples), probe.modules, probe.locations
-        self.yardstick = distance.Yardstick(self.expected, lambda seed: self._probe(None, seed).samples)
+        self.fp32_outputs, self.outputs = distance.on_host(probe.outputs), dict[Hashable, Tensor]()
+        own = weakref.proxy(self)
+        self.yardstick = distance.Yardstick(self.expected, lambda seed: own._probe(None, seed).samples)
 
     def run(self, in_fp32: list[nn.Module]) -> distance.Samples:
-        return distance.on_host(self._probe(in_fp32).samples)
+        probe = self._probe(in_fp32)
+        self.outputs = distance.on_host(probe.outputs)
+        return distance.on_host(probe.samples)
+
+    def finer_remedy(self) -> list[nn.Module]:
+        """The last layer with what follows it, if rounding there is most of the error, and otherwise all modules."""
+        ran = list(self.modules)
+        last = max((place for place, module in enumerate(ran) if _own_weights([module])), default=0)
+        errors = [self._error_of_outputs(tried) for tried in ([], ran[last:])]
+        return ran[last:] if errors[1] < min(errors[0] / FINER, HARMLESS) else ran
+
+    def _error_of_outputs(self, in_fp32: list[nn.Module]) -> float:
+        self.run(in_fp32)
+        return max(distance.relative_errors(self.outputs, self.fp32_outputs).values(), default=0.0)
 
     def smallest_remedy(self) -> list[nn.Module]:
         """With all modules in fp32 there is no difference. Each group that makes none goes back, layers first."""
@@ -144,7 +192,7 @@ class _Comparison:
 
         def run() -> None:
             probe.start_pass()
-            self._call.with_tensors().run()
+            probe.note_outputs(self._call.for_trial().run())
 
         moved = {policy: policy.fp32_modules.plus(in_fp32) for policy in self._call.policies}
         with thread.having(probe=probe, fp32_modules=moved):
@@ -161,13 +209,12 @@ def _own_weights(group: list[nn.Module]) -> int:
     return sum(weight.numel() for weight in weights)
 
 
-def _describe(excess: distance.Excess, region: str, low: torch.dtype) -> str:
+def _describe(excess: distance.Excess, region: str) -> str:
     name = excess.key
     what = f"a result of {region}" if name[0] == "result" else f"what goes into {name[0]}"
-    dtype = "bf16" if low == torch.bfloat16 else "fp16"
     if excess.ratio == math.inf:
-        return f"in {dtype}, {what} is not finite"
-    return f"in {dtype}, {what} is {excess.ratio:.0f} times as far from fp32 as rounding the weights would move it"
+        return f"{what} is not finite"
+    return f"{what} is {excess.ratio:.0f} times as far from fp32 as rounding the weights would move it"
 
 
 def _definition(module: nn.Module) -> Location | None:

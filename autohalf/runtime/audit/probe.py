@@ -11,7 +11,7 @@ from ..casting import op_tables as ops
 from ..casting.policy import Policy
 from ..core import torch_private
 from ..core.origins import Location, script_location
-from ..core.tensors import METADATA, map_nested, map_operands, operands
+from ..core.tensors import METADATA, map_nested, map_operands, operands, tensors_in
 from ..core.thread_state import thread
 
 SAMPLED = 1 << 14
@@ -39,6 +39,11 @@ def sample(tensor: Any) -> Tensor | None:
         return picked
 
 
+def differentiable_outputs(result: Any) -> dict[int, Tensor]:
+    """By their places among all its tensors."""
+    return {at: tensor for at, tensor in enumerate(tensors_in(result)) if type(tensor) is Tensor and tensor.grad_fn}
+
+
 class Probe(TorchFunctionMode):
     def __init__(self, *, without_dropout: bool, disturbance: int = 0, draws_anew: bool = False) -> None:
         """`disturbance` seeds the noise on the weights. With 0 there is none."""
@@ -49,8 +54,9 @@ class Probe(TorchFunctionMode):
 
     def start_pass(self) -> None:
         self.samples: dict[tuple, Tensor] = {}
+        self.outputs: dict[int, Tensor] = {}  # of the region itself
         self.locations: dict[tuple, Location] = {}
-        self.modules: dict[nn.Module, Policy] = {}  # those that ran
+        self.modules: dict[nn.Module, Policy] = {}  # those that ran, in the order of their first calls
         self._counts: collections.Counter[str] = collections.Counter()
         self._seeds: dict[int, tuple[int, Tensor]] = {}
 
@@ -58,11 +64,12 @@ class Probe(TorchFunctionMode):
         self.modules[module] = policy
 
     def note_result(self, result: Any) -> None:
-        def note(tensor: Tensor) -> Tensor:
+        for tensor in tensors_in(result):
             self._note("result", tensor)
-            return tensor
 
-        map_nested(note, result)
+    def note_outputs(self, result: Any) -> None:
+        samples = {place: sample(output) for place, output in differentiable_outputs(result).items()}
+        self.outputs = {place: picked for place, picked in samples.items() if picked is not None}
 
     def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}

@@ -3,8 +3,9 @@
 from ..core.state import runtime
 from ..core.thread_state import thread
 
-EARLY_CALLS = (1, 8, 32, 128, 512)
-LONGEST_INTERVAL = 1000
+# Not round numbers, so that a model that is called two, three or four times a step is audited in each of its roles.
+EARLY_CALLS = (1, 8, 33, 130, 515)
+LONGEST_INTERVAL = 997
 MAX_RETRIES = 2
 
 

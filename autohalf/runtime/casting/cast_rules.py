@@ -14,6 +14,7 @@ from .context import CastContext, Handler, Op
 TINY = torch.finfo(torch.float16).tiny
 # Adding this much rounds away what the activation had after the second decimal.
 SWAMPING = 32.0
+FEW_REPEATS, NARROW = 8, 24
 SMALLEST = {torch.float16: 2.0**-24, torch.bfloat16: torch.finfo(torch.bfloat16).tiny}
 
 
@@ -118,6 +119,25 @@ def equal_dtypes_in_place(mode: CastContext, op: Op, args: tuple, kwargs: dict) 
     if args[0].dtype == torch.float32:
         return in_fp32(mode, op, args, kwargs)
     return with_constants_in_place(mode, op, args, kwargs)
+
+
+def tanh(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    """A few numbers for each sample are a head's, such as actions, and may go on to `atanh` or `log(1 - x**2)`."""
+    is_narrow = bool(args) and args[0].dim() <= 2 and (args[0].dim() < 2 or args[0].shape[-1] <= NARROW)
+    return (in_fp32 if is_narrow else unlisted)(mode, op, args, kwargs)
+
+
+def gathered(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    """The backward pass adds each row's gradients up one by one, and a sum in bf16 stops growing after some 256."""
+    source, index = (args[0], args[-1]) if args else (None, None)
+    if type(index) is not Tensor and kwargs:
+        index = kwargs.get("index", kwargs.get("indices"))
+    if type(index) is not Tensor or type(source) is not Tensor or source.dtype != mode.low or not source.requires_grad:
+        return op(*args, **kwargs)
+    result = op(*args, **kwargs)
+    if index.dtype == torch.bool or result.numel() <= FEW_REPEATS * source.numel():
+        return result
+    return op(source.float(), *args[1:], **kwargs).to(mode.low)
 
 
 def assign(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:

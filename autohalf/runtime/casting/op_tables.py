@@ -11,6 +11,7 @@ ATTENTION = _names("scaled_dot_product_attention multi_head_attention_forward")
 # nn.MultiheadAttention reaches the runtime as one call, which a black-listed part keeps in fp32 as a whole.
 ATTENTION_PARTS = _names("linear matmul bmm baddbmm softmax scaled_dot_product_attention")
 RECURRENT = _names("lstm gru rnn_tanh rnn_relu lstm_cell gru_cell rnn_tanh_cell rnn_relu_cell")
+GATHERS = _names("index_select gather take_along_dim __getitem__")
 LOOKUPS = _names("embedding embedding_bag")
 ROW_NORMS = _names("layer_norm rms_norm")
 RUNNING_STATISTICS = _names("batch_norm instance_norm")

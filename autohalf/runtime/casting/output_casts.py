@@ -5,12 +5,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge
+from torch.autograd.graph import get_gradient_edge
 from torch.utils.hooks import RemovableHandle
 
 from ..core import torch_private
-from ..core.autograd_graph import MODELS, UPCAST, is_upcast
+from ..core.autograd_graph import MODELS, UPCAST
 from ..core.owned import ByObject
+from ..core.patches import Patch
 from ..core.state import runtime
 from ..core.tensors import map_nested
 from ..core.thread_state import thread
@@ -23,32 +24,25 @@ class Own16BitAttributes(ByObject[set[str]]):
     """For each module whose attributes are watched, those that the script itself keeps in 16 bits."""
 
 
-def upcast_result(result: Any, policy: Policy) -> Any:
-    def upcast(tensor: Tensor) -> Tensor:
-        if isinstance(tensor, nn.Parameter):
-            return tensor
-        if policy.recipe.channels_last and tensor.layout == torch.strided:
-            tensor = row_major(tensor)
-        if tensor.dtype != policy.low:
-            return tensor
-        wide = tensor.float()
-        if wide.grad_fn is not None:
-            wide.grad_fn.metadata.update({UPCAST: True, MODELS: [policy.model]})  # type: ignore[attr-defined]
-            is_the_scripts = thread.stand_ins is None and not thread.in_trial_run
-            if policy.low == torch.float16 and is_the_scripts:
-                wide.grad_fn.register_prehook(scaled_hooks.note_if_unscaled)
-        return wide
+def upcast_result(result: Any, policy: Policy, *, is_alone: bool = True) -> Any:
+    """Unless a tensor `is_alone`, the model may have computed its other results from it."""
+
+    def upcast(given: Tensor) -> Tensor:
+        nonlocal is_alone
+        if isinstance(given, nn.Parameter):
+            return given
+        tensor = row_major(given) if policy.recipe.channels_last and given.layout == torch.strided else given
+        if tensor.dtype == policy.low and (tensor := tensor.float()).grad_fn is not None:
+            tensor.grad_fn.metadata.update({UPCAST: get_gradient_edge(given), MODELS: [policy.model]})  # type: ignore[attr-defined]
+            if policy.low == torch.float16 and thread.stand_ins is None and not thread.in_trial_run:
+                tensor.grad_fn.register_prehook(scaled_hooks.note_if_unscaled)
+        if tensor.requires_grad:
+            if not is_alone:
+                runtime.patches.install(Patch.GRADIENT_HOOKS, scaled_hooks.install)
+            is_alone = False
+        return tensor
 
     return map_nested(upcast, result)
-
-
-def original_edge(tensor: Any) -> Any:
-    """The model computed on with the 16-bit tensor, so a gradient with respect to its copy is taken there."""
-    node = tensor.grad_fn if isinstance(tensor, Tensor) else None
-    if node is None or not is_upcast(node):
-        return tensor
-    source, index = node.next_functions[0]
-    return GradientEdge(source, index)  # type: ignore[arg-type]
 
 
 def watch_attributes(module: nn.Module) -> None:
@@ -69,7 +63,7 @@ def upcast_attributes(modules: Iterable[nn.Module], policy: Policy) -> None:
         exempt = watched.get(module)
         for store, name in () if exempt is None else torch_private.attribute_stores(module):
             if isinstance(value := store[name], (Tensor, list, tuple, dict)) and name not in (exempt or ()):
-                store[name] = upcast_result(value, policy)
+                store[name] = upcast_result(value, policy, is_alone=False)
 
 
 def upcast_for_hooks(module: nn.Module, policy: Policy) -> RemovableHandle:

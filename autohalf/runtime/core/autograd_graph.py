@@ -15,6 +15,12 @@ def is_upcast(node: Any) -> bool:
     return UPCAST in node.metadata
 
 
+def original_edge(tensor: Any) -> Any:
+    """The model computed on with the 16-bit tensor, so a gradient with respect to its copy is taken there."""
+    node = tensor.grad_fn if isinstance(tensor, Tensor) else None
+    return node.metadata[UPCAST] if node is not None and is_upcast(node) else tensor  # type: ignore[index]
+
+
 class Ancestry(NamedTuple):
     leaves: list[Tensor]
     functions: set[type]  # the autograd Functions written in Python

@@ -15,12 +15,13 @@ class Patch(enum.Enum):
     SETTINGS = "The matmul precision, cuDNN's autotuner, and the recipe in the environment of child processes"
     MODULE_CALL = "nn.Module.__call__, to find the models that a block calls. Global hooks would slow every module"
     AUTOGRAD = "Function.apply and checkpoint recomputation, which run a model's code outside its forward pass"
-    GRADIENT_HOOKS = "In fp16: Tensor.register_hook and retain_grad, so that the script sees unscaled gradients"
+    GRADIENT_HOOKS = "Tensor.register_hook and retain_grad, so that the script sees whole, unscaled gradients"
     SKIPPED_STEPS = "In fp16: optimizer step hooks, to skip the step after an overflow"
     LAZY_GRADIENTS = "With O3 or graphs: Parameter.grad and both zero_grad methods, to leave gradients in place"
-    DATA_WRITES = "At O3: Tensor.data, through which a write to a weight leaves no other trace"
+    DATA_WRITES = "At O3: Tensor.data and an optimizer step hook, for the writes to a weight that leave no trace"
     LAZY_ZEROS = "With autohalf.zero_grad: an optimizer step hook, to put back the zeros that a step needs"
     FUSED_STEP = "The step of each torch optimizer class that was given to autohalf.fuse. Other instances are unchanged"
+    REHEARSAL = "Only during the trial run for a graph: torch.cuda.is_current_stream_capturing, which libraries ask"
     BATCH_NORM = "With --ddp: F.batch_norm, for the statistics of the whole batch"
     LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, for the mean over the whole batch"
 
@@ -32,12 +33,21 @@ class Patcher:
         self.on_removal: Callable[..., Any] = undo.callback
 
     def replace(self, owner: Any, name: str, value: Any) -> None:
-        before = vars(owner).get(name, _ABSENT)
+        before = _own(owner, name)
         setattr(owner, name, value)
-        self.on_removal(lambda: delattr(owner, name) if before is _ABSENT else setattr(owner, name, before))
+
+        def undo() -> None:
+            if _own(owner, name) is value:  # another library may have wrapped it since. Ours is then inert
+                delattr(owner, name) if before is _ABSENT else setattr(owner, name, before)
+
+        self.on_removal(undo)
 
     def hook(self, handle: Any) -> None:
         self.on_removal(handle.remove)
+
+
+def _own(owner: Any, name: str) -> Any:
+    return vars(owner).get(name, _ABSENT) if hasattr(owner, "__dict__") else getattr(owner, name)
 
 
 class Patches:
@@ -64,19 +74,28 @@ class SharedSwitch:
     """A process-wide setting that threads change for a while. The last one to leave puts it back."""
 
     def __init__(self, change: Callable[[], contextlib.AbstractContextManager]) -> None:
-        self._change, self._users = change, 0
-        self._undo, self._lock = contextlib.ExitStack(), threading.Lock()
+        self._change, self._users = change, list[int]()  # by thread, once for each time that it holds the switch
+        self._undo, self._lock = contextlib.ExitStack(), threading.RLock()
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:
-        with self._lock:
-            if not self._users:
-                self._undo.enter_context(self._change())
-            self._users += 1
+        depth = self.depth()
         try:
+            with self._lock:
+                self._users.append(threading.get_ident())
+                if len(self._users) == 1:
+                    self._undo.enter_context(self._change())
             yield
         finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    self._undo.close()
+            self.release(depth)
+
+    def depth(self) -> int:
+        return self._users.count(threading.get_ident())
+
+    def release(self, depth: int = 0) -> None:
+        """All of this thread's holds beyond the first `depth`. After Ctrl-C, it is safe to call again."""
+        with self._lock:
+            while self.depth() > depth:
+                self._users.remove(threading.get_ident())
+            if not self._users:
+                self._undo.close()

@@ -43,12 +43,13 @@ class WeightState:
 
     __slots__ = (
         "clipping", "copy", "copy_source", "delivered_with", "grad", "grad_factor", "input_verdicts", "is_exposed",
-        "model", "only_in_16_bits", "overflowed", "weight", "zeroed_lazily",
+        "model", "only_in_16_bits", "overflowed", "weight",
+        "has_own_nans", "has_optimizer",
     )  # fmt: skip
 
     def __init__(self, weight: "Tensor") -> None:
         self.weight = weakref.ref(weight)
-        self.model: ModelState | None = None  # the one in which it last ran in fp16
+        self.model: weakref.ref[ModelState] | None = None  # the one in which it last ran in fp16
         self.only_in_16_bits: bool | None = None  # None until a pass has used it
         self.input_verdicts: dict[Any, bool] = {}  # for the weight, or a slice of it: whether its input fits 16 bits
         # At O3; see params/bf16_weights.py.
@@ -61,7 +62,8 @@ class WeightState:
         self.delivered_with: list[WeightState] = []
         self.clipping: dict[Any, Any] = {}  # the kernel's tables for the parameter lists that start with this one
         self.overflowed: tuple[weakref.ref, int] | None = None  # the gradient that was emptied, and its version then
-        self.zeroed_lazily = False
+        self.has_optimizer = False  # one has taken a step with it since it ran in fp16
+        self.has_own_nans = False  # its gradient is not finite at any loss scale, so the original's is not either
 
 
 @dataclass

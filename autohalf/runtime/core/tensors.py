@@ -72,7 +72,18 @@ def map_nested(convert: Callable[[Tensor], Tensor], value: Any, depth: int = 0) 
                 _update(convert, value, key, depth)
     elif hasattr(value, "__dict__"):
         map_nested(convert, value.__dict__, depth + 1)
+    elif hasattr(type(value), "__slots__"):
+        for name in [name for base in type(value).__mro__ for name in getattr(base, "__slots__", ())]:
+            old = getattr(value, name, None)
+            if _is_new(new := map_nested(convert, old, depth + 1), old):
+                object.__setattr__(value, name, new)  # it may be frozen
     return value
+
+
+def tensors_in(result: Any) -> list[Tensor]:
+    found: list[Tensor] = []
+    map_nested(lambda tensor: found.append(tensor) or tensor, result)  # type: ignore[func-returns-value]
+    return found
 
 
 def _update(convert: Callable[[Tensor], Tensor], container: Any, key: Any, depth: int) -> bool:

@@ -26,11 +26,14 @@ class ThreadState(threading.local):
         self.watcher: Any = None
         self.in_bookkeeping = False  # the ops are the runtime's own checks, and no part of the model's work
         self.in_trial_run = False
+        self.rehearses_capture = False
         self.probe: Any = None
         self.fp32_modules: Any = None  # by policy, in place of its own
         # Set around a backward pass or an optimizer step.
         self.loss_scale: float | None = None
         self.in_closure = False
+        self.zeroed_lazily: list[Any] = []  # the weights whose gradients `zero_grad` has freed since
+        self.loss_checks: list[Any] = []  # the audits that wait for the next backward pass
 
     @contextlib.contextmanager
     def having(self, **values: Any) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import os
 import types
@@ -22,6 +23,7 @@ COMPILER_PACKAGE = "torch._dynamo"  # until it is imported, nothing is being com
 tree_flatten = _pytree.tree_flatten
 tree_unflatten = _pytree.tree_unflatten
 tree_leaves = _pytree.tree_leaves
+tree_map = _pytree.tree_map
 FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 unobserved = torch._C.DisableTorchFunction
@@ -95,6 +97,11 @@ def backward_pass_id() -> int:
 
 def in_backward() -> bool:
     return backward_pass_id() != -1
+
+
+def has_saved_tensor_hooks() -> bool:
+    """As under non-reentrant checkpointing or `save_on_cpu`."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
 
 
 def after_this_backward(callback: Callable[[], None]) -> None:
@@ -180,6 +187,15 @@ def without_version(tensor: Tensor) -> Tensor:
     return torch._C.TensorBase.data.__get__(tensor)  # type: ignore[attr-defined]
 
 
+def rebind(tensor: Tensor, memory: Tensor) -> None:
+    """`tensor.data = memory`, past any patch."""
+    torch._C.TensorBase.data.__set__(tensor, memory)  # type: ignore[attr-defined]
+
+
+def has_storage(tensor: Tensor) -> bool:
+    return torch._C._has_storage(tensor) and not tensor.is_nested
+
+
 def stored_values(sparse: Tensor) -> Tensor:
     """Without coalescing, so that writes reach the tensor."""
     return sparse._values()
@@ -206,6 +222,9 @@ def action_of(code: types.CodeType) -> tuple[str, bool] | None:
     """What this function of torch's does beyond computing, and whether that cannot be undone."""
     actions = {
         ("backward", "__init__.py"): ("it runs a backward pass itself", True),
+        ("wrapper", "optimizer.py"): ("it takes an optimizer's step", True),
+        ("zero_grad", "optimizer.py"): ("it zeroes gradients", True),
+        ("zero_grad", "module.py"): ("it zeroes gradients", True),
         ("save", "serialization.py"): ("it writes a file", True),
         ("register_hook", "_tensor.py"): ("it registers a hook on a tensor", False),
         ("manual_seed", "random.py"): ("it seeds the random generator", True),
@@ -220,11 +239,16 @@ def thread_settings() -> Callable[[], None]:
     """Returns what puts this thread's modes and switches back as they are now."""
     depth, enabled = torch._C._len_torch_function_stack(), torch._C._get_torch_function_state()  # type: ignore[attr-defined]
     switches = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
+    dispatch_depth, with_hooks = torch._C._len_torch_dispatch_stack(), has_saved_tensor_hooks()
     with_gradients, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
 
     def restore() -> None:
         while torch._C._len_torch_function_stack() > depth:
             torch._C._pop_torch_function_stack()
+        while torch._C._len_torch_dispatch_stack() > dispatch_depth:
+            _python_dispatch._pop_mode()
+        while has_saved_tensor_hooks() and not with_hooks:
+            torch._C._autograd._pop_saved_tensors_default_hooks()
         torch._C._set_torch_function_state(enabled)  # type: ignore[attr-defined]
         for kind, is_on, dtype in switches:
             torch.set_autocast_enabled(kind, is_on)
@@ -237,6 +261,10 @@ def thread_settings() -> Callable[[], None]:
 
 def has_output_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks)
+
+
+def has_input_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def has_own_hooks(module: nn.Module) -> bool:
@@ -269,6 +297,10 @@ def is_replica(module: nn.Module) -> bool:
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
 
 
 @contextlib.contextmanager
@@ -308,10 +340,14 @@ _TENSOR_HOOKS, _ACCUMULATION_HOOKS = map(operator.attrgetter, ("_backward_hooks"
 
 
 def wrap_step(patcher: Patcher, kind: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
-    """Wrap an optimizer class's `step` inside its hooks, so that they still run once, before and after."""
-    plain = kind.step.__wrapped__ if getattr(kind.step, "hooked", False) else kind.step
-    patcher.replace(kind, "step", torch.optim.Optimizer.profile_hook_step(wrap(plain)))
-    kind.step.hooked = True
+    """Wrap an optimizer class's `step` inside its hooks and other libraries' wrappers, which all go on running once."""
+    torchs = torch.optim.Optimizer.profile_hook_step(len).__code__
+    hooked = inspect.unwrap(kind.step, stop=lambda step: getattr(step, "__code__", None) is torchs)
+    if getattr(hooked, "__code__", None) is torchs:
+        cell = hooked.__closure__[torchs.co_freevars.index("func")]
+        patcher.replace(cell, "cell_contents", wrap(cell.cell_contents))
+    else:
+        patcher.replace(kind, "step", wrap(kind.step))
 
 
 def multiply_(tensors: list[Tensor], factor: Any) -> None:

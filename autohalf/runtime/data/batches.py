@@ -3,7 +3,7 @@
 import functools
 import pickle
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -11,14 +11,23 @@ import torch
 
 from autohalf_kernels import pinned_copy
 
+from ..core import torch_private
+from ..core.tensors import tensors_in
 from .dataset_state import DatasetState
+from .opened_files import OpenedFiles, Stamps
 from .shm_pool import LARGEST_BYTES, PooledBatch, collate_into_pool
 
 
 def fetch(dataset: Any, collate: Callable[[Any], Any], indices: Any) -> Any:
-    if getattr(dataset, "__getitems__", None):
-        return collate(dataset.__getitems__(indices))
-    return collate([dataset[index] for index in indices])
+    return collate(samples_of(dataset, indices))
+
+
+def samples_of(dataset: Any, indices: Any) -> Any:
+    return dataset.__getitems__(indices) if getattr(dataset, "__getitems__", None) else [dataset[i] for i in indices]
+
+
+def storages_in(value: Any) -> set[int]:
+    return set(map(torch_private.storage_key, tensors_in(value)))
 
 
 def as_delivered(delivery: Any) -> Any:
@@ -30,9 +39,10 @@ class Delivery:
     batch: Any = None
     problem: str | None = None
     rows: int = 0  # a digest of the batch's entries in the dataset, as the worker saw them
+    files: Stamps = field(default_factory=dict)
 
     def pin_memory(self) -> "Delivery":
-        return Delivery(pinned(self.batch), self.problem, self.rows)
+        return Delivery(pinned(self.batch), self.problem, self.rows, self.files)
 
 
 class InWorker(torch.utils.data.Dataset):
@@ -44,8 +54,12 @@ class InWorker(torch.utils.data.Dataset):
     def state(self) -> DatasetState:
         return DatasetState(self.dataset, self.collate)
 
+    @functools.cached_property
+    def files(self) -> OpenedFiles:
+        return OpenedFiles()
+
     def __getitem__(self, indices: Any) -> Delivery:
-        state = self.state
+        state, files = self.state, self.files
         if self.expected_digest is not None and state.digest() != self.expected_digest:
             return Delivery(problem="a spawned worker sees other globals than the main process")
         rows = state.digest_of_rows(indices)
@@ -56,7 +70,7 @@ class InWorker(torch.utils.data.Dataset):
             return Delivery(problem="the dataset's state changes while it is read")
         try:
             # Pickled here, because the queue's own thread would only print the error and leave the script waiting.
-            return Delivery(_Packed(bytes(ForkingPickler.dumps(batch))), rows=rows)
+            return Delivery(_Packed(bytes(ForkingPickler.dumps(batch))), rows=rows, files=files.take())
         except Exception as error:
             return Delivery(problem=f"a batch cannot be sent between processes ({error})")
 

@@ -16,8 +16,8 @@ from ...common.cores import available_cores
 from ..core import activity
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
-from . import worker_safety
-from .batches import Delivery, InWorker, as_delivered, fetch, pinned
+from . import opened_files, worker_safety
+from .batches import Delivery, InWorker, as_delivered, pinned, samples_of, storages_in
 from .dataset_state import DatasetState
 from .shm_pool import collate_into_pool
 
@@ -144,6 +144,7 @@ class _Epoch:
         self._from_workers: Iterator[Delivery] | None = None
         self._state: DatasetState | None = None
         self._seconds: list[float] = []
+        self._is_datasets_own: bool | None = None
         self._considering = workers != 0 and not owner.declined
 
     def __iter__(self) -> "_Epoch":
@@ -159,10 +160,23 @@ class _Epoch:
             return delivery.batch
         indices = next(self._indices)
         started = time.perf_counter()
-        batch = fetch(self._owner.dataset, self._owner.collate_fn, indices)
+        samples = samples_of(self._owner.dataset, indices)
+        batch = self._owner.collate_fn(samples)
         if self._considering:
             self._seconds.append(time.perf_counter() - started)
-        return pinned(batch) if torch.cuda.is_initialized() else batch
+        if self._is_datasets_own is None:
+            self._is_datasets_own = self._hands_out_own_tensors(samples, batch)
+        return pinned(batch) if torch.cuda.is_initialized() and not self._is_datasets_own else batch
+
+    def _hands_out_own_tensors(self, samples: Any, batch: Any) -> bool:
+        """The script may then write to them, which a pinned copy or a worker's would not hand on."""
+        owner = self._owner
+        if owner.collate_fn is default_collate or storages_in(samples).isdisjoint(storages_in(batch)):
+            return False
+        if is_own := bool(DatasetState(owner.dataset, None).tensors):
+            self._considering = False
+            _note_no_workers(owner.dataset, "its batches are the dataset's own tensors", quiet=not self._workers)
+        return is_own
 
     def _consider_workers(self) -> None:
         owner = self._owner
@@ -236,6 +250,8 @@ class _Epoch:
             return self._take_back(delivery.problem)
         if delivery.rows != self._state.digest_of_rows(self._sent[0]):
             return self._take_back("the script changes the dataset in the middle of an epoch")
+        if path := opened_files.first_changed(delivery.files):
+            return self._take_back(f"{os.path.basename(path)} changes in the middle of an epoch")
         self._sent.popleft()
         return delivery
 

@@ -6,13 +6,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..audit import loss_effect
 from ..casting.context import suspended
-from ..casting.output_casts import original_edge
+from ..casting.layouts import row_major
 from ..core import torch_private
+from ..core.autograd_graph import original_edge
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..distributed import grad_sync
 from ..executors import replay_gradients
+from ..optim import zeroing
 from ..scaling.scaled_backward import ScaledLoss, as_list, scaled_backward, scaled_grad
 
 _gpu_count = functools.cache(torch.cuda.device_count)
@@ -25,9 +28,17 @@ def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     _stop_a_trial_run()
     with suspended():
         if not runtime.ranks.size or torch_private.in_backward():
-            return _run_backward(loss, args, kwargs)
-        _run_backward(term := grad_sync.weighed(loss), args, kwargs)
-        return grad_sync.all_reduce_grads(loss, term)
+            _run_backward(loss, args, kwargs)
+        else:
+            _run_backward(term := grad_sync.weighed(loss), args, kwargs)
+            grad_sync.all_reduce_grads(loss, term)
+        return _after_backward([loss])
+
+
+def _after_backward(losses: list[Any]) -> None:
+    if not torch.compiler.is_compiling() and not torch_private.in_backward():
+        zeroing.restore_zeros()
+        loss_effect.judge(losses)
 
 
 def _stop_a_trial_run() -> None:
@@ -62,6 +73,7 @@ def backward_all(
             scaled_backward(scaled, grad_tensors, retain_graph, create_graph, inputs)
         else:
             torch.autograd.backward(tensors, grad_tensors, retain_graph, create_graph, inputs=inputs)
+        _after_backward(tensors)
 
 
 def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwargs: Any) -> tuple[Any, ...]:
@@ -76,7 +88,13 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwar
             found = scaled_grad(scaled, edges, grad_outputs, kwargs)
         else:
             found = torch.autograd.grad(outputs, edges, grad_outputs, **kwargs)
-        return tuple(
-            result.to(wanted.dtype) if result is not None and isinstance(wanted, Tensor) else result
-            for result, wanted in zip(found, inputs, strict=True)
-        )
+        return tuple(_like(wanted, result) for result, wanted in zip(found, inputs, strict=True))
+
+
+def _like(wanted: Any, gradient: Tensor | None) -> Tensor | None:
+    """In the dtype and the layout that the original's gradient has."""
+    if gradient is None or not isinstance(wanted, Tensor):
+        return gradient
+    if runtime.recipe and runtime.recipe.channels_last and gradient.layout == torch.strided and wanted.is_contiguous():
+        gradient = row_major(gradient)
+    return gradient.to(wanted.dtype)

@@ -21,8 +21,9 @@ from ..executors.cuda_graph import CudaGraph, TrainingThreads
 from ..executors.microbatch import MicroBatches
 from ..fused_ops import output_layer
 from ..params import usage_profile
+from ..precision import large_biases, model_pass
 from ..precision.mode import new_policy
-from ..precision.model_pass import plain_call, run_model, run_traced
+from ..precision.model_pass import run_model, run_traced
 from ..regions.call import Call
 from ..regions.region import Executor, Region
 from ..scaling.scaled_backward import note_fp16_pass
@@ -49,7 +50,7 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
         return _call_wrapper(module, args, kwargs)
     weight = first_weight(module)
     if recipe is None or weight is None or torch.jit.is_tracing():
-        return plain_call(module, *args, **kwargs)
+        return model_pass.plain_call(module, *args, **kwargs)
     is_replica = torch_private.is_replica(module)
     owner = _original_of(module) if is_replica else module
     model = state_of(owner, recipe, first_weight(owner).device)  # type: ignore[union-attr]
@@ -73,7 +74,14 @@ def state_of(module: nn.Module, recipe: Recipe, device: torch.device) -> ModelSt
     if model is None or model.recipe != recipe or model.device != device:
         model = runtime.models.set(module, ModelState(module, recipe, device, next(runtime.model_numbers)))
         model.policy = new_policy(recipe, device, model)
+        if model.policy is not None and not torch_private.in_function_transform() and not _is_capturing(device):
+            with torch_private.unobserved(), thread.having(in_bookkeeping=True):
+                large_biases.keep_in_fp32(module, model.policy)
     return model
+
+
+def _is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor) -> Policy | None:
@@ -150,10 +158,10 @@ def _call_wrapper(wrapper: Any, args: tuple, kwargs: dict) -> Any:
         if recipe and recipe.compress_gradients:
             grad_sync.compress(wrapper)
         with thread.having(process_group=wrapper.process_group):
-            return plain_call(wrapper, *args, **kwargs)
+            return model_pass.plain_call(wrapper, *args, **kwargs)
     calls = runtime.part(ParallelCalls)
     calls.append(inner)
     try:
-        return plain_call(wrapper, *args, **kwargs)
+        return model_pass.plain_call(wrapper, *args, **kwargs)
     finally:
         calls.remove(inner)

@@ -18,9 +18,10 @@ from ..core.state import runtime
 from ..core.tensors import map_nested, recast
 from ..core.thread_state import thread
 from ..fused_ops import causal_masks
-from ..precision import autograd_functions
+from ..precision import autograd_functions, model_pass
 from ..precision.mode import new_policy
-from ..precision.model_pass import call_inner, call_traced, plain_call, run_traced
+from ..precision.model_pass import call_inner, call_traced, run_traced
+from ..python_state import watcher
 from ..scaling.scaled_backward import note_fp16_pass
 from .models import ParallelCalls, call_model
 
@@ -67,7 +68,9 @@ def _intercept_module_calls(patcher: Patcher) -> None:
     _keep_runtime_from_being_compiled()
     torch.compiler.allow_in_graph(causal_masks.must_be_causal)
     # Inert outside a block. Nothing is left on the user's modules, so they copy and pickle as before.
-    patcher.replace(nn.Module, "__call__", _call_module)
+    if inspect.unwrap(nn.Module.__call__) is not _call_module:  # another library's wrapper can keep ours past a reset
+        model_pass.plain_call = nn.Module.__call__
+        patcher.replace(nn.Module, "__call__", _call_module)
 
 
 def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -75,7 +78,7 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if mode is not None:
         return (call_traced if torch.compiler.is_dynamo_compiling() else call_inner)(mode, module, args, kwargs)
     if not thread.blocks and not _is_taken_without_a_block(module):
-        return plain_call(module, *args, **kwargs)
+        return model_pass.plain_call(module, *args, **kwargs)
     if torch.compiler.is_compiling():
         return _call_outermost_traced(module, args, kwargs)
     # The promise covers the block's own statements, not a wrapper that calls the model on their behalf.
@@ -86,6 +89,8 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return call_model(module, args, kwargs, keeps_logits=keeps_logits)
     except BaseException:
         # Ctrl-C can strike between switching something on and the `finally` that switches it off.
+        if place["watcher"] is None and not place["in_trial_run"]:
+            watcher.recover()
         restore_torch()
         raise
     finally:
@@ -101,10 +106,10 @@ def _is_taken_without_a_block(module: nn.Module) -> bool:
 def _call_outermost_traced(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     weights = list(module.parameters())
     if not weights or weights[0].dtype != torch.float32 or torch.is_autocast_enabled(weights[0].device.type):
-        return plain_call(module, *args, **kwargs)
+        return model_pass.plain_call(module, *args, **kwargs)
     policy = _policy_of(module, weights[0].device)
     if policy is None:
-        return plain_call(module, *args, **kwargs)
+        return model_pass.plain_call(module, *args, **kwargs)
     result = recast(run_traced(policy, module, *args, **kwargs), policy.low, torch.float32)
     return map_nested(layouts.row_major, result) if policy.channels_last else result
 

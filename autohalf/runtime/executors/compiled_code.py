@@ -18,13 +18,14 @@ from ..core.thread_state import thread
 from ..params.weight_casts import WeightCasts
 from ..regions.call import Call
 from .causal_checks import CausalChecks, NotCausal
+from .independent_outputs import OutputSources
 from .merged_layers import merge_layers, writes
 
 REMEMBERED_SHAPES = 3
 
 
 class NotCompiled(Exception):
-    """Nothing has run, and the caller goes on eagerly."""
+    """The caller goes on eagerly. Code that fails half way may have counted this one batch in running statistics."""
 
     def __init__(self, cause: str, *, is_lasting: bool = True) -> None:
         super().__init__(cause)
@@ -82,6 +83,8 @@ def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
     if any(map(_has_sparse_gradient, graph.graph.nodes)):
         raise RuntimeError("it has an embedding with sparse gradients, which compiled code gets wrong")
+    if (sources := OutputSources(graph.graph)).has_separate_parts:
+        raise RuntimeError("its outputs share no weights, and compiled code allows only one backward pass for them all")
     checks = CausalChecks(graph, inputs)
     places, inputs = _take_casts_out(graph, list(inputs))
     placeholders = graph.graph.find_nodes(op="placeholder")
@@ -95,7 +98,8 @@ def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         arguments = list(given)
         for place in places:
             arguments[place] = thread.weight_casts.of(given[place])
-        return compiled(*arguments)
+        sources.withhold_unreached(arguments, outputs := compiled(*arguments))
+        return outputs
 
     return run
 

@@ -20,7 +20,9 @@ from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..params.usage_profile import PROFILED_PASSES
+from ..python_state import other_threads
 from ..python_state.trial_runs import NoTrial
+from ..python_state.watcher import rehearsing_capture
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
@@ -92,6 +94,8 @@ class CudaGraph(Executor):
             return "calls without gradients run eagerly"
         if torch_private.in_backward() or torch_private.in_function_transform():
             return "it is called inside a backward pass or a function transform"
+        if torch_private.has_saved_tensor_hooks():
+            return "it is checkpointed as a whole, or its activations are offloaded"
         if not call.models or not is_on_gpu(call.modules[0]):
             return "it runs no model on a GPU"
         if any(map(overflow.is_searched, call.models)):
@@ -111,7 +115,8 @@ class CudaGraph(Executor):
         key = self._validity.key_of(call)
         if (captured := self._captured.get(key)) is not None:
             if self._schedule.is_due(self.region.training_calls):
-                self._audit(call, captured, self._observed[key])
+                with rehearsing_capture():
+                    self._audit(call, captured, self._observed[key])
             return captured
         if self._is_full:
             refuse(self.path, self.region.name, "further shapes would take too much memory", quiet=True)
@@ -120,6 +125,9 @@ class CudaGraph(Executor):
             return self._observe(call)
         observation.has_recurred = True
         if self.region.training_calls < WARM_UP_CALLS or not observation.used_outputs or not self._has_room():
+            return observation
+        if other_threads.may_draw_random_numbers():
+            refuse(self.path, self.region.name, "a capture waits while another thread may draw random numbers")
             return observation
         self._captured[key] = CapturedPass(call, rest, observation, self._validity, self._pool)
         activity.count(activity.Event.GRAPH_CAPTURE)
@@ -144,7 +152,8 @@ class CudaGraph(Executor):
 
     def _observe(self, call: Call) -> Observation | None:
         try:
-            observation, is_compatible = self._validity.observe(call)
+            with rehearsing_capture():
+                observation, is_compatible = self._validity.observe(call)
         except NoTrial as problem:
             self._restarts += 1  # it may print only now and then
             if self._restarts > MAX_RESTARTS:

@@ -30,7 +30,8 @@ class _Ticket:
 
 class CapturedPass:
     def __init__(self, call: Call, rest: Rest, observation: Observation, validity: Validity, pool: GraphPool) -> None:
-        self.pool, self.used, self.validity = pool, sorted(observation.used_outputs), validity
+        self.pool, self.validity, self.observation = pool, validity, observation
+        self.used = sorted(observation.used_outputs)
         before = validity.new_snapshot(call)
         stand_ins = StandIns(before.modules, observation.written)
         self.device = stand_ins.weights[0].device
@@ -47,7 +48,7 @@ class CapturedPass:
                 torch.cuda.current_stream().synchronize()
                 if pool.stream is None:
                     torch.cuda.empty_cache()  # the warm-up's activations make room for the graphs' own
-                self._capture(call, rest, before, stand_ins)
+                self._capture(call, rest, observation, before, stand_ins)
         except Uncapturable:
             raise
         except Exception as error:
@@ -56,14 +57,16 @@ class CapturedPass:
                 raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from None
             raise Uncapturable(f"capture failed ({first_line(error)})") from None
         finally:
-            before.restore()  # a capture runs the Python but no kernel, so what it left holds no values
+            # A capture runs the Python but no kernel, so what it left holds no values.
+            before.restore(observation.own_changes(before))
         self.edges = WeightEdges(self.weights, self.device)
 
-    def _capture(self, call: Call, rest: Rest, before: Snapshot, stand_ins: StandIns) -> None:
+    def _capture(self, call: Call, rest: Rest, observation: Observation, before: Snapshot, stand_ins: StandIns) -> None:
         self.static_inputs = list(map(_leaf_like, call.tensors))
         with stand_ins.in_place(), self.pool.capturing(self.forward_graph):
+            self.overwritten = _copies(self.written)  # for a pass that has to be computed again
             result = rest(call.with_tensors(self.static_inputs))
-            changes = [c for c in before.changes() if not stand_ins.accounts_for(c.place.target, c.key)]
+            changes = [c for c in observation.own_changes(before) if not stand_ins.accounts_for(c.place.target, c.key)]
             outputs, self._structure = torch_private.tree_flatten((result, [change.new for change in changes]))
             if first_unrepeatable(changes, before.objects) or not all(map(can_leave, outputs)):
                 raise Uncapturable("it leaves something other than GPU tensors and constants behind")
@@ -172,6 +175,7 @@ class _Replay(torch.autograd.Function):
         ctx.metadata[MODELS] = call.models
         ctx.captured, ctx.call, ctx.rest, ctx.ticket = captured, call, rest, _Ticket()
         ctx.versions = list(map(torch_private.version_of, sources[2:]))
+        ctx.slots_before = captured.effects.detached_values()
         ctx.random_state = torch.cuda.get_rng_state(captured.device)
         ctx.autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
         captured.pool.ticket = weakref.ref(ctx.ticket)
@@ -208,6 +212,8 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
     saved = [(tensor, tensor.detach().clone()) for tensor in captured.written]
     autocast = torch.autocast("cuda", ctx.autocast) if ctx.autocast else contextlib.nullcontext()
     try:
+        captured.effects.apply(ctx.slots_before)
+        torch_private.copy_(list(map(torch_private.without_version, captured.written)), captured.overwritten)
         with torch.enable_grad(), torch.random.fork_rng([captured.device]):
             torch.cuda.set_rng_state(ctx.random_state, captured.device)
             tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]
@@ -223,7 +229,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
                     )
                 )
     finally:
-        before.restore()
+        before.restore(captured.observation.own_changes(before))
         for tensor, values in saved:
             torch_private.without_version(tensor).copy_(values)  # running statistics have counted this batch already
     return [next(found) if source.requires_grad else None for source in sources]
@@ -249,6 +255,15 @@ def _overlapping(spans: list[tuple[int, int]]) -> set[int]:
             found |= {start, furthest[0]}
         furthest = max(furthest, (start, end), key=lambda span: span[1])
     return found
+
+
+def _copies(tensors: list[Tensor]) -> list[Tensor]:
+    """In one launch for each dtype."""
+    with torch_private.unobserved(), torch.no_grad():
+        copies = list(map(torch.empty_like, tensors))
+        for dtype in {tensor.dtype for tensor in tensors}:
+            torch_private.copy_(*([t for t in among if t.dtype == dtype] for among in (copies, tensors)))
+    return copies
 
 
 def _leaf_like(tensor: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ from ..core.origins import Location
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..fused_ops.output_layer import Logits
-from ..python_state import effects, snapshot
+from ..python_state import effects, other_threads, snapshot
 from ..python_state.places import SCALARS, Change
 from ..python_state.snapshot import Reads, Snapshot
 from ..python_state.state_guard import StateGuard, TensorGuard
@@ -48,7 +48,8 @@ class Validity:
         """Calls with the same key can share a graph."""
         leaves, structure = call.flat
         slots = self._outputs.signature(self._loaded_names) if self._outputs.slots else ()
-        return structure, tuple(map(_describe, leaves)), slots, _torch_settings()
+        tensors = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
+        return structure, tuple(map(_describe, leaves)), tuple(map(tensors.index, tensors)), slots, _torch_settings()
 
     def first_change(self, call: Call) -> Difference | None:
         if self._state is None:
@@ -161,14 +162,17 @@ class Observation:
         self.shapes = tuple(tensor.shape for tensor in call.tensors)
         self.written, self._ops, self._read = access.written, access.ops, _outside_reads(trials, call, exact=True)
         self._validity, self._has_effects = validity, bool(trials.changes)
-        self.has_recurred = False
+        self._handled, self.has_recurred = trials.watcher.handled, False
         self.used_outputs: set[int] = set()  # among the leaves of its result and of what it leaves behind
+
+    def own_changes(self, before: Snapshot) -> list[Change]:
+        return other_threads.own_changes(before.changes(), before, self._handled)
 
     def run_noting_use(self, call: Call, rest: Rest) -> Any:
         """An ordinary call, whose backward pass shows which of its outputs the loss depends on."""
         before = self._validity.new_snapshot(call) if self._has_effects else None
         result = rest(call)
-        changes = before.changes() if before else []
+        changes = self.own_changes(before) if before else []
         outputs, structure = torch_private.tree_flatten((result, [change.new for change in changes]))
         noted = [self._noted(index, item) for index, item in enumerate(outputs)]
         result, values = torch_private.tree_unflatten(noted, structure)
@@ -216,7 +220,7 @@ class _NoteUse(torch.autograd.Function):
 
 
 def _check_arguments_and_result(call: Call) -> None:
-    own = call.with_tensors()
+    own = call.for_trial()
     given = torch_private.tree_flatten((own.args, own.kwargs))
     outputs = torch_private.tree_leaves(own.run())
     now = torch_private.tree_flatten((own.args, own.kwargs))

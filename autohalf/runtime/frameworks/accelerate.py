@@ -8,6 +8,7 @@ from typing import Any
 
 from torch import nn
 
+from ..core import torch_private
 from ..core.refusals import FastPath, refuse
 from ..data import loading, worker_safety
 from .construction import Call, construct
@@ -76,7 +77,7 @@ def compile_prepared_models(accelerator: Any) -> None:
 
 def _prepare_compiled(accelerator: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
     model = type(accelerator).prepare_model(accelerator, *args, **kwargs)
-    if isinstance(model, nn.Module) and not hasattr(model, "_orig_mod"):
+    if isinstance(model, nn.Module) and not torch_private.is_compiled(model):
         model.compile()
     return model
 

@@ -84,7 +84,7 @@ def _state_addresses(optimizer: Optimizer) -> list[int] | None:
 
 
 def _why_not_o3(weight: Tensor, state: WeightState, has_kernel: bool) -> str | None:
-    if state.model is not None and state.model.has_run_in_fp16:
+    if state.model is not None and state.model() is not None:
         return "O3 needs bf16, since fp16 cannot hold gradients at their true size"
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return "the ranks exchange fp32 gradients"

@@ -36,14 +36,15 @@ def fuse(optimizer: AnyOptimizer) -> AnyOptimizer:
         refuse(FastPath.FUSED_OPTIMIZER, kind.__name__, "torch has no multi-tensor form of it", quiet=True)
     elif optimizer not in runtime.part(_Fused):
         runtime.part(_Fused).set(optimizer, AdamStep())
-        if not hasattr(kind.step, "has_fused_form"):
-            wrap = functools.partial(torch_private.wrap_step, kind=kind, wrap=_with_fused_form)
-            runtime.patches.install(Patch.FUSED_STEP, wrap, target=kind)
+        wrap = functools.partial(torch_private.wrap_step, kind=kind, wrap=_with_fused_form)
+        runtime.patches.install(Patch.FUSED_STEP, wrap, target=kind)
     return optimizer
 
 
 def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
     """Goes on the class: a method on the instance would be a cycle, and keep a discarded optimizer's memory alive."""
+    if hasattr(plain_step, "has_fused_form"):  # AdamW may share Adam's
+        return plain_step
 
     @functools.wraps(plain_step)
     def step(optimizer: Optimizer, closure: Callable[[], Any] | None = None) -> Any:

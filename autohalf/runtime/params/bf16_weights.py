@@ -8,12 +8,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from ..core import activity, torch_private
 from ..core.patches import Patch, Patcher
 from ..core.state import WeightState, runtime
 from ..core.thread_state import thread
-from . import persistent_alloc
+from . import grad_store, persistent_alloc
 
 
 def give_copy(weight: Tensor) -> None:
@@ -106,3 +107,12 @@ def _watch_data(patcher: Patcher) -> None:
             _expose(value)
 
     patcher.replace(Tensor, "data", property(get, assign))
+    patcher.hook(register_optimizer_step_pre_hook(_before_step))
+
+
+@torch_private.outside_the_compiler
+def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict) -> None:
+    """torch's fused kernels leave no trace either. The store does the same for the gradients that it hands out."""
+    with torch_private.unobserved():
+        params = [param for group in optimizer.param_groups for param in group["params"]]
+        mark_stale(runtime.weight_states(grad_store.having_own_grad(params)))

@@ -15,8 +15,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..core import torch_private
+from ..core.origins import Origin, origin_of_namespace
 from ..core.patches import Patch, Patcher
 from ..core.state import WeightState, runtime
+from ..core.thread_state import thread
 
 _NATIVE: Any = Tensor.grad
 _materialised: Callable[[Tensor], Tensor | None] = _NATIVE.__get__
@@ -83,6 +85,10 @@ def release(states: Iterable[WeightState]) -> None:
         _materialise([state for state in states if state.grad is not None])
 
 
+def having_own_grad(params: list[Tensor]) -> list[Tensor]:
+    return [param for param, grad in zip(params, map(_materialised, params), strict=True) if grad is not None]
+
+
 def any_in_place(states: Iterable[WeightState]) -> bool:
     return any(state.grad is not None for state in states)
 
@@ -146,12 +152,14 @@ def _intercept_grad(patcher: Patcher) -> None:
 def _intercept_zeroing(patcher: Patcher, owner: Any, params_of: Callable[[Any], list[Tensor]]) -> None:
     """`zero_grad` looks at each gradient before it drops it, which would materialise them all for nothing."""
     plain = owner.zero_grad
+    has_other_patch = origin_of_namespace(plain.__globals__) is not Origin.TORCH
 
     @functools.wraps(plain)
-    def zero_grad(self: Any, set_to_none: bool = True) -> None:
-        if not set_to_none or torch.compiler.is_compiling():
+    def zero_grad(self: Any, set_to_none: bool = True) -> Any:
+        if not set_to_none or torch.compiler.is_compiling() or thread.watcher is not None:
             return plain(self, set_to_none)
-        return zero(params_of(self))
+        zero(params_of(self))
+        return plain(self, set_to_none) if has_other_patch else None
 
     patcher.replace(owner, "zero_grad", zero_grad)
 

@@ -21,7 +21,7 @@ from ..fused_ops.attention import Queries, Scores
 from . import matmul_ops
 
 # Asked of tensors all the time, and never a matter of precision.
-_PLAIN = ("size", "dim", "reshape", "transpose", "permute", "contiguous", "__getitem__", "split", "dropout")
+_PLAIN = ("size", "dim", "reshape", "transpose", "permute", "contiguous", "split", "dropout")
 
 
 def _handlers(low: torch.dtype, *, low_activations: bool) -> dict[str, Handler]:
@@ -39,6 +39,8 @@ def _handlers(low: torch.dtype, *, low_activations: bool) -> dict[str, Handler]:
         (ops.FILLS, cast_rules.with_fill),
         ([f"{name}_" for name in ops.OFFSETS | ops.FILLS | {"copy"}], cast_rules.with_constants_in_place),
         ([f"{name}_" for name in ops.FACTORS], cast_rules.with_factor_in_place),
+        (["tanh"], cast_rules.tanh),
+        (ops.GATHERS, cast_rules.gathered),
         (ops.MADE, cast_rules.made),
         (ops.MADE_LIKE, cast_rules.made_like),
         (["to", "type", "type_as"], cast_rules.converted),
@@ -156,7 +158,7 @@ class PrecisionMode(CastContext):
             runtime.log.fp32_ops[name] += 1
 
 
-_UNCOUNTED = (None, _attribute_access, layouts.view)
+_UNCOUNTED = (None, _attribute_access, layouts.view, cast_rules.gathered)
 
 
 def call_in_fp32(low: torch.dtype, function: Op, args: tuple, kwargs: dict) -> Any:

@@ -23,7 +23,7 @@ from ..scaling import overflow, scaled_hooks
 from . import shortcuts
 from .mode import PrecisionMode, call_in_fp32
 
-plain_call = nn.Module.__call__
+plain_call = nn.Module.__call__  # as it was before the runtime's patch, which sets this
 
 
 def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -115,6 +115,8 @@ def _call_eagerly(mode: CastContext, module: nn.Module, /, *args: Any, **kwargs:
             return call_in_fp32(mode.low, functools.partial(plain_call, module), args, kwargs)
         mode.called[id(module)] = module
         output_casts.watch_attributes(module)
+    if torch_private.has_input_hooks(module) and not getattr(module, "inplace", False):
+        args = tuple([mode.upcast(arg) if isinstance(arg, torch.Tensor) else arg for arg in args])
     if torch_private.has_output_hooks(module):
         with output_casts.upcast_for_hooks(module, mode.policy):
             result = _call_listed(mode, module, args, kwargs)

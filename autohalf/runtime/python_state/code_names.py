@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 from collections.abc import Iterator
 from types import CodeType
 from typing import NamedTuple
@@ -13,6 +14,7 @@ _COMPUTING_NAMES = frozenset(
     {"getattr", "hasattr", "setattr", "delattr", "vars", "dir", "__dict__", "__getattribute__", "attrgetter"}
     | {"format", "format_map"}
 )
+_ASSIGNING_NAMES = frozenset({"setattr", "delattr", "vars", "globals", "__dict__", "__setattr__", "setitem"})
 
 
 class Names(NamedTuple):
@@ -45,6 +47,31 @@ def names_in(code: CodeType) -> Names:
         loaded |= texts
     computes = not _COMPUTING_NAMES.isdisjoint(global_names | attributes)
     return Names(frozenset(global_names), frozenset(attributes), frozenset(loaded), frozenset(imports), lines, computes)
+
+
+class Writes(NamedTuple):
+    keys: frozenset[object]  # the attributes, globals and constant keys that it assigns or deletes
+    computes_names: bool
+    computes_keys: bool  # it may write to any entry of a container
+    augments: bool  # as `+=` does, which extends a list
+
+
+@functools.lru_cache(maxsize=8192)
+def writes_of(code: CodeType) -> Writes:
+    keys, computes_keys, augments = set[object](), False, False
+    for part in _with_nested(code):
+        for before, op in itertools.pairwise(dis.get_instructions(part)):
+            if op.opname in ("STORE_ATTR", "DELETE_ATTR", "STORE_GLOBAL", "DELETE_GLOBAL"):
+                keys.add(op.argval)
+            elif op.opname in ("STORE_SUBSCR", "DELETE_SUBSCR") and before.opname == "LOAD_CONST":
+                keys.add(before.argval if isinstance(before.argval, str) else None)
+                computes_keys |= not isinstance(before.argval, str)
+            else:
+                augments |= op.opname.startswith("INPLACE_") or (op.opname == "BINARY_OP" and "=" in op.argrepr)
+                computes_keys |= op.opname in ("STORE_SUBSCR", "DELETE_SUBSCR", "STORE_SLICE")
+    names = names_in(code)
+    computes_names = not _ASSIGNING_NAMES.isdisjoint(names.globals | names.attributes)
+    return Writes(frozenset(keys), computes_names, computes_keys, augments)
 
 
 def _with_nested(code: CodeType) -> Iterator[CodeType]:

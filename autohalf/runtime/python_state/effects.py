@@ -32,6 +32,13 @@ class Effects:
     def current_values(self) -> list[Any]:
         return [place.get(key) for place, key in self._slots]
 
+    def detached_values(self) -> list[Any]:
+        """To keep without the autograd graphs of earlier steps."""
+        values = self.current_values()
+        return values and torch_private.tree_map(
+            lambda leaf: leaf.detach() if isinstance(leaf, Tensor) else leaf, values
+        )
+
     def apply(self, values: list[Any]) -> None:
         if self._slots:
             snapshot.write((place, key, value) for (place, key), value in zip(self._slots, values, strict=True))

@@ -2,7 +2,10 @@
 
 import collections
 import contextvars
+import functools
 import gc
+import math
+import operator
 import os
 import pickle
 import random
@@ -11,6 +14,8 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
+
+from ..core import torch_private
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
 SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, range)
@@ -24,6 +29,8 @@ def is_same(new: Any, old: Any) -> bool:
         return False
     if isinstance(new, tuple):
         return len(new) == len(old) and all(map(is_same, new, old))
+    if isinstance(new, float):
+        return new == old and math.copysign(1, new) == math.copysign(1, old)
     return isinstance(new, (*SCALARS, types.MethodType)) and bool(new == old)
 
 
@@ -73,22 +80,35 @@ class Entries(Place):
     """A dict, whole. Its order counts, since a loop over it would follow that."""
 
     def read(self) -> dict[Any, Any]:
-        return dict(dict.items(self.target))
+        return dict(self._kind.items(self.target))
 
     def get(self, key: Any) -> Any:
         return dict.get(self.target, key, ABSENT)
 
     def write(self, updates: dict[Any, Any]) -> None:
         # A subclass's own methods have run already, and what they did is among the changes.
-        kind = collections.OrderedDict if isinstance(self.target, collections.OrderedDict) else dict
+        kind = self._kind
         for key, value in updates.items():
             if value is ABSENT:
                 kind.pop(self.target, key, None)
             else:
                 kind.__setitem__(self.target, key, value)
 
+    @property
+    def _kind(self) -> Any:
+        return collections.OrderedDict if isinstance(self.target, collections.OrderedDict) else dict
+
+    def restore_order(self) -> bool:
+        """Whether it had changed."""
+        now = self.read()
+        order = [*(key for key in self.recorded if key in now), *(key for key in now if key not in self.recorded)]
+        if has_changed := not all(map(operator.is_, order, now)) and order != list(now):
+            self._kind.clear(self.target)
+            self.write({key: now[key] for key in order})
+        return has_changed
+
     def describe(self, key: Any) -> str:
-        is_table = self.label in ("_parameters", "_buffers", "_modules")
+        is_table = self.label in torch_private.MODULE_TABLES
         return f"`{key}`" if is_table else f"`{self.label}[{key!r}]`"
 
 
@@ -116,6 +136,35 @@ class Attributes(Entries):
 
     def describe(self, key: Any) -> str:
         return f"`{self.label}.{key}`" if self.label else f"`{key}`"
+
+
+class TorchFunctions(Attributes):
+    """One of torch's own classes or modules. Only its functions count, which a script may patch."""
+
+    def read(self) -> dict[Any, Any]:
+        return {name: value for name, value in self.mapping.items() if isinstance(value, _FUNCTIONS)}
+
+
+_FUNCTIONS = (types.FunctionType, types.BuiltinFunctionType, functools.partial, functools.partialmethod)
+
+
+class ClassOf(Place):
+    """An object's class and namespace, either of which can be swapped. The target is a weak reference."""
+
+    is_repeatable = False
+
+    def read(self) -> dict[Any, Any]:
+        return {"__class__": type(item := self.target()), "__dict__": None if item is None else own_namespace(item)}
+
+    def write(self, updates: dict[Any, Any]) -> None:
+        _set_attributes(self.target(), updates, object.__setattr__, object.__delattr__)
+
+    def describe(self, key: Any) -> str:
+        return f"`{self.label}.{key}`"
+
+
+def own_namespace(item: Any) -> Any:
+    return object.__getattribute__(item, "__dict__")
 
 
 class Slots(Place):

@@ -10,12 +10,14 @@ import functools
 import gc
 import itertools
 import sys
+import threading
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..core import torch_private
@@ -99,6 +101,8 @@ class Snapshot:
         self._globals: dict[int, tuple[Place, set[str]]] = {}
         self._unreadable: list[tuple[Any, str | None]] = []
         self._too_large: str | None = None
+        for library in () if for_dataset else (torch, nn.functional):
+            self._watch_attributes(places.TorchFunctions(vars(library), library.__name__, self._vocabulary.names))
         self.learn_attributes(self.reads.attributes)
         for code, namespace in list(self.reads.code.values()):
             self._learn(code, namespace)
@@ -124,7 +128,7 @@ class Snapshot:
     def blind_spot(self) -> tuple[str, str | None] | None:
         """What keeps this snapshot from being complete, and the name under which the code reaches that."""
         for item, name in self._unreadable:
-            if name is None or name in self.loaded_names:
+            if name is None or name in self.loaded_names or self._vocabulary.is_computed:
                 return (
                     f"it uses {f'`{name}`, ' if name else ''}a {type(item).__name__}, whose state cannot be read",
                     name,
@@ -142,6 +146,11 @@ class Snapshot:
     def restore(self, changes: list[Change] | None = None) -> None:
         write((change.place, change.key, change.old) for change in (self.changes() if changes is None else changes))
 
+    def restore_order(self) -> str | None:
+        """Of the dicts. Returns the name of one whose order had changed."""
+        changed = [place.label for place in self.places if type(place) is places.Entries and place.restore_order()]
+        return next(iter(changed), None)
+
     def _learn(self, code: types.CodeType, namespace: dict) -> None:
         if id(code) in self._learned:
             return
@@ -152,7 +161,7 @@ class Snapshot:
             self._follow_function(function)
         if origin is Origin.OURS:
             return
-        self.loaded_names |= names.loaded
+        self.loaded_names |= names.loaded | set(code.co_freevars)
         self._name(names.attributes)
         if origin in _FOLLOWED:
             self._follow_globals(namespace, set(namespace) if "globals" in names.globals else set(names.globals))
@@ -196,15 +205,12 @@ class Snapshot:
         kind, label = type(item), name or type(item).__name__
         if issubclass(kind, Tensor):
             self.tensors.append(item)
-            if vars(item):
+            if vars(item) or not self._for_dataset:
                 self._watch_attributes(places.Attributes(vars(item), label, self._vocabulary.names))
         elif kind is types.FunctionType:
             self._visit_function(item)
         elif issubclass(kind, type):
-            for base in (base for base in item.__mro__ if origin_of_class(base) in _FOLLOWED):
-                if base is item or id(base) not in self.objects:
-                    self.objects[id(base)] = base
-                    self._watch_attributes(places.Attributes(base, base.__name__, self._vocabulary.may_call, base))
+            self._visit_class(item)
         elif issubclass(kind, types.ModuleType):
             if (origin := origin_of_namespace(vars(item))) in _FOLLOWED:
                 whole = origin is Origin.USER and not self._for_dataset
@@ -218,6 +224,15 @@ class Snapshot:
             self._watch_whole(special(item, label), name)
         else:
             self._visit_instance(item, name)
+
+    def _visit_class(self, kind: type) -> None:
+        for base in (base for base in kind.__mro__ if base is kind or id(base) not in self.objects):
+            if origin_of_class(base) in _FOLLOWED:
+                self.objects[id(base)] = base
+                self._watch_attributes(places.Attributes(base, base.__name__, self._vocabulary.may_call, base))
+            elif issubclass(base, nn.Module) and not self._for_dataset:
+                self.objects[id(base)] = base
+                self._watch_attributes(places.TorchFunctions(base, base.__name__, self._vocabulary.names, base))
 
     def _visit_function(self, function: types.FunctionType) -> None:
         code, origin = function.__code__, origin_of_namespace(function.__globals__)
@@ -261,6 +276,8 @@ class Snapshot:
             self._visit_container(item, name)
         if (attributes := object_kinds.attributes_of(item)) is not None:
             self._watch_attributes(places.Attributes(attributes, kind.__name__, self._vocabulary.may_name))
+            if kind.__weakrefoffset__ and not issubclass(kind, threading.local):
+                self.places.append(places.ClassOf(weakref.ref(item), kind.__name__))
         if any(vars(base).get("__slots__") for base in kind.__mro__):
             self._watch_attributes(places.Slots(item, kind.__name__, self._vocabulary.may_name))
 

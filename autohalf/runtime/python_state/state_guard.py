@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import weakref
 from collections.abc import Collection
 from typing import Any
 
@@ -13,6 +14,7 @@ from . import places
 from .places import Change, Place, is_same
 from .snapshot import Snapshot
 
+_ATTRIBUTE = object.__getattribute__
 _DESCRIBE_TENSOR = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
@@ -26,7 +28,9 @@ class StateGuard:
         self._containers: list[Any] = []
         self._dicts: list[dict] = []
         self._sized: list[Any] = []
+        self._sized_namespaces: list[Any] = []
         self._slow: list[Place] = []
+        self._objects: list[weakref.ref] = []
         holders = {holder for holder, _ in skipped}
         for place in self._places:
             if isinstance(place, places.Attributes):  # what is not watched would only be kept alive
@@ -42,6 +46,9 @@ class StateGuard:
             self._namespaces += [place.mapping] * len(keys)
             self._keys += keys
             self._sized.append(place.mapping)
+            self._sized_namespaces.append(place.mapping)
+        elif isinstance(place, places.ClassOf):
+            self._objects.append(place.target)
         elif has_skipped_slots or type(place) not in (places.Entries, places.Items, places.Members):
             self._slow.append(place)
         else:
@@ -53,7 +60,11 @@ class StateGuard:
     def first_change(self) -> Change | None:
         try:
             sizes, values = quick = self._look()
-        except (KeyError, RuntimeError):  # an attribute is gone, or another thread is changing a container
+        except (
+            AttributeError,
+            KeyError,
+            RuntimeError,
+        ):  # an attribute is gone, or another thread is changing a container
             quick = None  # type: ignore[assignment]
         if quick and self._quick and sizes == self._quick[0] and all(map(operator.is_, values, self._quick[1])):
             return self._first_in(self._slow)
@@ -65,8 +76,12 @@ class StateGuard:
         return change
 
     def _look(self) -> tuple[list[int], list[Any]]:
+        objects = list(map(weakref.ref.__call__, self._objects))
         return list(map(len, self._sized)), [
             *map(operator.getitem, self._namespaces, self._keys),
+            *map(type, objects),
+            *map(_ATTRIBUTE, objects, itertools.repeat("__dict__")),
+            *map(next, map(reversed, filter(None, self._sized_namespaces))),  # a new key stands last
             *itertools.chain.from_iterable(self._containers),
             *itertools.chain.from_iterable(map(dict.values, self._dicts)),
         ]

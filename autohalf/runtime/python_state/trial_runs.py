@@ -12,6 +12,7 @@ from ..core import torch_private
 from ..core.origins import Location
 from ..core.refusals import first_line
 from ..core.thread_state import thread
+from . import other_threads
 from .places import Change
 from .snapshot import Reads, Snapshot
 from .watcher import Stopped, Watcher, all_eager, numpy_random_state
@@ -78,8 +79,13 @@ class TrialRuns:
                 elif device in gpus:
                     torch.cuda.set_rng_state(gpus[device], device)
             watcher.access.undo_writes()
-            self.watcher, self.changes = watcher, watcher.snapshot.changes()
+            if watcher.bindings.restore():
+                watcher.note_hazard("it replaces the memory or the shape of a tensor that it did not make", False)
+            self.watcher = watcher
+            self.changes = other_threads.own_changes(watcher.snapshot.changes(), watcher.snapshot, watcher.handled)
             watcher.snapshot.restore(self.changes)
+            if (reordered := watcher.snapshot.restore_order()) is not None:
+                watcher.note_hazard(f"it changes the order of `{reordered}`", False)
 
 
 def without_saved_tensors(trials: TrialRuns, call: Callable[[], Any]) -> Any:

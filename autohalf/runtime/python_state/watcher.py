@@ -6,6 +6,7 @@ The call is stopped before it does anything that could not be taken back.
 import collections
 import contextlib
 import contextvars
+import functools
 import gc
 import inspect
 import os
@@ -14,6 +15,7 @@ import re
 import sys
 import threading
 import types
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -22,10 +24,11 @@ from torch import Tensor
 
 from ..core import torch_private
 from ..core.origins import Location, Origin, origin_of_class, origin_of_namespace, script_location
-from ..core.patches import SharedSwitch
+from ..core.patches import Patcher, SharedSwitch
 from ..core.state import runtime
 from ..core.thread_state import thread
 from . import object_kinds, places
+from .bindings import Bindings
 from .snapshot import Snapshot
 from .tensor_access import TensorAccess
 
@@ -42,7 +45,9 @@ _COMPUTING_TYPES: tuple[type, ...] = (
     re.Pattern, re.Match, contextvars.ContextVar, types.MappingProxyType, types.GeneratorType, types.CodeType,
     BaseException, Tensor, type({}.keys()), type({}.items()),
 )  # fmt: skip
+_READING_METHODS = ("get", "keys", "values", "items", "copy", "index", "count")
 _READS_VARIABLE = type(os.environ).__getitem__.__code__
+_GAUSS, _GLOBAL_RANDOM = random.Random.gauss.__code__, random.random.__self__  # type: ignore[attr-defined]
 _WATCHED = (Origin.USER, Origin.LIBRARY, Origin.STANDARD)
 
 
@@ -58,11 +63,24 @@ class Stopped(BaseException):
     """Ends a trial run before it does what cannot be undone. The script's `except Exception` lets it through."""
 
 
+@contextlib.contextmanager
+def _seeming_to_capture() -> Iterator[None]:
+    plain = torch.cuda.is_current_stream_capturing
+
+    def is_capturing() -> bool:
+        is_the_scripts = origin_of_namespace(sys._getframe(1).f_globals) in (Origin.USER, Origin.LIBRARY)
+        return (thread.rehearses_capture and is_the_scripts) or plain()
+
+    with contextlib.ExitStack() as undo:
+        Patcher(undo).replace(torch.cuda, "is_current_stream_capturing", is_capturing)
+        yield
+
+
 class _Switches:
     """Compiled code would hide the Python that it stands for, and a collection would run finalizers in the call."""
 
     def __init__(self) -> None:
-        self.eager = SharedSwitch(self._eager_without_collections)
+        self.eager, self.rehearsal = SharedSwitch(self._eager_without_collections), SharedSwitch(_seeming_to_capture)
 
     @staticmethod
     @contextlib.contextmanager
@@ -81,11 +99,30 @@ def all_eager() -> contextlib.AbstractContextManager:
     return runtime.part(_Switches).eager.held()
 
 
+@contextlib.contextmanager
+def rehearsing_capture() -> Iterator[None]:
+    """Libraries such as Transformers leave out their checks of values during a capture, and so must its trial run."""
+    with runtime.part(_Switches).rehearsal.held(), thread.having(rehearses_capture=True):
+        yield
+
+
+def recover() -> None:
+    """From a Ctrl-C that struck while a watch was being started or ended."""
+    if isinstance(getattr(sys.getprofile(), "__self__", None), Watcher):
+        sys.setprofile(None)
+    runtime.part(_Switches).eager.release()
+    runtime.part(_Switches).rehearsal.release()
+
+
 class Watcher:
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.hazards: list[Hazard] = []
-        self.access = TensorAccess(self.note_hazard)
+        # A cycle would keep the script's objects, and GPU memory, until the next collection.
+        self.access = TensorAccess(functools.partial(Watcher.note_hazard, weakref.proxy(self)))
+        self.bindings = Bindings()
+        self.bindings.note(snapshot.tensors)
+        self.handled: set[int] = set()  # the objects whose methods may have changed them
         self.by_version: list[Tensor] = []  # the tensors whose values have decided which kernels run
         self.draws_in_python = self.draws_outside_torch = False
         self._origins: dict[int, tuple[Origin, types.CodeType]] = {}  # by the id of each code that has run
@@ -97,8 +134,8 @@ class Watcher:
         numpy_state, hook = numpy_random_state(), self._on_event
         with all_eager(), thread.having(watcher=self, eager_only=True), self.access:
             self._stop_at_blind_spot()
-            sys.setprofile(hook)
             try:
+                sys.setprofile(hook)
                 result = call()
             finally:
                 was_complete = sys.getprofile() is hook
@@ -137,8 +174,16 @@ class Watcher:
                 known = self._meet(frame)
             if known[0] is Origin.KERNEL or code is _DISPATCH:
                 self._muted_by = frame
+            elif code is _GAUSS and frame.f_locals["self"] is _GLOBAL_RANDOM:  # it keeps every second value back
+                self.draws_in_python = self.draws_outside_torch = True
+                self.note_hazard("it draws random numbers on the CPU", False)
             elif code is _READS_VARIABLE and self._is_the_scripts(frame):
                 self.snapshot.learn_variable(frame.f_locals["key"])
+            elif known[0] is Origin.STANDARD and self._is_the_scripts(frame):
+                for given in list(frame.f_locals.values()):
+                    self.handled.update(
+                        map(id, (given, *(own := object_kinds.attributes_of(given) or {}).values(), own))
+                    )
         elif event == "c_call":
             known = self._origins.get(id(frame.f_code))
             if known is not None and known[0] in _WATCHED:
@@ -151,6 +196,7 @@ class Watcher:
             return known
         with torch_private.unobserved(), thread.having(in_bookkeeping=True):
             self.snapshot.learn(code, frame.f_globals)
+            self.bindings.note(self.snapshot.tensors)
             self._stop_at_blind_spot()
         if origin is Origin.TORCH and (hazard := torch_private.action_of(code)):
             self.note_hazard(*hazard, script_location(frame))
@@ -164,8 +210,11 @@ class Watcher:
 
     def _check_native(self, frame: types.FrameType, native: Any) -> None:
         owner = native.__self__
+        if native.__name__ not in _READING_METHODS:
+            sorts_a_list = isinstance(owner, types.ModuleType) and owner.__name__ in ("_heapq", "_bisect")
+            self.handled |= set(self.snapshot.objects) if sorts_a_list else {id(owner)}
         if (verdict := _judge(native, owner)) is not None and self._is_the_scripts(frame):
-            self.draws_in_python |= owner is random.random.__self__  # type: ignore[attr-defined]
+            self.draws_in_python |= owner is _GLOBAL_RANDOM
             self.draws_outside_torch |= self.draws_in_python
             self.note_hazard(*verdict, script_location(frame))
 
@@ -186,6 +235,8 @@ def _judge(native: Any, owner: Any) -> tuple[str, bool] | None:
         return f"it calls {module.lstrip('_')}.{name}, which a replay would skip", acts
     if isinstance(owner, random.Random | torch.Generator):
         return "it draws random numbers on the CPU", False
+    if name in ("tofile", "dump"):
+        return "it writes a file", True
     if name == "retain_grad":
         return "it keeps the gradient of an intermediate result", False
     kind: Any = type(owner)

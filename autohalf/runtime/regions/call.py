@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ..casting.policy import Policy
@@ -35,7 +36,8 @@ class Call:
 
     @property
     def tensors(self) -> list[Tensor]:
-        return [leaf for leaf in self.flat[0] if isinstance(leaf, Tensor)]
+        """One that it is given twice is listed once."""
+        return list({id(leaf): leaf for leaf in self.flat[0] if isinstance(leaf, Tensor)}.values())
 
     @property
     def roots(self) -> list[Any]:
@@ -45,7 +47,33 @@ class Call:
 
     def with_tensors(self, tensors: list[Tensor] | None = None) -> "Call":
         """A copy with lists and dicts of its own, and with these tensors in place of the call's."""
-        remaining = iter(self.tensors if tensors is None else tensors)
-        leaves = [next(remaining) if isinstance(leaf, Tensor) else leaf for leaf in self.flat[0]]
+        replacements = {} if tensors is None else dict(zip(map(id, self.tensors), tensors, strict=True))
+        leaves = [replacements.get(id(leaf), leaf) for leaf in self.flat[0]]
         args, kwargs = torch_private.tree_unflatten(leaves, self.flat[1])
         return dataclasses.replace(self, args=args, kwargs=kwargs)
+
+    def for_trial(self) -> "Call":
+        """With other tensors over the same memory, whose shapes and autograd history a trial run is free to change."""
+        with torch_private.unobserved():
+            return self.with_tensors(list(map(_twin, self.tensors)))
+
+
+def _twin(tensor: Tensor) -> Tensor:
+    if type(tensor) is not Tensor or not torch_private.has_storage(tensor) or tensor.is_inference():
+        return tensor
+    twin = torch_private.without_version(tensor).requires_grad_(tensor.requires_grad)
+    twin = twin if tensor.is_leaf else _AsComputed.apply(twin)
+    vars(twin).update(vars(tensor))
+    return twin
+
+
+class _AsComputed(torch.autograd.Function):
+    """Neither a leaf nor a view of one, which an in-place op would refuse."""
+
+    @staticmethod
+    def forward(ctx: Any, leaf: Tensor) -> Tensor:
+        return torch_private.without_version(leaf)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient

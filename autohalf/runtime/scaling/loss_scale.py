@@ -19,15 +19,19 @@ class LossScale:
         self.overflows_in_a_row = 0
         self._clean_in_a_row = 0
 
-    def calibrate(self, overflows_at: Callable[[float], bool]) -> None:
-        """Find the scale by trial runs, so that the first steps, which often have the highest rate, are not lost."""
+    def calibrate(self, overflows_at: Callable[[float], bool]) -> bool:
+        """Find the scale by trial runs, so that the first steps, which often have the highest rate, are not lost.
+
+        False if no scale helps this batch, which then says nothing about the scale.
+        """
         self.calibrations_left = max(0, self.calibrations_left - 1)
         trial = self.value * HEADROOM or LARGEST
         while overflows_at(trial):
             trial /= HEADROOM
             if trial < SMALLEST:
-                return  # no scale helps this batch, so it says nothing about the scale
+                return False
         self.value = trial / HEADROOM
+        return True
 
     def guess(self, gradient_size: float) -> None:
         """For a graph that can be run only once. A weight's gradient sums over all that enters the model."""

@@ -40,11 +40,15 @@ def on_any_rank(found: bool, device: torch.device, group: Any) -> bool:
 
 
 @torch.no_grad()
-def discard(leaves: list[Tensor]) -> None:
-    """Empty the gradients, so that clipping and hand-written updates meet no inf, and mark them for a skip."""
+def discard(leaves: list[Tensor], *, may_be_the_scripts: bool) -> None:
+    """Mark the gradients for a skip, and empty them, so that clipping and hand-written updates meet no inf.
+
+    A NaN loss may be the script's own, which it looks for in the gradients. They stay if an optimizer takes the step.
+    """
     gradients = grad_store.in_fp32(leaves)
+    keeps = may_be_the_scripts and all(state.has_optimizer for state in gradients.states)
     for state, gradient in zip(gradients.states, gradients.tensors, strict=True):
-        state.overflowed = weakref.ref(gradient.zero_()), torch_private.version_of(gradient)
+        state.overflowed = weakref.ref(gradient if keeps else gradient.zero_()), torch_private.version_of(gradient)
 
 
 @contextmanager
@@ -75,6 +79,7 @@ def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
     thread.in_closure |= any(callable(value) for value in (*args[1:], *kwargs.values()))
     params, has_overflowed = grad_store.parameters_of(optimizer), False
     for param, state in zip(params, runtime.weight_states(params), strict=True):
+        state.has_optimizer = True
         if state.overflowed is not None:
             has_overflowed |= param.grad is not None and param.grad is state.overflowed[0]()
             state.overflowed = None

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import math
 import threading
+import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,10 +16,10 @@ from ..core import activity, torch_private
 from ..core.autograd_graph import MODELS, Ancestry, ancestry, is_upcast
 from ..core.patches import Patch
 from ..core.refusals import FastPath, refuse
-from ..core.state import ModelState, runtime
+from ..core.state import ModelState, WeightState, runtime
 from ..core.thread_state import thread
 from ..params import grad_store
-from . import overflow, scaled_hooks
+from . import overflow, running_statistics, scaled_hooks
 from .loss_scale import HEADROOM, SMALLEST, LossScale
 
 SEARCH_AFTER, GIVE_UP_AFTER = 5, 30
@@ -43,7 +44,7 @@ def note_fp16_pass(model: ModelState | None, module: torch.nn.Module | None) -> 
     elif not model.has_run_in_fp16:
         model.has_run_in_fp16 = True
         for state in runtime.weight_states(list(module.parameters())):
-            state.model = model
+            state.model = weakref.ref(model)
 
 
 class ScaledLoss:
@@ -54,7 +55,7 @@ class ScaledLoss:
         self.group = next((model.process_group for model in models if model.process_group is not None), None)
         fixed = runtime.recipe.loss_scale if runtime.recipe else None
         # A loss is known by its models and by its last few ops, wherever in the script it is differentiated.
-        key = kind, fixed, *models[1:], *_last_ops(outputs[0])
+        key = kind, fixed, *(model.number for model in models[1:]), *_last_ops(outputs[0])
         self.scale = (models[0] if models else runtime).part(_Scales).setdefault(key, LossScale(fixed))
 
     @classmethod
@@ -68,7 +69,7 @@ class ScaledLoss:
             return None
         graph = ancestry(outputs)
         found = [model for node in graph.nodes for model in node.metadata.get(MODELS, ())]
-        found += [state.model for state in map(runtime.weights.get, graph.leaves) if state is not None]
+        found += [state.model() for state in map(runtime.weights.get, graph.leaves) if state and state.model]
         models = sorted({model for model in found if model and model.has_run_in_fp16}, key=lambda model: model.number)
         return (
             cls(outputs, graph, models, kind) if models or runtime.part(_CompiledByTheScript).has_run_in_fp16 else None
@@ -153,12 +154,15 @@ def scaled_backward(
 ) -> None:
     leaves, scale = _leaves_of(loss), loss.scale
     scaled_hooks.wrap_existing(leaves)
-    value = _choose_scale(loss, leaves, gradient)
     retained = scaled_hooks.retained_tensors()
+    earlier = list(map(scaled_hooks.grad_of, retained))
+    value = _choose_scale(loss, leaves, gradient)
+    for tensor, kept in zip(retained, earlier, strict=True):  # the trial passes have added to them
+        tensor.grad = kept
     with overflow.keeping_marks(leaves):
         _rescale(leaves, retained, value, differentiable=create_graph)
         untouched = _stamps(leaves)
-        with _scaled_by(value):
+        with _scaled_by(value), scaled_hooks.unscaling_functions(loss.graph.nodes):
             seeds = _seeds(loss.outputs, gradient, value)
             torch.autograd.backward(loss.outputs, seeds, retain_graph, create_graph, inputs=inputs)
         # Parameters that were taken along in case a checkpoint hid them must not suffer from this loss's overflow.
@@ -168,12 +172,16 @@ def scaled_backward(
             found = _any_overflow(_gradients(leaves, retained))
         else:
             found = _unscale_and_check(_gradients(leaves, retained), value)
+        if found and any(state.has_own_nans for state in runtime.weight_states(leaves)):
+            found = _any_overflow(_gradients([leaf for leaf in leaves if not runtime.weight(leaf).has_own_nans], []))
         if loss.on_any_rank(found):
             _handle_overflow(loss, reached)
         else:
             if scale.overflows_in_a_row >= SEARCH_AFTER:
                 overflow.search(loss.models, on=False)
             scale.record(overflowed=False)
+            for model in loss.models:
+                running_statistics.remember(model)
 
 
 def _leaves_of(loss: ScaledLoss) -> list[Tensor]:
@@ -195,14 +203,21 @@ def _may_be_hidden(model: ModelState, loss: ScaledLoss) -> bool:
 def _choose_scale(loss: ScaledLoss, leaves: list[Tensor], gradient: Any) -> float:
     scale, graph = loss.scale, loss.graph
 
-    def overflows_at(trial: float) -> bool:
+    states = runtime.weight_states(graph.leaves)
+
+    def gradients_at(trial: float) -> tuple[Any, ...]:
         with _scaled_by(trial):
             seeds = _seeds(loss.outputs, gradient, trial)
-            found = torch.autograd.grad(loss.outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
-        return loss.on_any_rank(_any_overflow(found))
+            return torch.autograd.grad(loss.outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
+
+    def overflows_at(trial: float) -> bool:
+        pairs = zip(states, gradients_at(trial), strict=True)
+        return loss.on_any_rank(_any_overflow([found for state, found in pairs if not state.has_own_nans]))
 
     # A line search cannot recover from a dropped evaluation, so a closure is always tried first.
-    if (scale.calibrations_left or (thread.in_closure and not scale.fixed)) and _can_run_twice(graph):
+    is_due = (scale.calibrations_left or (thread.in_closure and not scale.fixed)) and _can_run_twice(graph)
+    if is_due and not scale.calibrate(overflows_at) and loss.group is None and not _any_overflow(loss.outputs):
+        _note_own_nans(states, gradients_at(SMALLEST))
         scale.calibrate(overflows_at)
     if not scale.value:
         scale.guess(1.0 if loss.group else _gradient_size(loss.outputs, gradient))
@@ -212,8 +227,16 @@ def _choose_scale(loss: ScaledLoss, leaves: list[Tensor], gradient: Any) -> floa
     return scale.value
 
 
+def _note_own_nans(states: list[WeightState], gradients: tuple[Any, ...]) -> None:
+    """The loss is finite, and no scale helps. Where that spoils only some weights, fp16 is not the cause."""
+    spoiled = [state for state, gradient in zip(states, gradients, strict=True) if _any_overflow([gradient])]
+    for state in spoiled if 2 * len(spoiled) < len(states) else ():
+        state.has_own_nans = True
+        refuse(FastPath.LOSS_SCALING, "a weight", "its gradient is not finite at any scale, and is handed on as it is")
+
+
 def _gradients(leaves: list[Tensor], retained: list[Tensor]) -> list[Tensor | None]:
-    return [*grad_store.in_fp32(leaves, own_memory=False).tensors, *(tensor.grad for tensor in retained)]
+    return [*grad_store.in_fp32(leaves, own_memory=False).tensors, *map(scaled_hooks.grad_of, retained)]
 
 
 def _stamps(leaves: list[Tensor]) -> list[Any]:
@@ -231,13 +254,16 @@ def _rescale(leaves: list[Tensor], retained: list[Tensor], factor: float, *, dif
             holder.grad = holder.grad * factor  # type: ignore[operator,assignment]
     else:
         with torch.no_grad():
-            torch_private.multiply_(_dense_parts([*earlier.tensors, *(tensor.grad for tensor in retained)]), factor)
+            torch_private.multiply_(_dense_parts([*earlier.tensors, *map(scaled_hooks.grad_of, retained)]), factor)
 
 
 def _handle_overflow(loss: ScaledLoss, leaves: list[Tensor]) -> None:
     scale = loss.scale
     activity.count(activity.Event.OVERFLOW)
-    scale.record(overflowed=True, loss_was_finite=not loss.on_any_rank(_any_overflow(loss.outputs)))
+    loss_was_finite = not loss.on_any_rank(_any_overflow(loss.outputs))
+    scale.record(overflowed=True, loss_was_finite=loss_was_finite)
+    for model in loss.models:
+        running_statistics.restore(model)
     if scale.overflows_in_a_row == SEARCH_AFTER:
         overflow.search(loss.models, on=True)
     if scale.overflows_in_a_row >= GIVE_UP_AFTER:
@@ -247,7 +273,7 @@ def _handle_overflow(loss: ScaledLoss, leaves: list[Tensor]) -> None:
             f"{overflow.describe_source(loss.models, leaves)}. Put that module on the black list, {remedy}use bf16, "
             "or run with AUTOHALF=off to see whether the original fails too."
         )
-    overflow.discard(leaves)
+    overflow.discard(leaves, may_be_the_scripts=not loss_was_finite)
 
 
 def scaled_grad(loss: ScaledLoss, inputs: list, given: Any, options: dict) -> tuple[Any, ...]:
@@ -255,7 +281,7 @@ def scaled_grad(loss: ScaledLoss, inputs: list, given: Any, options: dict) -> tu
     scale, outputs, options = loss.scale, loss.outputs, {**options, "retain_graph": True}
 
     def attempt(trial: float) -> tuple[Any, ...]:
-        with _scaled_by(trial):
+        with _scaled_by(trial), scaled_hooks.unscaling_functions(loss.graph.nodes):
             return torch.autograd.grad(outputs, inputs, _seeds(outputs, given, trial), **options)
 
     if scale.calibrations_left:

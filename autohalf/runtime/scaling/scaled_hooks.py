@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import inspect
 import threading
-from collections.abc import Callable, Iterator
+import warnings
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +14,15 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import torch_private
+from ..core.autograd_graph import original_edge
+from ..core.origins import Origin, origin_of_class
 from ..core.patches import Patcher
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.tensors import map_nested
 from ..core.thread_state import thread
+
+_RETAINED = "autohalf retained"  # a key in the metadata of a node
 
 
 class Retained(WeakIdKeyDictionary):
@@ -47,15 +54,73 @@ def install(patcher: Patcher) -> None:
 
     @functools.wraps(register_hook)
     def register_true_sized(self: Tensor, hook: Callable[[Tensor], Any]) -> Any:
-        return register_hook(self, hook if hasattr(hook, "sees_true_gradients") else _true_sized(hook))
+        hook = hook if hasattr(hook, "sees_true_gradients") else _true_sized(hook)
+        if torch.compiler.is_compiling() or (edge := original_edge(self)) is self:
+            return register_hook(self, hook)
+        return edge.node.register_prehook(functools.partial(_at_the_source, hook, edge.output_nr))
 
     @functools.wraps(retain_grad)
     def retain_true_sized(self: Tensor) -> None:
         runtime.part(Retained)[self] = threading.get_ident()
-        retain_grad(self)
+        if (edge := original_edge(self)) is self:
+            retain_grad(self)
+        elif _RETAINED not in self.grad_fn.metadata:  # type: ignore[union-attr,operator]
+            keep = functools.partial(_at_the_source, functools.partial(_retain, weakref.ref(self)), edge.output_nr)
+            self.grad_fn.metadata[_RETAINED] = edge.node.register_prehook(keep)  # type: ignore[union-attr,index]
 
     patcher.replace(Tensor, "register_hook", register_true_sized)
     patcher.replace(Tensor, "retain_grad", retain_true_sized)
+
+
+def _at_the_source(hook: Callable[[Tensor], Any], place: int, gradients: tuple) -> tuple | None:
+    """A model's fp32 result is a copy, which lacks the gradient that comes through the model's other results."""
+    if gradients[place] is None:
+        return None
+    replaced = hook(wide := gradients[place].float().contiguous())
+    return (
+        *gradients[:place],
+        (wide if replaced is None else replaced).to(gradients[place].dtype),
+        *gradients[place + 1 :],
+    )
+
+
+def grad_of(tensor: Tensor) -> Tensor | None:
+    """Without the warning that a tensor is no leaf."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return tensor.grad
+
+
+def _retain(reference: "weakref.ref[Tensor]", gradient: Tensor) -> None:
+    if (tensor := reference()) is not None:
+        earlier = grad_of(tensor)
+        tensor.grad = gradient.clone() if earlier is None else earlier + gradient
+
+
+@contextlib.contextmanager
+def unscaling_functions(nodes: Iterable[Any]) -> Iterator[None]:
+    """Around a backward pass. A hand-written backward may clip the gradient or add noise to it."""
+    with contextlib.ExitStack() as stack:
+        for node in nodes:
+            if (function := torch_private.function_of(node)) and _sees_true_gradients(function):
+                stack.enter_context(node.register_prehook(lambda gradients: _times(gradients, -1)))
+                stack.enter_context(node.register_hook(lambda gradients, _: _times(gradients, 1)))
+        yield
+
+
+@functools.cache
+def _sees_true_gradients(function: Any) -> bool:
+    """Not one that runs a backward pass itself, whose weights have to get scaled gradients like all others."""
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    if code is None or origin_of_class(function) not in (Origin.USER, Origin.LIBRARY):
+        return False
+    return not any("backward" in name or name in ("grad", "enable_grad") for name in code.co_names)
+
+
+def _times(gradients: tuple, power: int) -> tuple | None:
+    if (scale := thread.loss_scale) is None:
+        return None
+    return tuple(gradient if gradient is None else gradient * scale**power for gradient in gradients)
 
 
 def retained_tensors() -> list[Tensor]:

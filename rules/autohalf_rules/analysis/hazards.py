@@ -1,6 +1,8 @@
 """What in a project rules a whole rewrite out."""
 
 import ast
+import re
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .project import Project
@@ -14,6 +16,8 @@ _BYPASSING = {
     "torch.utils.dlpack.": "another library",
     "torch.to_dlpack": "another library",
 }
+_NODE_HOOKS = ("register_hook", "register_prehook")
+_A_LEAF = re.compile(r"param|weight|bias|requires_grad", re.IGNORECASE)
 _DIFFERENTIATING_TWICE = ("higher.", "learn2learn.", "torchopt.", "torch.autograd.functional.", "backpack.")
 
 
@@ -52,6 +56,47 @@ def raw_weight_access(project: Project) -> Hazard | None:
             if user := next((user for prefix, user in _BYPASSING.items() if name.startswith(prefix)), None):
                 return Hazard(source, call, f"{user} may write to the weights' memory directly")
     return None
+
+
+def hooks_on_autograd_nodes(project: Project) -> Hazard | None:
+    """Such a hook reads a weight's gradient in the middle of backward, and the runtime cannot see that it is there."""
+    for source in project.sources.values():
+        reaches = (node for node in source.all(ast.Attribute) if node.attr in ("next_functions", "get_gradient_edge"))
+        if (node := next(reaches, None)) and any(project.calls_by_name.get(name) for name in _NODE_HOOKS):
+            return Hazard(source, node, "the script hooks the weights' autograd nodes")
+    return None
+
+
+def inner_gradients(project: Project) -> Hazard | None:
+    """A replay or compiled code has no path from one of a model's results to another."""
+    for source, asked in asked_for_gradients(project):
+        values = [(binding.kind, binding.value) for binding in project.definitions(source, asked)]
+        is_one_of_several = isinstance(asked, ast.Attribute | ast.Subscript) or any(
+            isinstance(value, ast.Attribute | ast.Subscript) or (kind == "element" and isinstance(value, ast.Call))
+            for kind, value in values
+        )
+        spelled = " ".join(ast.unparse(node) for node in (asked, *(value for _, value in values)) if node)
+        if is_one_of_several and not _A_LEAF.search(spelled) and not _is_made_a_leaf(project, asked):
+            return Hazard(source, asked, f"the script asks for the gradient of {ast.unparse(asked)}")
+    return None
+
+
+def asked_for_gradients(project: Project) -> Iterator[tuple[Source, ast.expr]]:
+    """What the script retains, hooks or differentiates with respect to."""
+    for source, call in project.calls:
+        asked: list[ast.expr] = []
+        if isinstance(call.func, ast.Attribute) and call.func.attr in ("retain_grad", "register_hook"):
+            asked = [call.func.value]
+        elif project.is_call_to(source, call, "torch.autograd.grad", "autohalf.grad"):
+            asked = [*call.args[1:2], *(given.value for given in call.keywords if given.arg == "inputs")]
+        for value in asked:
+            yield from ((source, item) for item in (value.elts if isinstance(value, ast.List | ast.Tuple) else [value]))
+
+
+def _is_made_a_leaf(project: Project, value: ast.expr) -> bool:
+    marked = [call.func for _, call in project.calls_by_name.get("requires_grad_", ())]
+    marked += [binding.node for binding in project.attributes.get("requires_grad", ())]  # type: ignore[misc]
+    return any(isinstance(node, ast.Attribute) and ast.unparse(node.value) == ast.unparse(value) for node in marked)
 
 
 def may_be_true(call: ast.Call, keyword: str) -> bool:

@@ -1,12 +1,14 @@
 """How a loss treats the samples of its batch."""
 
 import ast
+import itertools
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
 from . import trees
 from .backward_sites import BackwardSite
+from .model_calls import Grade
 from .origins import origins
 from .readers import assigned_variable, readers
 from .slicing import loss_calls
@@ -48,6 +50,44 @@ def finite_differences(analysis: "Analysis") -> list[BackwardSite]:
             )
             found += [site] if subtracts and not others.isdisjoint(map(last_name, nodes)) else []
     return found
+
+
+def difference_quotient(analysis: "Analysis") -> tuple[Source, ast.BinOp] | None:
+    """`(f(x + h) - f(x)) / h`, where `f` may be a model. The quotient would be mostly rounding error."""
+    for source in analysis.project.sources.values():
+        for node in source.all(ast.BinOp):
+            is_scaled = isinstance(node.op, ast.Div | ast.Mult) and isinstance(node.left, ast.BinOp)
+            if is_scaled and isinstance(node.left.op, ast.Sub):  # type: ignore[attr-defined]
+                sides = [list(_calls_behind(analysis, source, side)) for side in (node.left.left, node.left.right)]  # type: ignore[attr-defined]
+                if any(_are_nearby(analysis, source, *pair) for pair in itertools.product(*sides)):
+                    return source, node
+    return None
+
+
+def _spelled_out(analysis: "Analysis", source: Source, node: ast.expr) -> list[ast.expr]:
+    definitions = analysis.project.definitions(source, node) if isinstance(node, ast.Name) else []
+    return [node, *(found.value for found in definitions if found.value and found.source is source)]
+
+
+def _calls_behind(analysis: "Analysis", source: Source, node: ast.expr) -> Iterator[ast.Call]:
+    nodes = (inner for value in _spelled_out(analysis, source, node) for inner in trees.walk(value))
+    return (inner for inner in nodes if isinstance(inner, ast.Call) and inner.args)
+
+
+def _are_nearby(analysis: "Analysis", source: Source, first: ast.Call, second: ast.Call) -> bool:
+    """One model, at a point and at that point with something added or taken away."""
+    if ast.dump(first.func) != ast.dump(second.func) or ast.dump(first) == ast.dump(second):
+        return False
+
+    def points(call: ast.Call) -> set[str]:
+        values = [value for argument in call.args for value in _spelled_out(analysis, source, argument)]
+        shifted = (v for v in values if isinstance(v, ast.BinOp) and isinstance(v.op, ast.Add | ast.Sub))
+        return {ast.dump(value.left) for value in shifted}
+
+    def is_near(one: ast.Call, other: ast.Call) -> bool:
+        return not points(one).isdisjoint(points(other) | set(map(ast.dump, other.args)))
+
+    return (is_near(first, second) or is_near(second, first)) and analysis.models.grade(source, first) >= Grade.CALLABLE
 
 
 def _code_of(analysis: "Analysis", site: BackwardSite) -> list[tuple[Source, ast.AST]]:

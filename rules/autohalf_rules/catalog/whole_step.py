@@ -18,6 +18,7 @@ from collections.abc import Iterator
 from .. import lifting
 from ..analysis import Analysis, shared_variables, trees
 from ..analysis.backward_sites import BackwardSite
+from ..analysis.hazards import asked_for_gradients
 from ..analysis.readers import LOOPS
 from ..analysis.source import Source, last_name
 from ..blocks import is_block
@@ -121,6 +122,9 @@ def _why_noticed(analysis: Analysis, source: Source, statements: list[ast.stmt])
     """The function works on copies of the variables, and its results are assigned only once all its lines have run."""
     project, scope = analysis.project, source.scope_of(statements[0])
     early = _targets(_assignments(statements)[:-1])
+    for owner, asked in asked_for_gradients(project):
+        if owner is source and source.scope_of(asked) is scope and last_name(asked) in [name.id for name in early]:
+            return f"line {asked.lineno} asks for the gradient of {last_name(asked)}"
     for variable in (*_inputs(analysis, source, statements), *early):
         if write := shared_variables.write_from_elsewhere(project, source, variable):
             return f"line {write.lineno} may assign {write.id} while these lines run"

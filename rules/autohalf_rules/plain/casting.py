@@ -8,7 +8,7 @@ from typing import NamedTuple
 from .. import edits
 from ..analysis.apex_uses import apex_calls
 from ..analysis.logits import losses_of
-from ..analysis.loss_forms import finite_differences
+from ..analysis.loss_forms import difference_quotient, finite_differences
 from ..analysis.model_calls import Grade
 from ..analysis.origins import origins
 from ..analysis.readers import assigned_variable, readers
@@ -63,7 +63,8 @@ def _refusal(context: Context, calls: list[Call]) -> str | None:
 @functools.lru_cache(1)
 def _decide(context: Context) -> _Decision:
     analysis, dtype, calls = context.analysis, context.options.dtype, _training_calls(context)
-    refusal = _refusal(context, calls) or ("it subtracts nearby gradients" if finite_differences(analysis) else None)
+    subtracts = finite_differences(analysis) or difference_quotient(analysis)
+    refusal = _refusal(context, calls) or ("it subtracts nearby gradients or results" if subtracts else None)
     for source, call in calls:
         refusal = refusal or _obstacle(context, source, call)
     scaler = None if dtype == "bf16" else plan_scaler(context)

@@ -321,3 +321,20 @@ def test_torchs_fused_adam_takes_the_optimizers_step(kind, device):
         optimizer.step()
     torch.testing.assert_close(weight, twin)
     assert torch_private.version_of(weight) >= 2
+
+
+def test_rebinding_swaps_the_memory_and_shape_of_a_tensor():
+    tensor, memory = torch.zeros(2), torch.ones(3)
+    torch_private.rebind(tensor, memory)
+    assert (tensor.data_ptr(), tensor.shape) == (memory.data_ptr(), (3,))
+    assert torch_private.has_storage(tensor) and not torch_private.has_storage(tensor.to_sparse())
+    assert torch_private.tree_map(len, [tensor, {"key": memory}]) == [3, {"key": 3}]
+
+
+def test_hooks_on_saved_tensors_and_on_inputs_are_seen():
+    with torch.autograd.graph.save_on_cpu():
+        assert torch_private.has_saved_tensor_hooks()
+    layer = nn.BatchNorm1d(2)
+    assert not torch_private.has_saved_tensor_hooks() and not torch_private.has_input_hooks(layer)
+    layer.register_forward_pre_hook(print)
+    assert torch_private.has_input_hooks(layer) and torch_private.buffer_table(layer) == dict(layer.named_buffers())

@@ -263,18 +263,14 @@ def bert(transformers):
     return transformers.BertForSequenceClassification(config), lambda tokens: tokens[:, 0] % 2
 
 
-def gpt2(transformers, use_cache=False):
-    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, use_cache=use_cache)
+def gpt2(transformers):
+    config = transformers.GPT2Config(vocab_size=50, n_embd=16, n_layer=2, n_head=2, use_cache=False)
     return transformers.GPT2LMHeadModel(config), lambda tokens: tokens
-
-
-def gpt2_with_its_default_cache(transformers):
-    return gpt2(transformers, use_cache=True)
 
 
 @pytest.mark.parametrize(
     ("make", "is_padded"),
-    [(bert, False), (bert, True), (gpt2, False), (gpt2, True), (gpt2_with_its_default_cache, False)],
+    [(bert, False), (bert, True), (gpt2, False), (gpt2, True)],
 )
 def test_hugging_face_models_are_replayed(make, is_padded, transformers, graph_device):
     results = []

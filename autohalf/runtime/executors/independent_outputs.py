@@ -1,0 +1,65 @@
+"""Compiled code has one autograd node for all its outputs, where the original has a graph of its own for each."""
+
+import functools
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor, fx
+from torch.autograd.graph import get_gradient_edge
+
+from ..core import torch_private
+from ..core.autograd_graph import ancestry
+
+
+class OutputSources:
+    """For each of a traced graph's differentiable outputs, the places of the inputs that get gradients through it."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        inputs = {
+            id(torch_private.example_value(node)): at for at, node in enumerate(graph.find_nodes(op="placeholder"))
+        }
+        self._sources: dict[int, set[int]] = {}
+        outputs: Any = graph.output_node().args[0]
+        for place, value in enumerate(torch_private.example_value(node) if node else None for node in outputs):
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                self._sources[place] = {inputs[id(leaf)] for leaf in ancestry([value]).leaves if id(leaf) in inputs}
+        self._all = set().union(*self._sources.values())
+        self._are_alike = all(sources == self._all for sources in self._sources.values())
+
+    @property
+    def has_separate_parts(self) -> bool:
+        """Then the script may run one backward pass for each, without `retain_graph`."""
+        whole = [
+            own for own in self._sources.values() if own and not any(own < other for other in self._sources.values())
+        ]
+        return any(first.isdisjoint(second) for first, second in itertools.combinations(whole, 2))
+
+    def withhold_unreached(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Weights behind outputs that the loss leaves out would get zeros, and weight decay would move them."""
+        if self._are_alike:
+            return
+        made = {place: torch_private.base_of(outputs[place]) for place in self._sources}
+        node = next((t.grad_fn for t in made.values() if _is_compiled(t.grad_fn)), None)
+        if node is None:
+            return
+        numbers: dict[int, set[int]] = {}
+        for place, tensor in made.items():
+            if tensor.grad_fn is node:
+                numbers.setdefault(tensor.output_nr, set()).update(self._sources[place])
+        edges = {tuple(get_gradient_edge(inputs[at])[:2]): at for at in self._all if inputs[at].requires_grad}
+        places = [edges.get(edge) for edge in node.next_functions]
+        node.register_hook(functools.partial(_withhold, numbers, places))
+
+
+def _is_compiled(node: Any) -> bool:
+    function = torch_private.function_of(node)
+    return function is not None and torch_private.is_compiled_function(function)
+
+
+def _withhold(sources: dict[int, set[int]], places: list[int | None], grads: tuple, upstream: tuple) -> tuple | None:
+    used = [number for number, seed in enumerate(upstream) if seed is not None]
+    if not sources.keys() >= set(used):  # an input that was written to, say
+        return None
+    reached = {None}.union(*map(sources.__getitem__, used))
+    return tuple(grad if place in reached else None for grad, place in zip(grads, places, strict=True))
