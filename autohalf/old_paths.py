@@ -60,6 +60,7 @@ MOVED = {
     "tuning.intervals": "tuning.candidates.intervals",
     "tuning.ledger": "tuning.storage.ledger",
     "tuning.page": "tuning.report.page",
+    "tuning.probe.imports": "common.after_import",
     "tuning.record": "tuning.storage.record",
     "tuning.runner": "tuning.search.runner",
     "tuning.space": "tuning.candidates.space",

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 
+from ...common.after_import import patch
 from ...runtime.data.batches import InWorker
 from ...runtime.data.loading import WatchfulLoader
 from ..measurement import Measurement
-from .imports import patch
 
 RECENT_BATCHES, PICKS, MOST_TENSORS = 16, 32, 4
 

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .imports import patch
+from ...common.after_import import patch
 
 
 def draw_other_masks() -> None:

@@ -5,11 +5,11 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
+from ...common.after_import import after_import
 from ...runtime.casting.lists import live_modules
 from ...runtime.core import torch_private
 from ...runtime.core.batch_statistics import is_batch_norm
 from ..measurement import Measurement
-from .imports import after_import
 
 
 class Models:

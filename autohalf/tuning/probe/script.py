@@ -11,12 +11,12 @@ import traceback
 from pathlib import Path
 from typing import Any, NoReturn
 
+from ...common.after_import import after_import, patch, patch_after_import
 from ..measurement import Measurement, Plan, own_rank
 from ..sandbox import redirect, write_guard
 from ..sandbox.shadow import View
 from . import services
 from .file_survey import FileSurvey
-from .imports import after_import, patch, patch_after_import
 from .notebook import run_notebook
 from .seeds import Seeds
 

@@ -5,8 +5,8 @@ import os
 import random
 from typing import Any
 
+from ...common.after_import import after_import, patch
 from ..measurement import own_rank
-from .imports import after_import, patch
 
 
 class Seeds:

@@ -3,7 +3,7 @@
 import os
 from typing import Any
 
-from .imports import patch_after_import
+from ...common.after_import import patch_after_import
 
 
 def keep_off() -> None:

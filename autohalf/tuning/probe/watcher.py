@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from ...common.after_import import patch
 from ...runtime.core import activity
 from ...runtime.core.activity import Event
 from ...runtime.core.autograd_graph import ancestry
@@ -25,7 +26,6 @@ from . import dropout
 from .clock import GpuProfile, Mark, mean_step
 from .deliveries import Deliveries
 from .frames import scripts_frame
-from .imports import patch
 from .models import Models
 from .seeds import Seeds
 from .sketches import sketch

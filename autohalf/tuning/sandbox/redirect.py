@@ -11,7 +11,7 @@ import tempfile
 from collections.abc import Callable
 from typing import Any
 
-from ..probe.imports import after_import
+from ...common.after_import import after_import
 from .shadow import Access, View
 
 Parameter = tuple[int, str, Access]  # position, keyword, and what is done to the path
