@@ -5,16 +5,17 @@ import subprocess
 import zlib
 
 import pytest
+import torch
 
 from autohalf.runtime.audit import schedule
-from autohalf.runtime.executors import graph_capture
-from autohalf.runtime.executors.graph_validity import Validity
-from autohalf.runtime.python_state.effects import Effects
+from autohalf.runtime.executors.graph_validity import Observation, Validity
 from helpers import ROOT, convert, figures, original_figures, run, with_graphs, with_quick_compiler
 
 FAST_CASES = sorted((ROOT / "tests" / "fast_cases").glob("*.py"))
 ALL_CASES = [*sorted((ROOT / "tests" / "cases").glob("*.py")), *FAST_CASES]
 STATE_CASES = [case for case in FAST_CASES if case.stem.startswith("graph_")]
+LARGE = ("later_async_download",)
+SLOW_TO_COMPILE = ("activation_limit_tightened_each_step", "one_layer_called_for_each_of_many_frames")
 FASTEST = {"level": "O3", "dtype": "bf16", "kernels": "autohalf", "graphs": True, "whole_step": True, "overlap": True}
 FP16 = {"level": "O2", "dtype": "fp16", "kernels": "autohalf", "graphs": True}
 
@@ -57,6 +58,8 @@ def ran_or_says_why_not(conversion, report, event, path, rule):
 
 @each(ALL_CASES)
 def test_with_graphs(case, project):
+    if case.stem in LARGE and not torch.cuda.is_available():
+        pytest.skip("the fault needs a GPU that lags behind, and a CPU takes minutes")
     outcome = check(case, FASTEST | {"channels_last": True}, with_graphs)
     assert ran_or_says_why_not(*outcome, "CUDA graph replays", "cuda_graphs", "cuda-graphs")
 
@@ -80,7 +83,10 @@ def test_with_no_flag(case, project):
 
 @each(
     named(
+        "alibi_added_by_baddbmm",
         "folds_trained_in_threads",
+        "pressure_and_flow_heads_in_physical_units",
+        "taylor_importance_summed_by_activation_hooks",
         "gradient_clipped_by_identity_function",
         "layerwise_clipping_on_accumulator_nodes",
         "nan_gradients_replaced_by_zero",
@@ -96,11 +102,16 @@ def test_in_fp16(case, project):
 @each(
     named(
         "activation_limit_tightened_each_step",
+        "activations_written_into_the_callers_dict",
+        "auxiliary_outputs_cut_off_with_their_moments",
+        "class_centres_moved_before_backward",
+        "membrane_potential_kept_between_time_steps",
+        "policy_entropy_returned_only_for_logging",
         "actor_and_critic_backpropagated_in_turn",
         "attention_compiled_window",
         "finished_task_head_left_alone_by_adamw",
     )
-    + in_turn(ALL_CASES, 6)
+    + in_turn([case for case in ALL_CASES if case.stem not in (*LARGE, *SLOW_TO_COMPILE)], 4)
 )
 def test_compiled(case, project):
     outcome = check(case, FASTEST | {"compile": "whole"}, with_graphs, with_quick_compiler)
@@ -112,10 +123,16 @@ def test_compiled_by_inductor(case, project):
     assert check(case, FASTEST | {"graphs": False, "compile": "whole"})[1]["events"]["graphs compiled"]
 
 
+def effects_unseen(observation, before):
+    """What a capture leaves behind holds no values, and has to go all the same."""
+    before.restore([change for change in before.changes() if isinstance(change.place.target, list)])
+    return []
+
+
 def without_the_check_of_state(monkeypatch):
     """The cases are short, so the audits come more often."""
     monkeypatch.setattr(Validity, "first_change", lambda self, call: None)
-    monkeypatch.setattr(graph_capture, "Effects", lambda changes: Effects([]))
+    monkeypatch.setattr(Observation, "own_changes", effects_unseen)
     monkeypatch.setattr(schedule, "EARLY_CALLS", (1,))
     monkeypatch.setattr(schedule, "LONGEST_INTERVAL", 3)
 

@@ -65,4 +65,4 @@ def test_a_forward_that_is_edited_after_conversion_wins(project):
     convert(level="O0")
     Path("train.py").write_text(Path("train.py").read_text().replace("(s + self.eps)", "(s) * 2"))
     outcome = run()
-    assert figures(outcome)["loss"] == figures(run(AUTOHALF="off"))["loss"] and "not fused" in outcome.stderr
+    assert figures(outcome)["loss"] == figures(run(AUTOHALF="off"))["loss"] and "no fused norm" in outcome.stderr

@@ -118,7 +118,7 @@ SAVE = "torch.save(losses, 'losses.pt'); print(json.dumps(torch.load('losses.pt'
     ids=["comparison", "checkpoint", "alias", "download"],
 )
 def test_a_read_waits_again_once_an_edit_needs_it(text, edit, project):
-    assert converted_alike(text, edit)[1].stderr.count("this read waits for the GPU") == 1
+    assert converted_alike(text, edit)[1].stderr.count("no deferred .item()") == 1
 
 
 def guarded(manager):

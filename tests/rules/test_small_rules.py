@@ -67,7 +67,7 @@ def test_a_variable_called_autohalf_keeps_its_meaning(project):
 def test_the_vocabulary_knows_the_runtimes_ops_and_torchs_modules():
     tables = [value for name, value in vars(op_tables).items() if name.isupper() and isinstance(value, frozenset)]
     public = {name.removesuffix("_") for table in tables for name in table if not name.startswith("_")}
-    assert public - set(map(canonical, OPS)) == set()
+    assert public - set(map(canonical, OPS)) == {"getitem", "invert"}  # the operators, as torch.compile names them
     classes = {
         name for name, value in vars(torch.nn).items() if isinstance(value, type) and issubclass(value, torch.nn.Module)
     }

@@ -1,6 +1,7 @@
 """Compares what a fast executor computes for a call with what the ordinary eager code does."""
 
-from collections.abc import Callable, Hashable
+import itertools
+from collections.abc import Callable, Collection, Hashable
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from .probe import Probe, sample
 
 # A smaller difference passes at once. A larger one has to be this many times what rounding and other draws make.
 PLAINLY_SAME, FAULT = 0.05, 5.0
-GRADIENT_SAMPLE = 512
+GRADIENT_SAMPLE, GRADIENT_ELEMENTS = 512, 1 << 24
 
 
 def results_of(result: Any) -> dict[Hashable, Tensor]:
@@ -24,15 +25,14 @@ def results_of(result: Any) -> dict[Hashable, Tensor]:
     return {key: picked for key, picked in samples.items() if picked is not None}
 
 
-def with_gradients(run: Callable[[Call], Any], call: Call) -> dict[Hashable, Tensor]:
-    """Samples of the results, and of the weights' gradients for a fixed projection of them. `.grad` is not touched."""
+def with_gradients(run: Callable[[Call], Any], call: Call, used: Collection[int]) -> dict[Hashable, Tensor]:
+    """Samples of the results, and of weights' gradients for a fixed projection of the `used` ones. `.grad` stays."""
     result = run(call.for_trial())
-    samples = results_of(result)
+    samples, weights = results_of(result), _watched_weights(call)
     parts = [part for module in call.modules for part in module.modules()]
-    weights = {name: w for module in call.modules for name, w in module.named_parameters(type(module).__name__)}
-    weights = {name: w for name, w in weights.items() if w.requires_grad and not torch_private.has_gradient_hooks(w)}
     with torch_private.subclasses_unobserved():
-        roots = [tensor for tensor in tensors_in(result) if tensor.requires_grad and tensor.is_floating_point()]
+        outputs = enumerate(tensors_in(result))
+        roots = [output for place, output in outputs if place in used and output.grad_fn and output.is_floating_point()]
         # A module's backward hooks would take these gradients for the script's.
         if not roots or not weights or any(any(torch_private.backward_hooks(part)) for part in parts):
             return samples
@@ -47,6 +47,15 @@ def with_gradients(run: Callable[[Call], Any], call: Call) -> dict[Hashable, Ten
         # An overflow in fp16 is the loss scale's business.
         samples["gradient", name] = flat[:: len(flat) // GRADIENT_SAMPLE | 1].float().nan_to_num(0.0, 0.0, 0.0)
     return samples
+
+
+def _watched_weights(call: Call) -> dict[str, Tensor]:
+    """The smallest, since all gradients at once would take more memory than the training does."""
+    named = {name: w for module in call.modules for name, w in module.named_parameters(type(module).__name__)}
+    trained = [(name, w) for name, w in named.items() if w.requires_grad and not torch_private.has_gradient_hooks(w)]
+    trained.sort(key=lambda entry: entry[1].numel())
+    totals = itertools.accumulate(weight.numel() for _, weight in trained)
+    return dict(entry for entry, total in zip(trained, totals, strict=True) if total <= GRADIENT_ELEMENTS)
 
 
 def eager_results(trials: TrialRuns, call: Call) -> dict[Hashable, Tensor]:

@@ -28,6 +28,7 @@ class LossEffect:
 
     def __init__(self) -> None:
         self._hits = self._misses = 0
+        self._is_signed = False  # a loss that can be negative, such as a policy's, has no size to compare with
 
     @property
     def is_suspected(self) -> bool:
@@ -47,6 +48,10 @@ class LossEffect:
         sizes: dict[Any, int] = {place: output.numel() for place, output in outputs.items()}
 
         def conclude(loss: float) -> None:
+            self._is_signed |= loss <= 0
+            if self._is_signed:
+                self._hits = 0
+                return
             found = distance.on_host({place: picked for place, picked in gradients.items() if picked is not None})
             errors = _errors(distance.on_host(real), in_16_bits, in_fp32)
             self._record(any(_shows(found[at], errors[at], sizes[at], loss) for at in found.keys() & errors.keys()))
@@ -66,8 +71,8 @@ def judge(losses: list[Any]) -> None:
     checks: list[Callable[[float], None]] = thread.loss_checks
     if checks:
         thread.loss_checks = []
-        total = sum(float(loss.detach().abs().sum()) for loss in losses if isinstance(loss, Tensor))
-        for conclude in checks if total > 0 else ():
+        total = sum(float(loss.detach().sum()) for loss in losses if isinstance(loss, Tensor))
+        for conclude in checks:
             conclude(total)
 
 

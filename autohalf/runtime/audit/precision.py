@@ -1,6 +1,8 @@
 """Compares a region's 16-bit results with fp32 on live values, and moves the modules at fault to fp32."""
 
+import functools
 import math
+import operator
 import re
 import weakref
 from collections.abc import Hashable, Iterator
@@ -21,7 +23,7 @@ from ..scaling import overflow
 from . import distance
 from .loss_effect import LossEffect
 from .probe import Probe
-from .schedule import Schedule, may_audit
+from .schedule import Schedule, giving_memory_back, may_audit
 
 # As multiples of what rounding the weights does to the fp32 results. Sound models stay under 5.
 FAULT, MENDED = 8.0, 4.0
@@ -38,8 +40,8 @@ class PrecisionAudit(Executor):
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self._schedules = {True: Schedule(), False: Schedule()}  # for training, and for a model that is only run
-        self._judged: dict[Hashable, float] = {}
+        self._schedules = {True: Schedule(), False: Schedule(first=0)}  # for training, and for evaluation
+        self._judged: dict[bool, dict[Hashable, float]] = {}
         self._is_possible, self._has_seen_search = True, False
         self._loss_effect, self._last_sound = LossEffect(), 0
 
@@ -48,11 +50,12 @@ class PrecisionAudit(Executor):
             return rest(call)
         trains = torch.is_grad_enabled()
         calls = self.region.training_calls if trains else self.region.other_calls
-        is_due = self._schedules[trains].is_due(calls) and (trains or not self.region.training_calls)
+        is_due = self._schedules[trains].is_due(calls)
         is_due = is_due or (trains and self._loss_effect.is_suspected and self._is_possible and may_audit())
         outputs = None
         if (is_due or self._starts_overflowing(call)) and not torch_private.in_function_transform():
-            outputs = self._audit(call, self._schedules[trains], calls)
+            with giving_memory_back():
+                outputs = self._audit(call, self._schedules[trains], calls)
         with thread.having(has_auditor=self._is_possible):
             result = rest(call)
         if outputs:
@@ -68,7 +71,7 @@ class PrecisionAudit(Executor):
         """Returns the region's own outputs in 16 bits and in fp32, if the loss has yet to judge them."""
         for policy in call.policies:
             policy.causal_verdicts.clear()  # a write through `.data` would have gone unseen
-        if not self._loss_effect.is_suspected:
+        if not self._loss_effect.is_suspected or not torch.is_grad_enabled():
             self._last_sound = schedule.last_passed
         try:
             comparison = _Comparison(call)
@@ -87,16 +90,17 @@ class PrecisionAudit(Executor):
     def _compare(self, comparison: "_Comparison", affected: tuple[int, int]) -> bool:
         if not comparison.modules:
             return False
-        if self._loss_effect.is_confirmed:
+        if self._loss_effect.is_confirmed and torch.is_grad_enabled():
             cause = f"the rounding of {self.region.name}'s results makes up much of the loss"
             self._move_to_fp32(comparison, comparison.finer_remedy(), cause, None, affected)
             return False
         found = comparison.run([])
         errors = distance.relative_errors(found, comparison.expected)
-        if all(key in self._judged and error <= GROWTH * self._judged[key] for key, error in errors.items()):
+        judged = self._judged.get(torch.is_grad_enabled(), {})
+        if all(key in judged and error <= GROWTH * judged[key] for key, error in errors.items()):
             return True
         if (excess := comparison.yardstick.excess(found, FAULT)).ratio <= FAULT:
-            self._judged = errors
+            self._judged[torch.is_grad_enabled()] = errors
             return True
         cause, where = _describe(excess, self.region.name), comparison.locations.get(excess.key)
         self._move_to_fp32(comparison, comparison.smallest_remedy(), cause, where, affected)
@@ -113,8 +117,9 @@ class PrecisionAudit(Executor):
         self._judged, self._loss_effect = {}, LossEffect()
         for module in modules:
             policy = comparison.modules[module]
-            policy.fp32_modules.add([module])
-            policy.note_change()
+            for sharing in {policy, *_policies_around(module)}:
+                sharing.fp32_modules.add([module])
+                sharing.note_change()
             for state in runtime.weight_states(list(module.parameters(recurse=False))):
                 state.copy, state.only_in_16_bits = None, False
         names = list(dict.fromkeys(map(comparison.name_of, modules)))
@@ -188,7 +193,7 @@ class _Comparison:
 
     def _probe(self, in_fp32: list[nn.Module] | None, disturbance: int = 0) -> Probe:
         """None stands for all modules."""
-        probe = Probe(without_dropout=True, disturbance=disturbance)
+        probe = Probe(without_dropout=True, disturbance=disturbance, low=self._call.policies[0].low)
 
         def run() -> None:
             probe.start_pass()
@@ -198,6 +203,17 @@ class _Comparison:
         with thread.having(probe=probe, fp32_modules=moved):
             without_saved_tensors(self._trials, run)
         return probe
+
+
+def _policies_around(module: nn.Module) -> Iterator[Any]:
+    """A part that the script also calls by itself, as in a rollout, has to give the same numbers there."""
+    for model in runtime.models.values():
+        if (
+            model.policy is not None
+            and (whole := model.module()) is not None
+            and any(map(functools.partial(operator.is_, module), whole.modules()))
+        ):
+            yield model.policy
 
 
 def _has_children(module: nn.Module) -> bool:

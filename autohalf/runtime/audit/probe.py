@@ -15,7 +15,8 @@ from ..core.tensors import METADATA, map_nested, map_operands, operands, tensors
 from ..core.thread_state import thread
 
 SAMPLED = 1 << 14
-ROUNDING = 2.0**-8  # the most by which rounding to bf16 changes a number, relative to it
+# The most by which rounding changes a number, relative to it. fp16 is allowed twice its own, since it also underflows.
+ROUNDING = {torch.bfloat16: 2.0**-8, torch.float16: 2.0**-10}
 
 # What goes into these decides a loss or a whole number, however little of that the model's result shows.
 _TELLING = ops.LOSSES | {"log_softmax", "logsumexp", "log", "round", "floor", "ceil", "long", "int", "bucketize"}
@@ -45,11 +46,18 @@ def differentiable_outputs(result: Any) -> dict[int, Tensor]:
 
 
 class Probe(TorchFunctionMode):
-    def __init__(self, *, without_dropout: bool, disturbance: int = 0, draws_anew: bool = False) -> None:
+    def __init__(
+        self,
+        *,
+        without_dropout: bool,
+        disturbance: int = 0,
+        low: torch.dtype = torch.bfloat16,
+        draws_anew: bool = False,
+    ) -> None:
         """`disturbance` seeds the noise on the weights. With 0 there is none."""
         super().__init__()
-        self._without_dropout, self._disturbance = without_dropout, disturbance
-        self._draws_anew = draws_anew
+        self._without_dropout, self.disturbance = without_dropout, disturbance
+        self._draws_anew, self._rounding = draws_anew, ROUNDING[low]
         self.start_pass()
 
     def start_pass(self) -> None:
@@ -75,7 +83,7 @@ class Probe(TorchFunctionMode):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
         if self._draws_anew and (first := next(operands(args, kwargs), None)) is not None:
             self._draws_anew = False
-            for _ in range(self._disturbance):
+            for _ in range(self.disturbance):
                 torch.rand(1, device=first.device)  # all later draws are others
         if name in _TELLING:
             self._note(name, args[0] if args else kwargs.get("input"))
@@ -83,7 +91,7 @@ class Probe(TorchFunctionMode):
             if "dropout" in name and name != "native_dropout":
                 return args[0] if args else kwargs["input"]
             args, kwargs = _without_dropout(name, args, kwargs)
-        if not self._disturbance or func in METADATA or name in ("__get__", "__set__", "__setitem__"):
+        if not self.disturbance or func in METADATA or name in ("__get__", "__set__", "__setitem__"):
             return func(*args, **kwargs)
         if name in ops.RECURRENT:  # cuDNN wants its weights in one piece
             return map_nested(self._disturbed, func(*args, **kwargs))
@@ -104,8 +112,8 @@ class Probe(TorchFunctionMode):
             if tensor.dtype != torch.float32 or tensor.layout != torch.strided or torch_private.in_function_transform():
                 return tensor
             seed = self._seeds.setdefault(id(tensor), (len(self._seeds), tensor))[0]
-            generator = torch.Generator(tensor.device).manual_seed(seed + (self._disturbance << 20))
-            factors = torch.empty_like(tensor).uniform_(1 - ROUNDING, 1 + ROUNDING, generator=generator)
+            generator = torch.Generator(tensor.device).manual_seed(seed + (self.disturbance << 20))
+            factors = torch.empty_like(tensor).uniform_(1 - self._rounding, 1 + self._rounding, generator=generator)
             return tensor * factors
 
 

@@ -1,5 +1,10 @@
 """When audits are due: early, when most faults show, and then at least every thousand calls."""
 
+import contextlib
+from collections.abc import Iterator
+
+import torch
+
 from ..core.state import runtime
 from ..core.thread_state import thread
 
@@ -7,12 +12,13 @@ from ..core.thread_state import thread
 EARLY_CALLS = (1, 8, 33, 130, 515)
 LONGEST_INTERVAL = 997
 MAX_RETRIES = 2
+NOTABLE_BYTES = 1 << 27
 
 
 class Schedule:
-    def __init__(self) -> None:
+    def __init__(self, first: int = EARLY_CALLS[0]) -> None:
         self.last_passed = 0  # the number of calls before the latest audit that found nothing
-        self._next, self._retries = EARLY_CALLS[0], 0
+        self._next, self._retries = first, 0
 
     def is_due(self, calls: int) -> bool:
         return calls >= self._next and may_audit()
@@ -35,6 +41,15 @@ class Schedule:
 
     def _advance(self, calls: int) -> None:
         self._next, self._retries = next((due for due in EARLY_CALLS if due > calls), calls + LONGEST_INTERVAL), 0
+
+
+@contextlib.contextmanager
+def giving_memory_back() -> Iterator[None]:
+    """An audit cannot use the memory of CUDA graphs, and what it takes beside them would otherwise stay reserved."""
+    before = torch.cuda.memory_reserved() if torch.cuda.is_initialized() else None
+    yield
+    if before is not None and torch.cuda.memory_reserved() > before + NOTABLE_BYTES:
+        torch.cuda.empty_cache()
 
 
 def may_audit() -> bool:

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..core import activity
+from ..core import activity, torch_private
 from ..core.tensors import map_operands, operands
 from .context import CastContext, Handler, Op
 
 TINY = torch.finfo(torch.float16).tiny
 # Adding this much rounds away what the activation had after the second decimal.
 SWAMPING = 32.0
-FEW_REPEATS, NARROW = 8, 24
+FEW_REPEATS = 8
 SMALLEST = {torch.float16: 2.0**-24, torch.bfloat16: torch.finfo(torch.bfloat16).tiny}
 
 
@@ -122,9 +122,22 @@ def equal_dtypes_in_place(mode: CastContext, op: Op, args: tuple, kwargs: dict) 
 
 
 def tanh(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
-    """A few numbers for each sample are a head's, such as actions, and may go on to `atanh` or `log(1 - x**2)`."""
-    is_narrow = bool(args) and args[0].dim() <= 2 and (args[0].dim() < 2 or args[0].shape[-1] <= NARROW)
-    return (in_fp32 if is_narrow else unlisted)(mode, op, args, kwargs)
+    result = unlisted(mode, op, args, kwargs)
+    if len(args) == 1 and result.dtype == mode.low:
+        mode.last_tanh = args[0], result, 0 if torch.compiler.is_compiling() else torch_private.version_of(args[0])
+    return result
+
+
+def with_exact_tanh(mode: CastContext, result: Any) -> Any:
+    """A result that comes straight from tanh rounds to 1 from 3 up, and may go on to `atanh` or `log(1 - x**2)`."""
+    if mode.last_tanh is None or not isinstance(result, Tensor) or result is not mode.last_tanh[1]:
+        return result
+    source, _, version = mode.last_tanh
+    if torch.compiler.is_compiling():
+        exact = source.float().tanh()
+        return torch.where(result == source.tanh(), exact, result)  # it may have been written to since
+    is_untouched = torch_private.version_of(result) == 0 and torch_private.version_of(source) == version
+    return source.float().tanh() if is_untouched else result
 
 
 def gathered(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
@@ -161,7 +174,8 @@ def _delicate_offset(value: Any, mode: CastContext) -> bool:
     if isinstance(value, (int, float)):
         size = abs(value)
         return 0 < size < TINY or SWAMPING <= size < math.inf or 0 < abs(1 - size) < 2.0**-8
-    return _out_of_range(value, mode)
+    # A tensor without dimensions does not promote, and may be a mean in the thousands.
+    return isinstance(value, Tensor) and value.dim() == 0 and value.dtype in (torch.float32, torch.float64)
 
 
 def with_offset(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:

@@ -27,9 +27,10 @@ def as_reshape(name: str, args: tuple, kwargs: dict) -> Tensor:
 
 def view(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     """The original's strides allowed this view. Where ours do not, it becomes a copy."""
+    if isinstance(dtype := (*args, *kwargs.values())[-1], torch.dtype):  # the script means the bits of an fp32 number
+        return op(args[0] if dtype.itemsize == 2 else mode.upcast(args[0]), dtype)
     if torch.compiler.is_compiling():
-        retypes = isinstance((*args, *kwargs.values())[-1], torch.dtype)
-        return op(*args, **kwargs) if retypes else as_reshape(op.__name__, args, kwargs)
+        return as_reshape(op.__name__, args, kwargs)
     try:
         return op(*args, **kwargs)
     except RuntimeError as error:
@@ -39,6 +40,11 @@ def view(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if mode.profile is not None:
         mode.copied_views.append((copy, torch_private.version_of(copy)))
     return copy
+
+
+def unflatten(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    """Under a mode, torch 2.11 cannot trace the method."""
+    return (torch.unflatten if torch.compiler.is_compiling() else op)(*args, **kwargs)
 
 
 def check_copied_views(mode: CastContext) -> None:

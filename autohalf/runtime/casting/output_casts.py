@@ -45,6 +45,12 @@ def upcast_result(result: Any, policy: Policy, *, is_alone: bool = True) -> Any:
     return map_nested(upcast, result)
 
 
+def upcast_additions(holders: Any, given: Iterable[Tensor], policy: Policy) -> None:
+    """What a forward has put into the lists and dicts that it was given."""
+    known = set(map(id, given))
+    map_nested(lambda t: t if id(t) in known else upcast_result(t, policy, is_alone=False), holders)
+
+
 def watch_attributes(module: nn.Module) -> None:
     """What is 16-bit before the module first runs, such as a memory bank, is so by the script's choice."""
     watched = runtime.part(Own16BitAttributes)

@@ -34,9 +34,9 @@ class Fp32Modules:
         self._layers: ByObject[bool] = ByObject()
 
     def plus(self, modules: list[nn.Module] | None) -> "Fp32Modules":
-        """A short-lived copy with these as well. None stands for all modules."""
+        """A copy with these as well. None stands for all modules."""
         more = Fp32Modules()
-        more.everything, more.is_empty = modules is None, self.is_empty and modules is not None
+        more.everything, more.is_empty = self.everything or modules is None, self.is_empty and modules is not None
         more._classes, more._layers.by_id = dict(self._classes), dict(self._layers.by_id)
         more.add(modules or [])
         return more

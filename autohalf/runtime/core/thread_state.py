@@ -31,6 +31,7 @@ class ThreadState(threading.local):
         self.fp32_modules: Any = None  # by policy, in place of its own
         # Set around a backward pass or an optimizer step.
         self.loss_scale: float | None = None
+        self.is_calibrating = False  # the pass is a trial of a loss scale, which the script's hooks must not see
         self.in_closure = False
         self.zeroed_lazily: list[Any] = []  # the weights whose gradients `zero_grad` has freed since
         self.loss_checks: list[Any] = []  # the audits that wait for the next backward pass

@@ -25,6 +25,7 @@ tree_unflatten = _pytree.tree_unflatten
 tree_leaves = _pytree.tree_leaves
 tree_map = _pytree.tree_map
 FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
+GRADIENT_ATTRIBUTES = ("grad", "_grad")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 unobserved = torch._C.DisableTorchFunction
 subclasses_unobserved = torch._C.DisableTorchFunctionSubclass
@@ -246,7 +247,7 @@ def thread_settings() -> Callable[[], None]:
         while torch._C._len_torch_function_stack() > depth:
             torch._C._pop_torch_function_stack()
         while torch._C._len_torch_dispatch_stack() > dispatch_depth:
-            _python_dispatch._pop_mode()
+            _python_dispatch._get_current_dispatch_mode().__exit__(None, None, None)  # type: ignore[union-attr]
         while has_saved_tensor_hooks() and not with_hooks:
             torch._C._autograd._pop_saved_tensors_default_hooks()
         torch._C._set_torch_function_state(enabled)  # type: ignore[attr-defined]

@@ -34,7 +34,7 @@ def async_item(source: Any) -> Any:
     caller = sys._getframe(1)
     if reason := why_visible(caller, (int, float, Pending)) or why_wait_is_needed(caller, source.is_cuda):
         where = Location(caller.f_code.co_filename, caller.f_lineno)
-        refuse(FastPath.ASYNC_ITEM, f"the read at {where}", f"it waits for the GPU, since {reason}", where=where)
+        refuse(FastPath.ASYNC_ITEM, f"line {where.line}", f"it waits for the GPU, since {reason}", where=where)
         return source.item()
     copy = source.detach().to("cpu", non_blocking=True, copy=True)
     arrived = torch.cuda.current_stream(source.device).record_event() if source.is_cuda else None

@@ -12,6 +12,7 @@ from typing import Any
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
+from ..python_state.code_names import names_in
 from ..python_state.object_kinds import is_random_generator
 from .dataset_state import DatasetState
 
@@ -29,6 +30,8 @@ def dataset_hazard(state: DatasetState) -> str | None:
             return "the dataset holds an open file or connection, whose position workers would share"
         if is_random_generator(item):
             return "the dataset has a random generator of its own, which every worker would repeat"
+        if hasattr(type(item), "cache_clear") and _draws(item.__wrapped__):
+            return "the dataset caches random samples, which each worker would draw anew"
         if isinstance(item, Iterator) and not isinstance(item, io.IOBase):
             return "the dataset draws from an iterator, which every worker would repeat"
         if isinstance(item, nn.Module) and any(weight.requires_grad for weight in item.parameters()):
@@ -36,14 +39,29 @@ def dataset_hazard(state: DatasetState) -> str | None:
     return None
 
 
+def _draws(function: Any) -> bool:
+    names = names_in(function.__code__).loaded if inspect.isfunction(function) else ()
+    return any(name.startswith(("rand", "normal", "uniform", "choice", "sample", "shuffle")) for name in names)
+
+
 def sampler_hazard(loader: DataLoader) -> str | None:
     sampler: Any = getattr(loader.batch_sampler, "whole", loader.batch_sampler)  # behind a rank's share
     while type(sampler) is BatchSampler:
         sampler = sampler.sampler
     own = not type(sampler).__module__.startswith("torch.utils.data")
-    if own and (isinstance(sampler, Iterator) or inspect.isgeneratorfunction(type(sampler).__iter__)):
+    if own and (isinstance(sampler, Iterator) or not _picks_in_advance(type(sampler).__iter__)):
         return f"{type(sampler).__name__} picks samples as training goes, and workers would ask it ahead of time"
     return None
+
+
+def _picks_in_advance(start: Any) -> bool:
+    """As `return iter(indices)` does. A generator in it may be no more than a sum's, which costs only the workers."""
+    code = getattr(start, "__code__", None)
+    if code is None:
+        return True
+    parts = [code, *filter(inspect.iscode, code.co_consts)]
+    is_lazy = any(part.co_flags & inspect.CO_GENERATOR for part in parts) or {"map", "filter"} & set(code.co_names)
+    return not is_lazy and not {"iter", "__iter__"}.isdisjoint(code.co_names)
 
 
 def start_method(loader: DataLoader) -> str:

@@ -62,7 +62,11 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
         if thread.called_models is not None:
             thread.called_models[module] = None
         call = Call(run, (run_traced, policy, module), args, kwargs, [module], [model], [policy] if policy else [])
+        holders = [value for value in (*args, *kwargs.values()) if type(value) in (dict, list)] if policy else ()
+        given = call.tensors if holders else ()
         result = _region_of(model, module)(call)
+        if holders and policy:
+            output_casts.upcast_additions(holders, given, policy)
     if policy is None:
         return result
     logits = output_layer.as_logits(result, policy.low) if keeps_logits else None

@@ -5,6 +5,7 @@ import importlib
 import inspect
 import pkgutil
 import sys
+import threading
 from typing import Any, TypeVar
 
 import torch
@@ -26,6 +27,7 @@ from ..scaling.scaled_backward import note_fp16_pass
 from .models import ParallelCalls, call_model
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
+_LOW = (torch.bfloat16, torch.float16)
 
 
 class autocast:
@@ -78,6 +80,8 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if mode is not None:
         return (call_traced if torch.compiler.is_dynamo_compiling() else call_inner)(mode, module, args, kwargs)
     if not thread.blocks and not _is_taken_without_a_block(module):
+        if args and type(args[0]) is torch.Tensor and args[0].dtype in _LOW and not torch.compiler.is_compiling():
+            args = _upcast_for_a_part(module, args)
         return model_pass.plain_call(module, *args, **kwargs)
     if torch.compiler.is_compiling():
         return _call_outermost_traced(module, args, kwargs)
@@ -97,6 +101,16 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         vars(thread).update(place)
 
 
+def _upcast_for_a_part(module: nn.Module, args: tuple) -> tuple:
+    """A forward may hand its activations to another thread, where its parts run as they did in the original."""
+    for model in runtime.models.values():
+        whole, low = model.module(), model.policy and model.policy.low
+        is_elsewhere = low == args[0].dtype and model.thread != threading.get_ident() and whole is not None
+        if is_elsewhere and any(part is module for part in whole.modules()):  # type: ignore[union-attr]
+            return recast(args, low, torch.float32)
+    return args
+
+
 def _is_taken_without_a_block(module: nn.Module) -> bool:
     if thread.is_suspended or torch.compiler.is_compiling():
         return False
@@ -110,7 +124,9 @@ def _call_outermost_traced(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     policy = _policy_of(module, weights[0].device)
     if policy is None:
         return model_pass.plain_call(module, *args, **kwargs)
+    to_be_filled = [value for value in (*args, *kwargs.values()) if type(value) in (dict, list) and len(value) == 0]
     result = recast(run_traced(policy, module, *args, **kwargs), policy.low, torch.float32)
+    recast(to_be_filled, policy.low, torch.float32)
     return map_nested(layouts.row_major, result) if policy.channels_last else result
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from ..audit import fast_against_eager
-from ..audit.schedule import Schedule, may_audit
+from ..audit.schedule import Schedule, giving_memory_back, may_audit
 from ..casting import output_casts
 from ..casting.context import CastContext
 from ..core import activity, torch_private
@@ -25,6 +25,7 @@ from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
 from .compiled_code import CompiledCode, NotCompiled
+from .eager_use import EagerUse
 
 MAX_KINDS_OF_BLOCK = 16
 RARE_CALLS = 100  # a second shape that comes up more often is compiled for too
@@ -57,7 +58,7 @@ class _Compiling(Executor):
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self.shapes, self._schedule = _Shapes(), Schedule()
+        self.shapes, self._schedule, self._use = _Shapes(), Schedule(), EagerUse()
 
     def _run_compiled(self, call: Call, rest: Rest) -> Any:
         raise NotImplementedError
@@ -69,33 +70,50 @@ class _Compiling(Executor):
         if thread.eager_only:
             return rest(call)
         if cause := _why_not_now(call):
-            return self.skip(cause, call, rest)
+            return self._watched(call, self.skip(cause, call, rest))
+        if self._use.obstacle:
+            self.give_up(self._use.obstacle)
+            return rest(call)
         if any(model.exchanges_in_forward for model in call.models):
             self.give_up("batch statistics are exchanged among the ranks in the middle of each pass")
             return rest(call)
         known, calls = len(self.shapes.compiled), self.region.training_calls
         if not self.shapes.are_worth_compiling(tuple(tensor.shape for tensor in call.tensors)):
-            return self.skip(
-                "a shape that is new or rare runs eagerly", call, functools.partial(self._run_waiting, rest=rest)
-            )
+            waiting = functools.partial(self._run_waiting, rest=rest)
+            return self._watched(call, self.skip("a shape that is new or rare runs eagerly", call, waiting))
         is_new = known < len(self.shapes.compiled) <= AUDITED_SHAPES
         if (is_new and may_audit()) or self._schedule.is_due(calls):
-            self._audit(call, rest, calls)
+            with giving_memory_back():
+                self._audit(call, rest, calls)
         return self._run_compiled(call, rest) if self.is_enabled else rest(call)
 
+    def _watched(self, call: Call, result: Any) -> Any:
+        if (
+            torch.is_grad_enabled()
+            and not self.shapes.compiled
+            and not thread.in_trial_run
+            and thread.stand_ins is None
+        ):
+            self._use.watch(call, result)
+        return result
+
     def _audit(self, call: Call, rest: Rest, calls: int) -> None:
-        trials = TrialRuns(call.roots)
+        trials, used = TrialRuns(call.roots), set[int]()
 
         def eager() -> Any:
-            return trials.run(lambda: fast_against_eager.with_gradients(Call.run, call))
+            return trials.run(lambda: fast_against_eager.with_gradients(Call.run, call, used))
 
         try:
-            expected = eager()
+            expected = fast_against_eager.eager_results(trials, call)
+            if not trials.watcher.reads_earlier_graph():  # a backward pass would free what the script still needs
+                trials = TrialRuns(call.roots)  # to watch the backward pass too, and the hooks that it runs
+                used |= self._use.reached
+                expected = eager()
         except NoTrial as problem:
             return self._cannot_audit(problem, calls)
         try:
             compiled = functools.partial(self._run_compiled, rest=rest)
-            found = trials.run(lambda: fast_against_eager.with_gradients(compiled, call), eager=False)
+            found = trials.run(lambda: fast_against_eager.with_gradients(compiled, call, used), eager=False)
         except NoTrial as problem:
             if problem.is_out_of_memory:
                 return self._cannot_audit(problem, calls)
@@ -143,6 +161,9 @@ class Compiled(_Compiling):
             return _run(self._code, call, casts, self.shapes.vary)
         except NotCompiled as refusal:
             cause, is_lasting = str(refusal), refusal.is_lasting
+        finally:
+            if casts:
+                casts.forget()  # the compiler's garbage would keep them, and their autograd nodes
         self.give_up(cause) if is_lasting else refuse(self.path, self.region.name, cause, where=self.region.where)
         return rest(call)
 

@@ -15,7 +15,7 @@ from ..casting.sdpa_backend import without_cudnn
 from ..core import activity, torch_private
 from ..core.refusals import first_line
 from ..core.thread_state import thread
-from ..params.weight_casts import WeightCasts
+from ..params.weight_casts import SHARED_USES, WeightCasts
 from ..regions.call import Call
 from .causal_checks import CausalChecks, NotCausal
 from .independent_outputs import OutputSources
@@ -119,7 +119,11 @@ def _take_casts_out(graph: fx.GraphModule, inputs: list[Any]) -> tuple[list[int]
         if type(weight) is not nn.Parameter or weight.dtype != torch.float32 or not weight.is_contiguous():
             continue
         is_static = all(isinstance(size, int) for size in torch_private.example_value(node).shape)
-        if is_static and node.users and all(_is_downcast(user, node, casts.low) for user in node.users):
+        if (
+            is_static
+            and 0 < len(node.users) <= SHARED_USES
+            and all(_is_downcast(user, node, casts.low) for user in node.users)
+        ):
             for user in list(node.users):
                 user.replace_all_uses_with(node)
                 graph.graph.erase_node(user)

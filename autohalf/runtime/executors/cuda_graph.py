@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 from ..audit import fast_against_eager
-from ..audit.schedule import Schedule
+from ..audit.schedule import Schedule, giving_memory_back
 from ..core import activity, torch_private
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
@@ -115,7 +115,7 @@ class CudaGraph(Executor):
         key = self._validity.key_of(call)
         if (captured := self._captured.get(key)) is not None:
             if self._schedule.is_due(self.region.training_calls):
-                with rehearsing_capture():
+                with giving_memory_back(), rehearsing_capture():
                     self._audit(call, captured, self._observed[key])
             return captured
         if self._is_full:

@@ -2,7 +2,7 @@
 
 import contextlib
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from ..core.thread_state import thread
 from ..fused_ops.output_layer import Logits
 from ..params import bf16_weights, grad_store
 from ..params.stand_ins import StandIns
+from ..python_state import snapshot
 from ..python_state.effects import Effects, first_unrepeatable
 from ..python_state.snapshot import Snapshot
 from ..regions.call import Call
@@ -26,6 +27,21 @@ from .replay_gradients import WeightEdges, copies_of
 
 class _Ticket:
     """Lives as long as the autograd node of one replay awaits its backward pass."""
+
+
+class _Kept(NamedTuple):
+    """An output that is one of the script's lasting tensors, which it may go on to write to."""
+
+    tensor: Tensor
+
+
+def _with_state_kept(outputs: list[Any], before: Snapshot) -> list[Any]:
+    with torch_private.subclasses_unobserved():
+        lasting = {torch_private.storage_key(tensor) for tensor in before.tensors}
+        own = [
+            isinstance(o, Tensor) and not o.requires_grad and torch_private.storage_key(o) in lasting for o in outputs
+        ]
+    return [_Kept(output) if is_own else output for output, is_own in zip(outputs, own, strict=True)]
 
 
 class CapturedPass:
@@ -70,6 +86,7 @@ class CapturedPass:
             outputs, self._structure = torch_private.tree_flatten((result, [change.new for change in changes]))
             if first_unrepeatable(changes, before.objects) or not all(map(can_leave, outputs)):
                 raise Uncapturable("it leaves something other than GPU tensors and constants behind")
+            outputs = _with_state_kept(outputs, before)
             self._are_logits = [type(item) is Logits for item in outputs]
             with torch_private.subclasses_unobserved():
                 outputs = [item.as_subclass(Tensor) if type(item) is Logits else item for item in outputs]
@@ -149,7 +166,7 @@ class CapturedPass:
 
     def _assemble(self, outputs: list[Any]) -> tuple[Any, list[Any]]:
         typed = [item.as_subclass(Logits) if is_ else item for item, is_ in zip(outputs, self._are_logits, strict=True)]
-        return torch_private.tree_unflatten(typed, self._structure)
+        return torch_private.tree_unflatten([i.tensor if type(i) is _Kept else i for i in typed], self._structure)
 
     def replay_forward(self, tensors: list[Tensor]) -> None:
         with torch_private.unobserved():
@@ -209,9 +226,11 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
     """The gradients of a replayed pass that the backward graph cannot give, from an eager pass with the same draws."""
     captured: CapturedPass = ctx.captured
     create_graph, before = torch.is_grad_enabled(), captured.validity.new_snapshot(ctx.call)
+    since = captured.validity.changes_since_capture()
     saved = [(tensor, tensor.detach().clone()) for tensor in captured.written]
     autocast = torch.autocast("cuda", ctx.autocast) if ctx.autocast else contextlib.nullcontext()
     try:
+        before.restore(since)  # the model may be in eval mode by now, say
         captured.effects.apply(ctx.slots_before)
         torch_private.copy_(list(map(torch_private.without_version, captured.written)), captured.overwritten)
         with torch.enable_grad(), torch.random.fork_rng([captured.device]):
@@ -230,6 +249,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
                 )
     finally:
         before.restore(captured.observation.own_changes(before))
+        snapshot.write((change.place, change.key, change.new) for change in since)
         for tensor, values in saved:
             torch_private.without_version(tensor).copy_(values)  # running statistics have counted this batch already
     return [next(found) if source.requires_grad else None for source in sources]

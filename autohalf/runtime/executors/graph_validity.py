@@ -84,6 +84,9 @@ class Validity:
         """For an audit, which takes none of this on trust."""
         return TrialRuns(call.roots)
 
+    def changes_since_capture(self) -> list[Change]:
+        return self._state.all_changes() if self._state else []
+
     def tensors_hold(self) -> bool:
         return self._tensors.holds()
 
@@ -91,6 +94,9 @@ class Validity:
         """Watch a call of a new kind. Also returns whether the graphs so far stay valid."""
         if not all(isinstance(leaf, SCALARS) or _can_enter(leaf) for leaf in call.flat[0]):
             raise Uncapturable("it is given a tensor that is not a plain one on the GPU")
+        if any(isinstance(p, nn.RNNBase) and p.dropout and p.num_layers > 1 for m in call.modules for p in m.modules()):
+            # Seeding again makes cuDNN free that state, which a replay would go on writing to.
+            raise Uncapturable("its RNN has dropout between layers, whose state cuDNN keeps for itself")
         is_compatible = True
         for _ in range(MAX_TRIALS):
             trials = TrialRuns(call.roots, self._reads, set(self._outputs.slots))
@@ -111,11 +117,6 @@ class Validity:
             raise Uncapturable(hazard.cause, where=hazard.where)
         if any(torch_private.has_hooks(part) or torch_private.is_compiled(part) for part in watcher.snapshot.modules):
             raise Uncapturable("it has hooks or is compiled")
-        if any(
-            isinstance(part, nn.RNNBase) and part.dropout and part.num_layers > 1 for part in watcher.snapshot.modules
-        ):
-            # Seeding again makes cuDNN free that state, which a replay would go on writing to.
-            raise Uncapturable("its RNN has dropout between layers, whose state cuDNN keeps for itself")
         if (change := effects.first_unrepeatable(trials.changes, watcher.snapshot.objects)) is not None:
             what = change.place.describe(change.key)
             raise Uncapturable(

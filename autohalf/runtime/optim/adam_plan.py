@@ -46,6 +46,7 @@ class Found:
             list(map(id, self.params)),
             list(map(id, self.copies)),
             list(map(Tensor.data_ptr, self.params)),
+            list(map(Tensor.numel, self.params)),
             list(map(Tensor.stride, self.grads)),
         )
         return [*tensors, self.groups, kinds, list(map(factors.index, factors))]

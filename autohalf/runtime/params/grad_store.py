@@ -143,7 +143,8 @@ def _intercept_grad(patcher: Patcher) -> None:
             release([state, *state.delivered_with])  # one launch, as the script is likely to look at all
         return _materialised(weight)
 
-    patcher.replace(nn.Parameter, "grad", property(look, assign, lambda weight: assign(weight, None)))
+    for name in torch_private.GRADIENT_ATTRIBUTES:
+        patcher.replace(nn.Parameter, name, property(look, assign, lambda weight: assign(weight, None)))
     patcher.on_removal(lambda: release(states.values()))
     _intercept_zeroing(patcher, nn.Module, lambda module: list(module.parameters()))
     _intercept_zeroing(patcher, Optimizer, parameters_of)

@@ -10,19 +10,22 @@ from ..core.state import runtime
 from ..core.thread_state import thread
 from . import bf16_weights, grad_store
 
+SHARED_USES = 16
+
 
 class WeightCasts:
     def __init__(self, low: torch.dtype, groups: dict[int, list[Tensor]] | None = None) -> None:
         self.low, self._groups = low, groups or {}
         # Holding the weight keeps its id from being reused.
         self._made: dict[int, tuple[Tensor, Tensor, int, bool]] = {}
+        self._uses: dict[int, int] = {}
 
     def of(self, weight: Tensor) -> Tensor:
         """`weight` is a Parameter. Only an fp32 one is downcast."""
         made = self._made.get(id(weight))
         with torch_private.unobserved():
             if made is not None and made[2] == torch_private.version_of(weight) and made[3] == torch.is_grad_enabled():
-                return made[1]
+                return self._shared(weight, made[1])
             if weight.dtype != torch.float32:
                 return weight
             if torch_private.in_function_transform():
@@ -31,6 +34,14 @@ class WeightCasts:
             for member, cast in self._downcast(weight):
                 self._made[id(member)] = member, cast, torch_private.version_of(member), with_gradients
         return self._made[id(weight)][1]
+
+    def _shared(self, weight: Tensor, cast: Tensor) -> Tensor:
+        """The gradients of one cast's uses are summed in 16 bits, so a weight in a long loop gets a new one in turn."""
+        uses = self._uses[id(weight)] = self._uses.get(id(weight), 0) + 1
+        if uses % SHARED_USES == 0 and cast.requires_grad:
+            cast = weight.to(self.low)
+            self._made[id(weight)] = weight, cast, *self._made[id(weight)][2:]
+        return cast
 
     def forget(self) -> None:
         """For when weights may have changed without a trace."""

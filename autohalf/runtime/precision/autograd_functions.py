@@ -80,7 +80,7 @@ def _forgetting(mode: CastContext) -> Callable[[], PrecisionMode]:
 
     With a cache that only one of them has, the first run and the recomputation would save different tensors.
     """
-    mode.last_input = None
+    mode.last_input = mode.last_tanh = None
     mode.biases.clear()
     policy, white, profile, moved, origins = (
         mode.policy,

@@ -1,6 +1,7 @@
 """Turns a recipe into a handler for each op, and applies it to the ops of a running model."""
 
 import functools
+import inspect
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from . import matmul_ops
 
 # Asked of tensors all the time, and never a matter of precision.
 _PLAIN = ("size", "dim", "reshape", "transpose", "permute", "contiguous", "split", "dropout")
+_DATA = inspect.getattr_static(Tensor.__base__, "data")  # past the patch of O3
 
 
 def _handlers(low: torch.dtype, *, low_activations: bool) -> dict[str, Handler]:
@@ -46,6 +48,7 @@ def _handlers(low: torch.dtype, *, low_activations: bool) -> dict[str, Handler]:
         (["to", "type", "type_as"], cast_rules.converted),
         (["cross_entropy"], output_layer.cross_entropy),
         (["view", "view_as"], layouts.view),
+        (["unflatten"], layouts.unflatten),
         (["__setitem__"], cast_rules.assign),
         (["backward", "grad"], _outside_the_model),
         (["__get__", "__set__"], _attribute_access),
@@ -67,8 +70,10 @@ def _outside_the_model(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> 
 
 
 def _attribute_access(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
-    if mode.casts is not None and not torch.compiler.is_compiling() and getattr(op, "__self__", None) is Tensor.data:
+    if mode.casts is not None and not torch.compiler.is_compiling() and getattr(op, "__self__", None) is _DATA:
         mode.casts.forget()  # a write through `.data` leaves no trace on the weight
+        if len(args) == 2 and isinstance(args[1], Tensor) and args[0].dtype == torch.float32:
+            args = args[0], mode.upcast(args[1])  # a weight that is set from activations stays an fp32 master weight
     return op(*args, **kwargs)
 
 
@@ -158,7 +163,7 @@ class PrecisionMode(CastContext):
             runtime.log.fp32_ops[name] += 1
 
 
-_UNCOUNTED = (None, _attribute_access, layouts.view, cast_rules.gathered)
+_UNCOUNTED = (None, _attribute_access, layouts.view, layouts.unflatten, cast_rules.gathered)
 
 
 def call_in_fp32(low: torch.dtype, function: Op, args: tuple, kwargs: dict) -> Any:

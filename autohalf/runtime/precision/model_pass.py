@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..casting import layouts, output_casts
+from ..casting import cast_rules, layouts, output_casts
 from ..casting.context import CastContext, active, suspended
 from ..casting.policy import Policy
 from ..core import torch_private
@@ -47,6 +47,7 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
         hooks = scaled_hooks.unscaling_module_hooks(module) if trains and policy.low == torch.float16 else None
         with hooks or contextlib.nullcontext(), mode.autocast_on(), active(mode), probe:
             result = call_inner(mode, module, args, kwargs)
+        result = cast_rules.with_exact_tanh(mode, result)
         if learning:
             layouts.check_copied_views(mode)
             learn_whether_results_are_written(mode)
@@ -66,7 +67,7 @@ def run_traced(policy: Policy | None, module: nn.Module, /, *args: Any, **kwargs
     with mode.autocast_on(), mode:
         result = call_traced(mode, module, args, kwargs)
     thread.mode = None
-    return result
+    return cast_rules.with_exact_tanh(mode, result)
 
 
 def call_traced(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict) -> Any:

@@ -49,8 +49,14 @@ def _is_inert_kind(kind: type) -> bool:
     if package == "numpy":  # its numbers, dtypes and functions
         return kind.__name__ != "ndarray" and "random" not in kind.__module__ and not hasattr(kind, "__setitem__")
     is_native_enum = package == "torch" and hasattr(kind, "__members__")
+    is_native_function = kind.__name__.startswith("pybind11_detail_function_record")  # the watcher judges its calls
     is_ours = origin_of_class(kind) in (Origin.OURS, Origin.KERNEL) and not issubclass(kind, torch.Tensor)
-    return is_ours or is_native_enum or kind.__name__ in ("cython_function_or_method", "_tuplegetter")
+    return (
+        is_ours
+        or is_native_enum
+        or is_native_function
+        or kind.__name__ in ("cython_function_or_method", "_tuplegetter")
+    )
 
 
 @functools.lru_cache(maxsize=4096)

@@ -328,6 +328,10 @@ class CachedResults(Place):
     def has_grown(self) -> bool:
         return not self.read().keys() <= self.recorded.keys()
 
+    def has_gained_activations(self) -> bool:
+        gained = [item for key, item in self.read().items() if key not in self.recorded]
+        return any(isinstance(leaf, torch.Tensor) and leaf.requires_grad for leaf in torch_private.tree_leaves(gained))
+
     def write(self, updates: dict[Any, Any]) -> None:
         """The function fills it again."""
 

@@ -143,6 +143,15 @@ class Snapshot:
     def has_filled_caches(self) -> bool:
         return any(place.has_grown() for place in self.places if isinstance(place, places.CachedResults))
 
+    def clear_spoiled_caches(self, *, all_that_grew: bool) -> bool:
+        """Whether any has gained an entry that the script must not get. One entry alone cannot be taken out."""
+        grown = (place for place in self.places if isinstance(place, places.CachedResults) and place.has_grown())
+        spoiled = [place for place in grown if all_that_grew or place.has_gained_activations()]
+        for place in spoiled:
+            place.target.cache_clear()
+            place.recorded = place.read()
+        return bool(spoiled)
+
     def restore(self, changes: list[Change] | None = None) -> None:
         write((change.place, change.key, change.old) for change in (self.changes() if changes is None else changes))
 

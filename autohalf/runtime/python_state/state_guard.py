@@ -75,6 +75,9 @@ class StateGuard:
         self._quick = None if change else quick
         return change
 
+    def all_changes(self) -> list[Change]:
+        return [change for place in self._places for change in place.changes() if change.slot not in self._skipped]
+
     def _look(self) -> tuple[list[int], list[Any]]:
         objects = list(map(weakref.ref.__call__, self._objects))
         return list(map(len, self._sized)), [

@@ -81,6 +81,8 @@ class TrialRuns:
             watcher.access.undo_writes()
             if watcher.bindings.restore():
                 watcher.note_hazard("it replaces the memory or the shape of a tensor that it did not make", False)
+            if watcher.snapshot.clear_spoiled_caches(all_that_grew=bool(thread.probe and thread.probe.disturbance)):
+                watcher.note_hazard("it keeps activations in a cache", False)
             self.watcher = watcher
             self.changes = other_threads.own_changes(watcher.snapshot.changes(), watcher.snapshot, watcher.handled)
             watcher.snapshot.restore(self.changes)

@@ -153,6 +153,11 @@ class Watcher:
         is_reached = any(map(object_kinds.is_global_generator, self.snapshot.objects.values()))
         return threading.active_count() == 1 or is_reached or "random" in self.snapshot.loaded_names
 
+    def reads_earlier_graph(self) -> bool:
+        """Whether the call has read a lasting tensor with an autograd history, such as an RNN's state."""
+        with torch_private.unobserved():
+            return any(t.grad_fn and torch_private.storage_key(t) in self.access.read for t in self.snapshot.tensors)
+
     def note_hazard(self, cause: str, is_irreversible: bool, where: Location | None = None) -> None:
         if is_irreversible or len(self.hazards) < 8:
             self.hazards.append(Hazard(cause, where or script_location(), is_irreversible))

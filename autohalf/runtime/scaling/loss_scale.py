@@ -45,7 +45,7 @@ class LossScale:
         if self.fixed:
             return
         if overflowed and loss_was_finite:
-            self.value = max(self.value / 4, SMALLEST)
+            self.value = max(self.value / 4 ** min(self.overflows_in_a_row, 4), SMALLEST)
             self.calibrations_left = max(self.calibrations_left, 1)
         elif self._clean_in_a_row >= GROWTH_INTERVAL:
             self.value, self._clean_in_a_row = min(self.value * 2, LARGEST), 0

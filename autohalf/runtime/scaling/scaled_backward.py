@@ -23,7 +23,7 @@ from . import overflow, running_statistics, scaled_hooks
 from .loss_scale import HEADROOM, SMALLEST, LossScale
 
 SEARCH_AFTER, GIVE_UP_AFTER = 5, 30
-IDENTIFYING_NODES = 6
+IDENTIFYING_NODES, SEVERAL = 6, 8
 
 
 class _Scales(dict[tuple, LossScale]):
@@ -55,7 +55,8 @@ class ScaledLoss:
         self.group = next((model.process_group for model in models if model.process_group is not None), None)
         fixed = runtime.recipe.loss_scale if runtime.recipe else None
         # A loss is known by its models and by its last few ops, wherever in the script it is differentiated.
-        key = kind, fixed, *(model.number for model in models[1:]), *_last_ops(outputs[0])
+        # Ranks calibrate together, and their ops may differ.
+        key = kind, fixed, *(model.number for model in models[1:]), *(() if self.group else _last_ops(outputs[0]))
         self.scale = (models[0] if models else runtime).part(_Scales).setdefault(key, LossScale(fixed))
 
     @classmethod
@@ -140,7 +141,7 @@ def _gradient_size(outputs: list[Tensor], given: Any) -> float:
     edges = [torch.autograd.graph.GradientEdge(node, 0) for node in stretch.nodes if is_upcast(node)]
     if not edges or stretch.functions:
         return max(1.0, outputs[0].detach().abs().sum().item())
-    with _scaled_by(1.0):
+    with _scaled_by(1.0), thread.having(is_calibrating=True):
         found = torch.autograd.grad(outputs, edges, _seeds(outputs, given, 1.0), retain_graph=True, allow_unused=True)
     return sum(gradient.abs().sum().item() for gradient in found if gradient is not None)
 
@@ -201,30 +202,55 @@ def _may_be_hidden(model: ModelState, loss: ScaledLoss) -> bool:
 
 
 def _choose_scale(loss: ScaledLoss, leaves: list[Tensor], gradient: Any) -> float:
-    scale, graph = loss.scale, loss.graph
-
-    states = runtime.weight_states(graph.leaves)
-
-    def gradients_at(trial: float) -> tuple[Any, ...]:
-        with _scaled_by(trial):
-            seeds = _seeds(loss.outputs, gradient, trial)
-            return torch.autograd.grad(loss.outputs, graph.leaves, seeds, retain_graph=True, allow_unused=True)
-
-    def overflows_at(trial: float) -> bool:
-        pairs = zip(states, gradients_at(trial), strict=True)
-        return loss.on_any_rank(_any_overflow([found for state, found in pairs if not state.has_own_nans]))
-
+    scale = loss.scale
     # A line search cannot recover from a dropped evaluation, so a closure is always tried first.
-    is_due = (scale.calibrations_left or (thread.in_closure and not scale.fixed)) and _can_run_twice(graph)
-    if is_due and not scale.calibrate(overflows_at) and loss.group is None and not _any_overflow(loss.outputs):
-        _note_own_nans(states, gradients_at(SMALLEST))
-        scale.calibrate(overflows_at)
+    if (scale.calibrations_left or (thread.in_closure and not scale.fixed)) and _can_run_twice(loss.graph):
+        with thread.having(is_calibrating=True):
+            _calibrate(loss, gradient)
     if not scale.value:
         scale.guess(1.0 if loss.group else _gradient_size(loss.outputs, gradient))
     if any(map(torch_private.has_accumulation_hooks, leaves)):
         refuse(FastPath.LOSS_SCALING, "the loss", "hooks use the gradients during backward", "bf16 needs no scaling.")
         return 1.0
     return scale.value
+
+
+def _calibrate(loss: ScaledLoss, given: Any) -> None:
+    scale, leaves, is_first = loss.scale, loss.graph.leaves, not loss.scale.value
+    states, nonzero = runtime.weight_states(leaves), set[int]()
+
+    def gradients_at(trial: float) -> tuple[Any, ...]:
+        with _scaled_by(trial):
+            seeds = _seeds(loss.outputs, given, trial)
+            return torch.autograd.grad(loss.outputs, leaves, seeds, retain_graph=True, allow_unused=True)
+
+    def overflows_at(trial: float) -> bool:
+        found = gradients_at(trial)
+        nonzero.update(_finite_and_not_zero(found) if is_first else ())
+        return loss.on_any_rank(_any_overflow([g for g, s in zip(found, states, strict=True) if not s.has_own_nans]))
+
+    if scale.calibrate(overflows_at):
+        if nonzero and nonzero - _finite_and_not_zero(gradients_at(scale.value)):
+            _leave_fp16(loss.models)
+    elif loss.group is None and not _any_overflow(loss.outputs):
+        _note_own_nans(states, gradients_at(SMALLEST))
+        scale.calibrate(overflows_at)
+
+
+def _finite_and_not_zero(gradients: tuple[Any, ...]) -> set[int]:
+    """The places of those with many numbers. One number can be zero by chance."""
+    dense = {at: g for at, g in enumerate(gradients) if g is not None and not g.is_sparse and g.numel() >= SEVERAL}
+    device = next(iter(dense.values())).device if dense else None
+    sizes = torch.stack([g.abs().max().float().to(device) for g in dense.values()]).tolist() if dense else []
+    return {place for place, size in zip(dense, sizes, strict=True) if 0 < size < math.inf}
+
+
+def _leave_fp16(models: list[ModelState]) -> None:
+    for model in models:
+        model.policy.fp32_modules = model.policy.fp32_modules.plus(None)
+        model.policy.note_change()
+        cause = "its gradients differ so much in size that no loss scale keeps them all within fp16's range"
+        refuse(FastPath.MIXED_PRECISION, model.name, cause, "bf16 has the range.")
 
 
 def _note_own_nans(states: list[WeightState], gradients: tuple[Any, ...]) -> None:
@@ -285,7 +311,8 @@ def scaled_grad(loss: ScaledLoss, inputs: list, given: Any, options: dict) -> tu
             return torch.autograd.grad(outputs, inputs, _seeds(outputs, given, trial), **options)
 
     if scale.calibrations_left:
-        scale.calibrate(lambda trial: _any_overflow(attempt(trial)))
+        with thread.having(is_calibrating=True):
+            scale.calibrate(lambda trial: _any_overflow(attempt(trial)))
     scale.guess(1.0)
     value = scale.value
     if options.get("create_graph") and value > 1:

@@ -39,6 +39,8 @@ def _true_sized(hook: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
     @functools.wraps(hook)
     def call(gradient: Tensor) -> Any:
         scale = thread.loss_scale
+        if thread.is_calibrating:
+            return None
         if scale is None or gradient is None:
             return hook(gradient)
         true = gradient.to(torch.promote_types(gradient.dtype, torch.float32)) / scale
@@ -162,6 +164,8 @@ class _TrueSizedModuleHook:
         self.hook = hook
 
     def __call__(self, module: nn.Module, *gradients: tuple) -> Any:
+        if thread.is_calibrating:
+            return None
         if (scale := thread.loss_scale) is None:
             return self.hook(module, *gradients)
         replaced = self.hook(module, *map_nested(lambda gradient: gradient.float() / scale, gradients))

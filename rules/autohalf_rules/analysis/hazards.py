@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .project import Project
-from .source import Source
+from .source import Source, last_name
 
 _BYPASSING = {
     "torch.cuda.graph": "the script's own CUDA graphs",
@@ -16,6 +16,7 @@ _BYPASSING = {
     "torch.utils.dlpack.": "another library",
     "torch.to_dlpack": "another library",
 }
+_FLAG_PLACES: dict[tuple, int] = {("grad", "retain_graph"): 3, ("grad", "create_graph"): 4}
 _NODE_HOOKS = ("register_hook", "register_prehook")
 _A_LEAF = re.compile(r"param|weight|bias|requires_grad", re.IGNORECASE)
 _DIFFERENTIATING_TWICE = ("higher.", "learn2learn.", "torchopt.", "torch.autograd.functional.", "backpack.")
@@ -90,7 +91,10 @@ def asked_for_gradients(project: Project) -> Iterator[tuple[Source, ast.expr]]:
         elif project.is_call_to(source, call, "torch.autograd.grad", "autohalf.grad"):
             asked = [*call.args[1:2], *(given.value for given in call.keywords if given.arg == "inputs")]
         for value in asked:
-            yield from ((source, item) for item in (value.elts if isinstance(value, ast.List | ast.Tuple) else [value]))
+            for item in value.elts if isinstance(value, ast.List | ast.Tuple) else [value]:
+                yield source, item
+                for binding in project.definitions(source, item) if isinstance(item, ast.Name) else ():
+                    yield from project.arguments_for(binding) if binding.kind == "parameter" else ()
 
 
 def _is_made_a_leaf(project: Project, value: ast.expr) -> bool:
@@ -100,4 +104,7 @@ def _is_made_a_leaf(project: Project, value: ast.expr) -> bool:
 
 
 def may_be_true(call: ast.Call, keyword: str) -> bool:
-    return any(given.arg == keyword and ast.unparse(given.value) not in ("False", "None") for given in call.keywords)
+    values = [given.value for given in call.keywords if given.arg == keyword]
+    if (place := _FLAG_PLACES.get((last_name(call.func), keyword))) is not None:
+        values += call.args[place : place + 1]
+    return any(ast.unparse(value) not in ("False", "None") for value in values)

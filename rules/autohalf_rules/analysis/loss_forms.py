@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from . import Analysis
 
 Form = Literal["summed", "coupled", "masked"]
+_WRITE_TO_WEIGHT = re.compile(r"\bweight\.data(\.copy_\(|(\[[^]]*\])? = )")
 _COUPLING = ("cdist", "pdist", "corrcoef", "cov", "randperm", "roll")
 
 
@@ -50,6 +51,25 @@ def finite_differences(analysis: "Analysis") -> list[BackwardSite]:
             )
             found += [site] if subtracts and not others.isdisjoint(map(last_name, nodes)) else []
     return found
+
+
+def weights_swapped_for_backward(analysis: "Analysis", site: BackwardSite) -> ast.stmt | None:
+    """Feedback alignment writes through `.data` between forward and backward, which 16-bit copies would not follow."""
+    source, backward = site.source, site.source.statement_of(site.call)
+    forward = {
+        outer for owner, call in analysis.training_calls[site] if owner is source for outer in source.ancestors(call)
+    }
+    between: list[ast.AST] = []
+    while forward.isdisjoint(earlier := source.earlier_siblings(backward)):
+        outer = source.parent[backward]
+        if not isinstance(outer, ast.With):
+            return None
+        between, backward = [*between, *earlier, *(item.context_expr for item in outer.items)], outer
+    between += itertools.takewhile(lambda statement: statement not in forward, reversed(earlier))
+    calls = [node for root in between for node in trees.walk(root) if isinstance(node, ast.Call)]
+    helpers = [found.node for call in calls for found in analysis.project.definitions(source, call.func)]
+    is_swapped = any(_WRITE_TO_WEIGHT.search(ast.unparse(node)) for node in (*between, *helpers))
+    return backward if is_swapped else None
 
 
 def difference_quotient(analysis: "Analysis") -> tuple[Source, ast.BinOp] | None:

@@ -11,7 +11,7 @@ keep their own precision.
 from collections.abc import Iterator
 
 from ..analysis import Analysis
-from ..analysis.loss_forms import difference_quotient, finite_differences
+from ..analysis.loss_forms import difference_quotient, finite_differences, weights_swapped_for_backward
 from ..blocks import block_finding
 from ..findings import Finding, Options, Rule
 from .fused_loss import lines_with_logits
@@ -32,6 +32,10 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         calls, scope = analysis.training_calls[site], site.source.scope_of(site.call)
         own = [call for source, call in calls if source.scope_of(call) is scope]
         refusals |= dict.fromkeys(own or [call for _, call in calls], reason)
+    for site, calls in analysis.training_calls.items():
+        if swap := weights_swapped_for_backward(analysis, site):
+            reason = f"its weights are replaced before the backward pass ({site.source.path}:{swap.lineno})"
+            refusals |= {call: reason for _, call in calls}
     if quotient := difference_quotient(analysis):
         reason = f"a result is subtracted from a nearby one ({quotient[0].path}:{quotient[1].lineno})"
         refusals |= {call: reason for calls in analysis.training_calls.values() for _, call in calls}

@@ -145,7 +145,7 @@ class Offset(nn.Module):
 
     def forward(self, h):
         h = self.layer(h)
-        return (h + self.offset) - self.offset
+        return h.add_(self.offset).sub_(self.offset)
 
 
 class Fragile(nn.Module):

@@ -338,3 +338,10 @@ def test_hooks_on_saved_tensors_and_on_inputs_are_seen():
     assert not torch_private.has_saved_tensor_hooks() and not torch_private.has_input_hooks(layer)
     layer.register_forward_pre_hook(print)
     assert torch_private.has_input_hooks(layer) and torch_private.buffer_table(layer) == dict(layer.named_buffers())
+
+
+@pytest.mark.parametrize("name", torch_private.GRADIENT_ATTRIBUTES)
+def test_each_name_leads_to_the_gradient(name):
+    weight = nn.Parameter(torch.ones(1))
+    weight.sum().backward()
+    assert getattr(weight, name) is weight.grad

@@ -106,8 +106,8 @@ for epoch in range(3):
     for x, y in loader:
         optimizer.zero_grad()
         loss = nn.functional.cross_entropy(net(x) * temperature, y)
-        if "overflow" in sys.argv and len(losses) == 7 and os.environ.get("RANK") != "0":
-            loss = loss * 1e8
+        if "overflow" in sys.argv and os.environ.get("RANK") != "0":
+            loss = loss * (1e8 if len(losses) == 7 else 1)
         loss.backward()
         gradient = gradient or net.module[0].weight.grad.flatten().tolist()
         optimizer.step()

@@ -80,7 +80,7 @@ def test_lightning_and_fabric(project):
         "subclass_made_by_hydra": ("64-true", "takes no precision"),
         "subclass_that_calls_its_base_by_name": ("bf16-mixed", ""),
         "plugin_made_by_hydra": ("32-true", "precision plugin"),
-        "fabric_subclass": ("bf16-mixed", "nothing is compiled"),
+        "fabric_subclass": ("bf16-mixed", "no torch.compile"),
         "fabric_plugin": ("32-true", "precision plugin"),
     }
     if "command_line" in found:  # LightningCLI needs jsonargparse

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.utils._python_dispatch import _disable_current_modes
 
-from autohalf.runtime.core import activity, settings
+from autohalf.runtime.core.state import runtime
 
 os.environ |= {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_HOME": os.path.abspath("hub")}
 ROWS = [{"x": x, "labels": x[:4].argmax()} for x in torch.randn(32, 16, generator=torch.Generator().manual_seed(0))]
@@ -24,7 +24,7 @@ def loss_of(net):
 
 
 def run_all(cases, between=lambda: None):
-    recipe, found = settings.recipe, {}
+    recipe, found = runtime.recipe, {}
     real_compile = vars(torch)["compile"]  # a plain call of it would keep the converter from compiling
 
     def compile_quickly(model, **options):
@@ -35,13 +35,13 @@ def run_all(cases, between=lambda: None):
     torch.compile = compile_quickly
     torch.compiler.set_stance("force_eager")
     for case in cases:
-        for side, settings.recipe in (("converted", recipe), ("original", None)):  # noqa: B020
-            for store in (activity.notes, compiled):
+        for side, runtime.recipe in (("converted", recipe), ("original", None)):  # noqa: B020
+            for store in (runtime.log.notes, runtime.log.refusals, compiled):
                 store.clear()
             between()
             torch.manual_seed(0)
             with _disable_current_modes():
                 outcome = case()
-            outcome |= {"notes": "\n".join(activity.notes), "compiled": bool(compiled)}
+            outcome |= {"notes": "\n".join(runtime.log.notes), "compiled": bool(compiled)}
             found.setdefault(case.__name__, {})[side] = outcome
     print("\nRESULT", json.dumps(found, default=str))
