@@ -70,8 +70,9 @@ class TensorAccess(torch_private.DispatchMode):
         everything = [*tensors, *operands((result,), {})]
         on_gpu = [tensor.is_cuda for tensor in everything]
         if facts.is_random and everything and _draws(facts, args, kwargs):
-            self.random_devices.add(everything[-1].device)
-            if not on_gpu[-1]:
+            drawn = everything[min(len(tensors), len(everything) - 1)]  # attention's later results are its seeds
+            self.random_devices.add(drawn.device)
+            if not drawn.is_cuda:
                 self._on_hazard("it draws random numbers on the CPU", False)
         if any(on_gpu[: len(tensors)]) and facts.waits(args, kwargs):
             self._on_hazard("it waits for the GPU", False)

@@ -192,3 +192,12 @@ def count_calls(self, h):
 def test_unsafe_models_run_eagerly_with_a_note(middle, reason):
     replays, notes = compare(middle=middle, steps=24)
     assert replays == 0 and reason in notes
+
+
+def test_attention_with_dropout_and_a_mask_is_replayed():
+    def attend(self, h):
+        rows, mask = h.view(1, 2, -1, 16), h.new_zeros(len(h), len(h))
+        return F.scaled_dot_product_attention(rows, rows, rows, mask, dropout_p=0.2).reshape(h.shape)
+
+    replays, notes = compare(middle=attend)
+    assert replays == 11 and "CUDA graphs" not in notes
