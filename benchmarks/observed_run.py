@@ -48,8 +48,8 @@ class Products(TorchDispatchMode):
 def renew_trained_weights(perturbation: float) -> None:
     """Copies each as the script hands it to its optimizer, off by a random share of itself of at most `perturbation`.
 
-    On a CPU, transformers leaves weights in the memory of their file, where O3 does not store them in 16 bits. A move
-    to a GPU copies them too.
+    On a CPU, transformers leaves weights in the memory of their file, which O3 takes for another process's. A move to a
+    GPU copies them too.
     """
     add_param_group, generator = torch.optim.Optimizer.add_param_group, torch.Generator().manual_seed(0)
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import types
 import uuid
 from collections.abc import Callable
@@ -22,6 +23,7 @@ from .independent_outputs import OutputSources
 from .merged_layers import merge_layers, writes
 
 REMEMBERED_SHAPES = 3
+MAX_COMPILATIONS = 7  # at its own limit of 8, torch.compile prints a stack trace
 
 
 class NotCompiled(Exception):
@@ -42,7 +44,8 @@ class CompiledCode:
     def __init__(self, name: str) -> None:
         # torch.compile keeps what it learns about shapes under the name of the code.
         code = _enter.__code__.replace(co_name=f"{name}_{uuid.uuid4().hex[:8]}")
-        self._function = torch.compile(types.FunctionType(code, _enter.__globals__), backend=_backend, fullgraph=True)
+        backend = _counting(_backend)
+        self._function = torch.compile(types.FunctionType(code, _enter.__globals__), backend=backend, fullgraph=True)
         self._assumes_causal = True
         self._shapes: dict[tuple, None] = {}
 
@@ -76,6 +79,19 @@ class CompiledCode:
             for dimension in range(tensor.dim()):
                 if len({other[place][dimension] for other in earlier}) > 1:
                     torch_private.mark_as_varying(tensor, dimension)
+
+
+def _counting(backend: Callable[..., Any]) -> Callable[..., Any]:
+    counter = itertools.count(1)
+
+    def compile_graph(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if next(counter) > MAX_COMPILATIONS:
+            raise RuntimeError(
+                "a Python value or a shape that it reads keeps changing, and each change compiles it anew"
+            )
+        return backend(graph, inputs)
+
+    return compile_graph
 
 
 def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
