@@ -1,5 +1,6 @@
 """Audits come often enough, leave no trace, find what is wrong and pass what is right."""
 
+import gc
 import itertools
 import random
 
@@ -13,6 +14,7 @@ import autohalf
 from autohalf.runtime.audit.schedule import Schedule
 from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.thread_state import thread
+from autohalf.runtime.python_state.snapshot import Snapshot
 from autohalf.runtime.python_state.watcher import Watcher
 from helpers import ProductCounter, events, notes, with_quick_compiler
 
@@ -279,3 +281,32 @@ def test_compiled_code_that_raises_later_falls_back_within_that_step(audit, devi
     served = use_faulty_backend(monkeypatch, lambda result, calls: result if calls < 3 else assert_stride(result, 0))
     torch.testing.assert_close(train(device, plain, level="O0", compile="whole", audit=audit), expected)
     assert len(served) == 3 and "no torch.compile for Sequential: expected size 16==16" in notes()
+
+
+@pytest.mark.parametrize("as_one", [False, True], ids=["model", "whole_step"])
+@pytest.mark.parametrize(("level", "expected"), [(50.0, "Sequential.2"), (0.0, None)])
+def test_results_that_are_too_coarse_for_their_loss_move_to_fp32(level, expected, as_one, device):
+    def compute_loss(model, x, y):
+        with autohalf.autocast():
+            return nn.functional.mse_loss(model(x), y)
+
+    autohalf.configure(dtype="bf16")
+    model = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 1)).to(device)
+    nn.init.constant_(model[2].bias, level)
+    for _ in range(8):
+        x = torch.randn(512, 8, device=device)
+        y = model(x).detach() + 0.05 * torch.randn(512, 1, device=device)
+        autohalf.backward(loss := (autohalf.whole_step(compute_loss) if as_one else compute_loss)(model, x, y))
+    assert [finding["region"] for finding in autohalf.report()["audit"]] == [expected] * bool(expected)
+    assert loss.item() == pytest.approx(0.05**2, rel=0.25)
+
+
+def test_an_audit_holds_nothing_once_it_is_over(graph_device):
+    """Without waiting for a collection. A second name for a list of losses would end its deferred reads."""
+    gc.collect()
+    gc.disable()
+    try:
+        train(graph_device, graphs=True)
+        assert events()["audits"] and not [item for item in gc.get_objects() if type(item) in (Watcher, Snapshot)]
+    finally:
+        gc.enable()

@@ -36,6 +36,14 @@ def test_failures_are_told_apart(failure, status, real_study):
     assert (trial.status, trial.step_ms) == (status, None) and trial.reason
 
 
+@pytest.mark.parametrize(("path", "status"), [("CUDA_GRAPHS", "diverged"), ("MIXED_PRECISION", "ok")])
+def test_the_findings_of_an_audit_reach_the_tuner(path, status, real_study):
+    finding = f"refusals.refuse(refusals.FastPath.{path}, 'Part', 'it differs', affected_calls=(1, 8))"
+    write_loop(before="from autohalf.runtime.core import refusals", inside=f"if h.dtype != torch.float32: {finding}")
+    trial = real_study().run("", "1", BF16)
+    assert trial.status == status and [found["cause"] for found in trial.as_dict()["audit"]] == ["it differs"]
+
+
 def test_a_script_outside_the_current_folder_with_an_absolute_output_path(protection, real_study, tmp_path):
     write_loop("../code/train.py", before="open(sys.argv[1][6:], 'w')", inside="print(h.dtype)")
     started = real_study("../code/train.py", protection, script_arguments=(f"--out={tmp_path}/code/result.txt",))
