@@ -70,16 +70,28 @@ MOVED = {
     "tuning.verdict": "tuning.candidates.verdict",
     "writing": "convert.output.writing",
 }
+_RULES_MOVED_INTO = {
+    "analysis.patterns": (
+        "apex_uses attention_chains division fixed_masks hazards logits loss_forms needed_waits norm_algebra "
+        "stock_hazards"
+    ),
+    "catalog.fusion": "fused_attention fused_clipping fused_loss fused_norm fused_optimizer",
+    "catalog.transfers": "deferred_reads loader_workers non_blocking overlapped_copies",
+}
+PATHS = {f"autohalf.{old}": f"autohalf.{new}" for old, new in MOVED.items()} | {
+    f"autohalf_rules.{package.partition('.')[0]}.{name}": f"autohalf_rules.{package}.{name}"
+    for package, names in _RULES_MOVED_INTO.items()
+    for name in names.split()
+}
 
 
 class _OldPaths(importlib.abc.MetaPathFinder, importlib.abc.Loader):
     def find_spec(self, name: str, path: Any, target: Any = None) -> importlib.machinery.ModuleSpec | None:
-        package, _, rest = name.partition(".")
-        return importlib.machinery.ModuleSpec(name, self) if package == "autohalf" and rest in MOVED else None
+        return importlib.machinery.ModuleSpec(name, self) if name in PATHS else None
 
     def exec_module(self, module: ModuleType) -> None:
         """Python hands out whatever stands in `sys.modules` afterwards, so both paths give the same module."""
-        sys.modules[module.__name__] = importlib.import_module(f"autohalf.{MOVED[module.__name__.partition('.')[2]]}")
+        sys.modules[module.__name__] = importlib.import_module(PATHS[module.__name__])
 
 
 def install() -> None:

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autohalf_rules.analysis.division import own_process_group
+from autohalf_rules.analysis.patterns.division import own_process_group
 
 from ..common.errors import CommandError, UnusableInput
 from ..convert.conversion import Conversion, Converter

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from autohalf_rules import RULES, Analysis, Note, Options, Rewrite, RewriteError, analyse, rewrite, rewrite_plainly
-from autohalf_rules.analysis.apex_uses import stated_settings
+from autohalf_rules.analysis.patterns.apex_uses import stated_settings
 from autohalf_rules.constants import named_integers, with_values
 from autohalf_rules.engine import with_texts
 from autohalf_rules.header import configure_call

@@ -4,16 +4,16 @@ import dataclasses
 from typing import Any
 
 from autohalf_rules import Analysis, Note
-from autohalf_rules.analysis.division import division_obstacles, own_process_group
-from autohalf_rules.analysis.hazards import (
+from autohalf_rules.analysis.patterns.division import division_obstacles, own_process_group
+from autohalf_rules.analysis.patterns.hazards import (
     Hazard,
     compile_hazard,
     hooks_on_autograd_nodes,
     inner_gradients,
     raw_weight_access,
 )
-from autohalf_rules.analysis.stock_hazards import code_under_autocast, stock_hazard
-from autohalf_rules.catalog.fused_norm import BUILT_IN
+from autohalf_rules.analysis.patterns.stock_hazards import code_under_autocast, stock_hazard
+from autohalf_rules.catalog.fusion.fused_norm import BUILT_IN
 from autohalf_rules.header import configure_anchor
 
 from ..common.errors import CommandError, UnusableInput

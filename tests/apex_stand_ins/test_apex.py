@@ -11,7 +11,7 @@ import autohalf
 from autohalf import cli
 from autohalf.apex import amp, fp16_utils, normalization, parallel
 from autohalf.apex.optimizers import FusedAdam, FusedSGD
-from autohalf_rules.analysis.apex_uses import REPLACED
+from autohalf_rules.analysis.patterns.apex_uses import REPLACED
 from helpers import convert, declined, figures, run, run_ranks, write
 
 SCRIPT = """

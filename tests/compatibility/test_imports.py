@@ -4,15 +4,15 @@ import importlib
 
 import pytest
 
-from autohalf.old_paths import MOVED
+from autohalf.old_paths import PATHS
 from compatibility.stored import RELEASED
 
 PUBLIC = {module: names for module, *names in map(str.split, (RELEASED / "public_names.txt").read_text().splitlines())}
 
 
-@pytest.mark.parametrize("old", MOVED)
+@pytest.mark.parametrize("old", PATHS)
 def test_an_old_path_gives_the_module_itself(old):
-    assert importlib.import_module(f"autohalf.{old}") is importlib.import_module(f"autohalf.{MOVED[old]}")
+    assert importlib.import_module(old) is importlib.import_module(PATHS[old])
 
 
 @pytest.mark.parametrize("path", PUBLIC)

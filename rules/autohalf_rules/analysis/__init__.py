@@ -6,13 +6,13 @@ import functools
 from .backward_sites import BackwardSite, find_backward_sites
 from .existing_precision import Sign, find_existing_precision
 from .frameworks import find_drivers
-from .hazards import Hazard, second_derivatives
 from .model_calls import Grade, ModelCalls
-from .needed_waits import unfinished_copy
+from .patterns.hazards import Hazard, second_derivatives
+from .patterns.needed_waits import unfinished_copy
+from .patterns.stock_hazards import fp16_hazard
 from .project import Project
 from .slicing import Call, forward_calls
 from .source import Source
-from .stock_hazards import fp16_hazard
 from .training_loops import training_loops
 
 

@@ -9,23 +9,16 @@ from . import (
     convolutions,
     cuda_graphs,
     data_parallel,
-    deferred_reads,
     framework_options,
-    fused_attention,
-    fused_clipping,
-    fused_loss,
-    fused_norm,
-    fused_optimizer,
     grads_to_none,
-    loader_workers,
     loss_scaling,
-    non_blocking,
-    overlapped_copies,
     precision_lists,
     stored_weights,
     tf32,
     whole_step,
 )
+from .fusion import fused_attention, fused_clipping, fused_loss, fused_norm, fused_optimizer
+from .transfers import deferred_reads, loader_workers, non_blocking, overlapped_copies
 
 RULES = {
     module.RULE.name: module.RULE

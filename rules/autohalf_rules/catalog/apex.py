@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
-from ..analysis.apex_uses import apex_calls, is_replaced
+from ..analysis.patterns.apex_uses import apex_calls, is_replaced
 from ..analysis.source import Source
 from ..findings import Finding, Options, Rule
 

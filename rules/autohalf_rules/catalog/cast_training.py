@@ -11,10 +11,10 @@ keep their own precision.
 from collections.abc import Iterator
 
 from ..analysis import Analysis
-from ..analysis.loss_forms import difference_quotient, finite_differences, weights_swapped_for_backward
+from ..analysis.patterns.loss_forms import difference_quotient, finite_differences, weights_swapped_for_backward
 from ..blocks import block_finding
 from ..findings import Finding, Options, Rule
-from .fused_loss import lines_with_logits
+from .fusion.fused_loss import lines_with_logits
 from .loss_scaling import is_unscaled
 
 

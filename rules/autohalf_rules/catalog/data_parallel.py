@@ -14,7 +14,7 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
-from ..analysis.division import loader_uses, own_process_group
+from ..analysis.patterns.division import loader_uses, own_process_group
 from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
 from ..header import configure_anchor

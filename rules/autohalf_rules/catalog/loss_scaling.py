@@ -12,8 +12,8 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
-from ..analysis.apex_uses import has_old_wrapper
 from ..analysis.backward_sites import TORCH_NAMES, BackwardSite
+from ..analysis.patterns.apex_uses import has_old_wrapper
 from ..findings import Finding, Options, Rule
 
 

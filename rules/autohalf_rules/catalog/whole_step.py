@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from .. import lifting
 from ..analysis import Analysis, shared_variables, trees
 from ..analysis.backward_sites import BackwardSite
-from ..analysis.hazards import asked_for_gradients
+from ..analysis.patterns.hazards import asked_for_gradients
 from ..analysis.readers import LOOPS
 from ..analysis.source import Source, last_name
 from ..blocks import is_block

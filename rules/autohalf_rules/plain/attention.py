@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from .. import edits
 from ..analysis import trees
-from ..analysis.attention_chains import Chain, attention_chains, layer_kind
-from ..analysis.fixed_masks import is_fixed
+from ..analysis.patterns.attention_chains import Chain, attention_chains, layer_kind
+from ..analysis.patterns.fixed_masks import is_fixed
 from ..analysis.readers import readers
 from ..analysis.source import Source, last_name
 from ..findings import Finding

@@ -6,15 +6,15 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from .. import edits
-from ..analysis.apex_uses import apex_calls
-from ..analysis.logits import losses_of
-from ..analysis.loss_forms import difference_quotient, finite_differences
 from ..analysis.model_calls import Grade
 from ..analysis.origins import origins
+from ..analysis.patterns.apex_uses import apex_calls
+from ..analysis.patterns.logits import losses_of
+from ..analysis.patterns.loss_forms import difference_quotient, finite_differences
+from ..analysis.patterns.stock_hazards import code_under_autocast, stock_hazard, unscaled_input
 from ..analysis.readers import assigned_variable, readers
 from ..analysis.slicing import Call
 from ..analysis.source import Source, last_name
-from ..analysis.stock_hazards import code_under_autocast, stock_hazard, unscaled_input
 from ..blocks import obstacle
 from ..findings import Finding
 from .context import Context

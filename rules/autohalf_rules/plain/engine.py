@@ -5,7 +5,7 @@ from collections import defaultdict
 from .. import edits, header
 from ..analysis import Analysis
 from ..analysis.source import Source
-from ..catalog import non_blocking
+from ..catalog.transfers import non_blocking
 from ..engine import Rewrite, with_texts
 from ..findings import Finding, Note, Options
 from ..verify import RewriteError

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import trees
-from ..analysis.division import DATA_LOADER
 from ..analysis.origins import origins
+from ..analysis.patterns.division import DATA_LOADER
 from ..analysis.project import Binding
 from ..analysis.source import Source, last_name
 from ..findings import Finding

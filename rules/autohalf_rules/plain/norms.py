@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import trees
-from ..analysis.norm_algebra import recognise
+from ..analysis.patterns.norm_algebra import recognise
 from ..analysis.source import last_name
 from ..findings import Finding
 from .context import Context

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from .. import edits
-from ..catalog.fused_optimizer import FUSED, torch_optimizers
+from ..catalog.fusion.fused_optimizer import FUSED, torch_optimizers
 from ..findings import Finding
 from .casting import uses_scaler
 from .context import Context

@@ -7,8 +7,8 @@ from typing import NamedTuple
 import libcst as cst
 
 from .. import edits
-from ..analysis.loss_forms import unusual_forms
 from ..analysis.origins import origins
+from ..analysis.patterns.loss_forms import unusual_forms
 from ..analysis.readers import LOOPS
 from ..analysis.source import Source
 from ..findings import Finding

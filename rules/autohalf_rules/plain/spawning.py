@@ -8,7 +8,7 @@ import ast
 from collections.abc import Iterator
 
 from ..analysis import trees
-from ..analysis.hazards import Hazard
+from ..analysis.patterns.hazards import Hazard
 from ..analysis.project import Binding, Project
 from ..analysis.source import Function, Source
 

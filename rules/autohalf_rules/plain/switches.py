@@ -4,8 +4,8 @@ import ast
 from collections.abc import Iterator
 
 from .. import edits
-from ..analysis.apex_uses import apex_calls
 from ..analysis.model_calls import Grade
+from ..analysis.patterns.apex_uses import apex_calls
 from ..analysis.readers import LOOPS
 from ..analysis.source import last_name
 from ..findings import Finding

@@ -9,14 +9,14 @@ write to afterwards. A later conversion leaves the keyword in place, since it ca
 import ast
 from collections.abc import Iterator
 
-from .. import edits
-from ..analysis import Analysis, trees
-from ..analysis.division import DATA_LOADER
-from ..analysis.needed_waits import goes_to_host
-from ..analysis.origins import origins
-from ..analysis.project import Project
-from ..analysis.source import Source, last_name
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis, trees
+from ...analysis.origins import origins
+from ...analysis.patterns.division import DATA_LOADER
+from ...analysis.patterns.needed_waits import goes_to_host
+from ...analysis.project import Project
+from ...analysis.source import Source, last_name
+from ...findings import Finding, Options, Rule
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:

@@ -2,9 +2,9 @@
 
 import ast
 
-from .project import Project
-from .source import Source, last_name
-from .trees import walk
+from ..project import Project
+from ..source import Source, last_name
+from ..trees import walk
 
 _MAKERS = ("ones", "zeros", "ones_like", "zeros_like", "new_ones", "new_zeros", "empty")
 # Their arguments say how to arrange or store the values.

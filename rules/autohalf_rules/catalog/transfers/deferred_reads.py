@@ -14,13 +14,13 @@ import functools
 from collections.abc import Iterator
 from typing import Any
 
-from .. import edits
-from ..analysis import Analysis, trees
-from ..analysis.needed_waits import clock_reads
-from ..analysis.readers import LOOPS, mentions
-from ..analysis.shared_variables import catching_blocks, reflecting_calls, use_from_elsewhere
-from ..analysis.source import Source
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis, trees
+from ...analysis.patterns.needed_waits import clock_reads
+from ...analysis.readers import LOOPS, mentions
+from ...analysis.shared_variables import catching_blocks, reflecting_calls, use_from_elsewhere
+from ...analysis.source import Source
+from ...findings import Finding, Options, Rule
 
 _ARITHMETIC = (ast.Add, ast.Sub, ast.Mult, ast.Div)
 

@@ -10,11 +10,11 @@ code, parameters and checkpoints stay as they are. nn.LayerNorm and nn.RMSNorm n
 import ast
 from collections.abc import Iterator
 
-from .. import edits
-from ..analysis import Analysis, trees
-from ..analysis.norm_algebra import Norm, recognise
-from ..analysis.source import Source, last_name
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis, trees
+from ...analysis.patterns.norm_algebra import Norm, recognise
+from ...analysis.source import Source, last_name
+from ...findings import Finding, Options, Rule
 
 BUILT_IN = ("torch.nn.LayerNorm", "torch.nn.RMSNorm", "torch.nn.functional.layer_norm", "torch.nn.functional.rms_norm")
 

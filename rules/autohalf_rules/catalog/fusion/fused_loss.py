@@ -11,11 +11,11 @@ class weights and soft targets get torch's own loss.
 import ast
 from collections.abc import Iterator
 
-from ..analysis import Analysis
-from ..analysis.logits import is_cross_entropy, losses_of
-from ..analysis.model_calls import Grade
-from ..analysis.source import Source
-from ..findings import Finding, Options, Rule
+from ...analysis import Analysis
+from ...analysis.model_calls import Grade
+from ...analysis.patterns.logits import is_cross_entropy, losses_of
+from ...analysis.source import Source
+from ...findings import Finding, Options, Rule
 
 
 def _fusable(analysis: Analysis) -> Iterator[tuple[Source, ast.Call, list[ast.Call]]]:

@@ -10,12 +10,12 @@ Optimizers with arithmetic of their own are left alone.
 import ast
 from collections.abc import Iterator
 
-from .. import edits
-from ..analysis import Analysis
-from ..analysis.origins import origins
-from ..analysis.project import Binding
-from ..analysis.source import Source, last_name
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis
+from ...analysis.origins import origins
+from ...analysis.project import Binding
+from ...analysis.source import Source, last_name
+from ...findings import Finding, Options, Rule
 
 CHOSEN = "the chosen optimizer"
 FUSED = ("Adam", "AdamW", "SGD")

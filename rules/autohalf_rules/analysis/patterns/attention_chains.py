@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from .callers import is_returned_for_nothing, values_given_for
-from .origins import origins
-from .project import Project
-from .readers import LOOPS, assigned_variable, readers
-from .source import Source, last_name
+from ..callers import is_returned_for_nothing, values_given_for
+from ..origins import origins
+from ..project import Project
+from ..readers import LOOPS, assigned_variable, readers
+from ..source import Source, last_name
 
 _PRODUCTS = ("matmul", "bmm", "einsum")
 _METADATA = ("shape", "size", "dim", "dtype", "device", "new_tensor", "new_ones", "new_zeros", "new_full")

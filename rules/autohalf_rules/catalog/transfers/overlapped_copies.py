@@ -8,11 +8,11 @@ A plain copy first waits for all earlier work. This one runs on a stream of its 
 import ast
 from collections.abc import Iterator
 
-from .. import edits
-from ..analysis import Analysis
-from ..analysis.source import last_name
-from ..analysis.training_loops import calls_in_steps
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis
+from ...analysis.source import last_name
+from ...analysis.training_loops import calls_in_steps
+from ...findings import Finding, Options, Rule
 from .non_blocking import is_copy_to_device
 
 

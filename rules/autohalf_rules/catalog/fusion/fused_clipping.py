@@ -8,10 +8,10 @@ sparse or strided gradients, get torch's own clipping.
 
 from collections.abc import Iterator
 
-from .. import edits
-from ..analysis import Analysis
-from ..analysis.source import last_name
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis
+from ...analysis.source import last_name
+from ...findings import Finding, Options, Rule
 
 CLIP = "torch.nn.utils.clip_grad_norm_"
 

@@ -5,12 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
-from . import trees
+from .. import trees
+from ..source import Function, Source, last_name
 from .hazards import Hazard
-from .source import Function, Source, last_name
 
 if TYPE_CHECKING:
-    from . import Analysis
+    from .. import Analysis
 
 _NO_16_BIT_KERNEL = re.compile(
     r"torch\.(fft\.|linalg\.(?!(vector_)?norm)|sparse\.|i?stft|spmm|inverse|svd|cholesky|complex|polar|view_as_complex"

@@ -3,14 +3,14 @@
 import ast
 from typing import TYPE_CHECKING
 
-from . import trees
+from .. import trees
+from ..origins import origins
+from ..project import Project
+from ..source import Source, last_name
 from .hazards import Hazard, may_be_true
-from .origins import origins
-from .project import Project
-from .source import Source, last_name
 
 if TYPE_CHECKING:
-    from . import Analysis
+    from .. import Analysis
 
 _FACTORIES = ("empty", "zeros", "ones", "full", "rand", "arange", "tensor", "new_")
 _CLOCKS = ("time", "time_ns", "perf_counter", "perf_counter_ns", "monotonic", "monotonic_ns", "default_timer", "now")

@@ -10,12 +10,12 @@ that is masked whole keeps its result.
 import ast
 from collections.abc import Iterator
 
-from .. import edits
-from ..analysis import Analysis
-from ..analysis.attention_chains import Chain, attention_chains
-from ..analysis.fixed_masks import is_fixed
-from ..analysis.source import Source
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis
+from ...analysis.patterns.attention_chains import Chain, attention_chains
+from ...analysis.patterns.fixed_masks import is_fixed
+from ...analysis.source import Source
+from ...findings import Finding, Options, Rule
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:

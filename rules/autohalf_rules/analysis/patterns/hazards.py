@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from .project import Project
-from .source import Source, last_name
+from ..project import Project
+from ..source import Source, last_name
 
 _BYPASSING = {
     "torch.cuda.graph": "the script's own CUDA graphs",

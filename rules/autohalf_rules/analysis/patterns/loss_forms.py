@@ -6,16 +6,16 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Literal
 
-from . import trees
-from .backward_sites import BackwardSite
-from .model_calls import Grade
-from .origins import origins
-from .readers import assigned_variable, readers
-from .slicing import loss_calls
-from .source import Source, last_name
+from .. import trees
+from ..backward_sites import BackwardSite
+from ..model_calls import Grade
+from ..origins import origins
+from ..readers import assigned_variable, readers
+from ..slicing import loss_calls
+from ..source import Source, last_name
 
 if TYPE_CHECKING:
-    from . import Analysis
+    from .. import Analysis
 
 Form = Literal["summed", "coupled", "masked"]
 _WRITE_TO_WEIGHT = re.compile(r"\bweight\.data(\.copy_\(|(\[[^]]*\])? = )")

@@ -4,9 +4,9 @@ import ast
 import re
 from collections.abc import Iterator
 
-from .origins import origins
-from .project import Project
-from .source import Source, last_name
+from ..origins import origins
+from ..project import Project
+from ..source import Source, last_name
 
 # What autohalf.apex holds, by module. A test compares the two.
 REPLACED = {

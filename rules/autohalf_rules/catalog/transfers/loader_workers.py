@@ -10,13 +10,13 @@ loaders that are slow enough to gain get any.
 import ast
 from collections.abc import Iterator
 
-from .. import edits
-from ..analysis import Analysis, trees
-from ..analysis.division import DATA_LOADER
-from ..analysis.origins import origins
-from ..analysis.readers import LOOPS
-from ..analysis.source import last_name
-from ..findings import Finding, Options, Rule
+from ... import edits
+from ...analysis import Analysis, trees
+from ...analysis.origins import origins
+from ...analysis.patterns.division import DATA_LOADER
+from ...analysis.readers import LOOPS
+from ...analysis.source import last_name
+from ...findings import Finding, Options, Rule
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:

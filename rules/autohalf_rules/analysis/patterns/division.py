@@ -5,16 +5,16 @@ import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-from . import trees
+from .. import trees
+from ..origins import origins
+from ..project import Project
+from ..slicing import Call
+from ..source import Source, last_name
 from .hazards import Hazard
 from .loss_forms import unusual_forms
-from .origins import origins
-from .project import Project
-from .slicing import Call
-from .source import Source, last_name
 
 if TYPE_CHECKING:
-    from . import Analysis
+    from .. import Analysis
 
 DATA_LOADER = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
 _SAMPLER_OPTIONS = ("sampler", "batch_sampler")

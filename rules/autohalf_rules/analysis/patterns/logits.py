@@ -2,10 +2,10 @@
 
 import ast
 
-from .origins import origins
-from .project import Project
-from .readers import assigned_variable, readers
-from .source import Source
+from ..origins import origins
+from ..project import Project
+from ..readers import assigned_variable, readers
+from ..source import Source
 
 _REARRANGING = ("view", "reshape", "flatten", "transpose", "permute", "squeeze", "unsqueeze", "contiguous", "float")
 _METADATA = ("shape", "size", "dim", "device", "ndim")

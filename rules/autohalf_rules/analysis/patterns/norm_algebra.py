@@ -3,8 +3,8 @@
 import ast
 from typing import Any, NamedTuple
 
-from .project import Project
-from .source import Source
+from ..project import Project
+from ..source import Source
 
 Term = tuple  # (operation, *operands), in a canonical form so that equal arithmetic compares equal
 X: Term = ("x",)

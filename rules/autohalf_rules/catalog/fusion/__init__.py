@@ -1,0 +1,1 @@
+"""The rules that run several ops as one kernel."""

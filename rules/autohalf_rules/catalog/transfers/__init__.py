@@ -1,0 +1,1 @@
+"""The rules for what travels to the GPU and back."""
