@@ -84,6 +84,7 @@ def test_with_no_flag(case, project):
 @each(
     named(
         "alibi_added_by_baddbmm",
+        "convolution_with_fixed_point_gradients",
         "folds_trained_in_threads",
         "pressure_and_flow_heads_in_physical_units",
         "taylor_importance_summed_by_activation_hooks",
@@ -105,6 +106,7 @@ def test_in_fp16(case, project):
         "activations_written_into_the_callers_dict",
         "auxiliary_outputs_cut_off_with_their_moments",
         "class_centres_moved_before_backward",
+        "invalid_counts_skipped_on_value_error",
         "membrane_potential_kept_between_time_steps",
         "policy_entropy_returned_only_for_logging",
         "actor_and_critic_backpropagated_in_turn",

@@ -123,21 +123,30 @@ def equal_dtypes_in_place(mode: CastContext, op: Op, args: tuple, kwargs: dict) 
 
 def tanh(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     result = unlisted(mode, op, args, kwargs)
-    if len(args) == 1 and result.dtype == mode.low:
-        mode.last_tanh = args[0], result, 0 if torch.compiler.is_compiling() else torch_private.version_of(args[0])
+    return note_squashed(mode, result, args[0], None) if len(args) == 1 else result
+
+
+def note_squashed(mode: CastContext, result: Tensor, source: Tensor, dim: int | None) -> Tensor:
+    """`result` is the tanh of `source`, or its softmax along `dim`."""
+    if result.dtype == mode.low:
+        version = 0 if torch.compiler.is_compiling() else torch_private.version_of(source)
+        mode.last_squashed = source, result, dim, version
     return result
 
 
-def with_exact_tanh(mode: CastContext, result: Any) -> Any:
-    """A result that comes straight from tanh rounds to 1 from 3 up, and may go on to `atanh` or `log(1 - x**2)`."""
-    if mode.last_tanh is None or not isinstance(result, Tensor) or result is not mode.last_tanh[1]:
+def squashed_exactly(mode: CastContext, result: Any) -> Any:
+    """For a model's result. In 16 bits, tanh rounds to 1 from 3 up, and probabilities do not add up to 1."""
+    if mode.last_squashed is None or not isinstance(result, Tensor) or result is not mode.last_squashed[1]:
         return result
-    source, _, version = mode.last_tanh
-    if torch.compiler.is_compiling():
-        exact = source.float().tanh()
-        return torch.where(result == source.tanh(), exact, result)  # it may have been written to since
+    source, _, dim, version = mode.last_squashed
+
+    def squash(values: Tensor) -> Tensor:
+        return values.tanh() if dim is None else values.softmax(dim)
+
+    if torch.compiler.is_compiling():  # it may have been written to since
+        return torch.where(result == squash(source).to(mode.low), squash(source.float()), result)
     is_untouched = torch_private.version_of(result) == 0 and torch_private.version_of(source) == version
-    return source.float().tanh() if is_untouched else result
+    return squash(source.float()) if is_untouched else result
 
 
 def gathered(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
@@ -207,11 +216,18 @@ def _pointwise(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if mode.low_activations and len(args) == 2 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
         # A learned bias or gain must not promote the stream that it joins. Inputs and buffers are never downcast.
         left, right = args
-        if left.dtype == mode.low and isinstance(right, nn.Parameter) and right.requires_grad and mode.casting():
+        if left.dtype == mode.low and isinstance(right, nn.Parameter) and _may_downcast(mode, right):
             args = left, mode.downcast(right)
-        elif right.dtype == mode.low and isinstance(left, nn.Parameter) and left.requires_grad and mode.casting():
+        elif right.dtype == mode.low and isinstance(left, nn.Parameter) and _may_downcast(mode, left):
             args = mode.downcast(left), right
     return op(*args, **kwargs)
+
+
+def _may_downcast(mode: CastContext, weight: Tensor) -> bool:
+    """Once in a pass. Applied again and again, as a decay of 0.999 is, its rounding error would add up."""
+    is_first = id(weight) not in mode.applied_weights
+    mode.applied_weights[id(weight)] = True
+    return is_first and weight.requires_grad and mode.casting()
 
 
 def _fitted(value: Any, low: torch.dtype) -> Any:

@@ -42,7 +42,8 @@ class CastContext(TorchFunctionMode):
         self.biases: dict[tuple, Any] = {}
         self.copied_views: list[tuple[Tensor, int]] = []
         self.attention_results: list[Tensor] = []
-        self.last_tanh: tuple[Tensor, Tensor, int] | None = None  # its operand, its result, and the operand's version
+        self.applied_weights: dict[int, bool] = {}  # those that have been added to activations, or multiplied in
+        self.last_squashed: tuple[Tensor, Tensor, int | None, int] | None = None
         self.last_input: tuple[Tensor, int, Tensor] | None = None
 
     def casting(self) -> bool:

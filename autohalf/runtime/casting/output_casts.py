@@ -1,6 +1,8 @@
 """Whatever leaves a model is fp32 again: its result, what it stores on itself, and what hooks receive."""
 
-from collections.abc import Iterable
+import functools
+import inspect
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -10,14 +12,18 @@ from torch.utils.hooks import RemovableHandle
 
 from ..core import torch_private
 from ..core.autograd_graph import MODELS, UPCAST
+from ..core.origins import Origin, origin_of_class, origin_of_namespace
 from ..core.owned import ByObject
 from ..core.patches import Patch
 from ..core.state import runtime
-from ..core.tensors import map_nested
+from ..core.tensors import map_nested, tensors_in
 from ..core.thread_state import thread
+from ..python_state.code_names import names_in, writes_of
 from ..scaling import scaled_hooks
 from .layouts import row_major
 from .policy import Policy
+
+HELPERS_DEPTH = 3  # leaves room for its attributes and their items. A trainer would lead to everything
 
 
 class Own16BitAttributes(ByObject[set[str]]):
@@ -26,11 +32,14 @@ class Own16BitAttributes(ByObject[set[str]]):
 
 def upcast_result(result: Any, policy: Policy, *, is_alone: bool = True) -> Any:
     """Unless a tensor `is_alone`, the model may have computed its other results from it."""
+    made: dict[int, tuple[Tensor, Tensor]] = {}
 
     def upcast(given: Tensor) -> Tensor:
         nonlocal is_alone
         if isinstance(given, nn.Parameter):
             return given
+        if id(given) in made:  # it is returned under two names
+            return made[id(given)][1]
         tensor = row_major(given) if policy.recipe.channels_last and given.layout == torch.strided else given
         if tensor.dtype == policy.low and (tensor := tensor.float()).grad_fn is not None:
             tensor.grad_fn.metadata.update({UPCAST: get_gradient_edge(given), MODELS: [policy.model]})  # type: ignore[attr-defined]
@@ -40,9 +49,15 @@ def upcast_result(result: Any, policy: Policy, *, is_alone: bool = True) -> Any:
             if not is_alone:
                 runtime.patches.install(Patch.GRADIENT_HOOKS, scaled_hooks.install)
             is_alone = False
+        made[id(given)] = given, tensor
+        if tensor is not given and vars(given):
+            vars(tensor).update(map_nested(upcast, dict(vars(given))))
         return tensor
 
-    return map_nested(upcast, result)
+    try:
+        return map_nested(upcast, result)
+    finally:
+        made.clear()  # `upcast` refers to itself, and would keep them until the next collection
 
 
 def upcast_additions(holders: Any, given: Iterable[Tensor], policy: Policy) -> None:
@@ -56,20 +71,49 @@ def watch_attributes(module: nn.Module) -> None:
     watched = runtime.part(Own16BitAttributes)
     if module not in watched:
         with torch_private.unobserved():
-            stores = torch_private.attribute_stores(module)
-            watched.set(
-                module, {n for store, n in stores if isinstance(store[n], Tensor) and store[n].element_size() == 2}
-            )
+            held = ((name, store[name]) for store, name in _stores(module) if _may_hold_results(store[name]))
+            watched.set(module, {name for name, value in held if any(t.element_size() == 2 for t in tensors_in(value))})
 
 
 @torch_private.outside_the_compiler
 def upcast_attributes(modules: Iterable[nn.Module], policy: Policy) -> None:
+    def upcast(tensor: Tensor) -> Tensor:
+        is_result = tensor.dtype == policy.low or tensor.grad_fn is not None
+        return upcast_result(tensor, policy, is_alone=False) if is_result else tensor
+
     watched = runtime.part(Own16BitAttributes)
     for module in modules:
         exempt = watched.get(module)
-        for store, name in () if exempt is None else torch_private.attribute_stores(module):
-            if isinstance(value := store[name], (Tensor, list, tuple, dict)) and name not in (exempt or ()):
-                store[name] = upcast_result(value, policy, is_alone=False)
+        for store, name in () if exempt is None else _stores(module):
+            if _may_hold_results(value := store[name]) and name not in (exempt or ()):
+                store[name] = map_nested(upcast, value, HELPERS_DEPTH if _is_a_helper(type(value)) else 0)  # type: ignore[arg-type]
+
+
+def _stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
+    """Its attributes, and the globals that its forward may fill."""
+    yield from torch_private.attribute_stores(module)
+    if names := _filled_globals(forward := type(module).forward):
+        yield from ((forward.__globals__, name) for name in names if name in forward.__globals__)
+
+
+@functools.lru_cache(maxsize=1024)
+def _filled_globals(forward: Any) -> frozenset[str]:
+    if not inspect.isfunction(forward) or origin_of_namespace(forward.__globals__) is not Origin.USER:
+        return frozenset()
+    names, writes = names_in(forward.__code__), writes_of(forward.__code__)
+    fills = writes.keys or writes.computes_keys or not names.attributes.isdisjoint(("append", "extend", "update"))
+    may_be_filled = (name for name in names.globals if type(forward.__globals__.get(name)) in (list, dict))
+    return frozenset((*(may_be_filled if fills else ()), *names.globals.intersection(writes.keys)))
+
+
+def _may_hold_results(value: Any) -> bool:
+    return isinstance(value, (Tensor, list, tuple, dict)) or _is_a_helper(type(value))  # type: ignore[arg-type]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_a_helper(kind: type) -> bool:
+    """An object of the script's own, such as a store of features or a running mean."""
+    return origin_of_class(kind) is Origin.USER and not issubclass(kind, nn.Module | torch.utils.data.Dataset)
 
 
 def upcast_for_hooks(module: nn.Module, policy: Policy) -> RemovableHandle:

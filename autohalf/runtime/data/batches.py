@@ -87,13 +87,19 @@ class _Packed:
 
 def pinned(batch: Any) -> Any:
     """Unlike torch's own pinning, this keeps a tuple a tuple and passes over what cannot be pinned."""
+    tensors = tensors_in(batch) if type(batch) in (list, tuple, dict) else ()
+    shares_memory = len(set(map(torch_private.storage_key, tensors))) < len(tensors)  # which copies would not
+    return batch if shares_memory else _pinned(batch)
+
+
+def _pinned(batch: Any) -> Any:
     if type(batch) is torch.Tensor:
         plain = batch.is_cpu and batch.layout == torch.strided and not batch.requires_grad
         return pinned_copy(batch) if plain and batch.is_contiguous() and batch.nbytes < LARGEST_BYTES else batch
     if type(batch) is PooledBatch:
         return batch.pin_memory()
     if type(batch) in (list, tuple):
-        return type(batch)(map(pinned, batch))
+        return type(batch)(map(_pinned, batch))
     if type(batch) is dict:
-        return {key: pinned(value) for key, value in batch.items()}
+        return {key: _pinned(value) for key, value in batch.items()}
     return batch

@@ -28,6 +28,8 @@ def dataset_hazard(state: DatasetState) -> str | None:
             continue
         if (isinstance(item, io.IOBase) and not item.closed) or package in _CONNECTIONS:
             return "the dataset holds an open file or connection, whose position workers would share"
+        if package in ("multiprocessing", "ctypes") and hasattr(type(item), "value"):
+            return "the dataset reads a shared value, which workers would read ahead of time"
         if is_random_generator(item):
             return "the dataset has a random generator of its own, which every worker would repeat"
         if hasattr(type(item), "cache_clear") and _draws(item.__wrapped__):

@@ -21,7 +21,7 @@ from ..python_state.snapshot import Snapshot
 from ..regions.call import Call
 from ..regions.region import Rest
 from .graph_pool import GraphPool, Uncapturable, leave_capture_mode
-from .graph_validity import Observation, Validity, can_leave
+from .graph_validity import Observation, Validity, can_leave, first_places
 from .replay_gradients import WeightEdges, copies_of
 
 
@@ -86,6 +86,8 @@ class CapturedPass:
             outputs, self._structure = torch_private.tree_flatten((result, [change.new for change in changes]))
             if first_unrepeatable(changes, before.objects) or not all(map(can_leave, outputs)):
                 raise Uncapturable("it leaves something other than GPU tensors and constants behind")
+            self._first_places = first_places(outputs)
+            outputs = [item if self._first_places[at] == at else None for at, item in enumerate(outputs)]
             outputs = _with_state_kept(outputs, before)
             self._are_logits = [type(item) is Logits for item in outputs]
             with torch_private.subclasses_unobserved():
@@ -166,7 +168,8 @@ class CapturedPass:
 
     def _assemble(self, outputs: list[Any]) -> tuple[Any, list[Any]]:
         typed = [item.as_subclass(Logits) if is_ else item for item, is_ in zip(outputs, self._are_logits, strict=True)]
-        return torch_private.tree_unflatten([i.tensor if type(i) is _Kept else i for i in typed], self._structure)
+        leaves = [item.tensor if type(item) is _Kept else item for item in map(typed.__getitem__, self._first_places)]
+        return torch_private.tree_unflatten(leaves, self._structure)
 
     def replay_forward(self, tensors: list[Tensor]) -> None:
         with torch_private.unobserved():

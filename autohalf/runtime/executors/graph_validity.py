@@ -15,7 +15,7 @@ from ..core.state import runtime
 from ..core.thread_state import thread
 from ..fused_ops.output_layer import Logits
 from ..python_state import effects, other_threads, snapshot
-from ..python_state.places import SCALARS, Change
+from ..python_state.places import SCALARS, Change, Entries, Members
 from ..python_state.snapshot import Reads, Snapshot
 from ..python_state.state_guard import StateGuard, TensorGuard
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
@@ -117,6 +117,11 @@ class Validity:
             raise Uncapturable(hazard.cause, where=hazard.where)
         if any(torch_private.has_hooks(part) or torch_private.is_compiled(part) for part in watcher.snapshot.modules):
             raise Uncapturable("it has hooks or is compiled")
+        weights = {id(tensor) for tensor in watcher.snapshot.tensors if type(tensor) is nn.Parameter}
+        for place in (place for place in watcher.snapshot.places if type(place) in (Entries, Members)):
+            # A capture runs on stand-ins, which would not be found there.
+            if any((key if type(key) is int else id(key)) in weights for key in place.recorded):
+                raise Uncapturable(f"it looks weights up in `{place.label}`", "Their names would work as keys.")
         if (change := effects.first_unrepeatable(trials.changes, watcher.snapshot.objects)) is not None:
             what = change.place.describe(change.key)
             raise Uncapturable(
@@ -175,7 +180,9 @@ class Observation:
         result = rest(call)
         changes = self.own_changes(before) if before else []
         outputs, structure = torch_private.tree_flatten((result, [change.new for change in changes]))
-        noted = [self._noted(index, item) for index, item in enumerate(outputs)]
+        noted: list[Any] = []
+        for index, first in enumerate(first_places(outputs)):
+            noted.append(self._noted(index, outputs[index]) if first == index else noted[first])
         result, values = torch_private.tree_unflatten(noted, structure)
         snapshot.write((c.place, c.key, value) for c, value in zip(changes, values, strict=True))
         return result
@@ -220,6 +227,12 @@ class _NoteUse(torch.autograd.Function):
         return None, None, gradient
 
 
+def first_places(outputs: list[Any]) -> list[int]:
+    """For each, where the same object first stands. The script may write to a tensor that it gets under two names."""
+    places: dict[int, int] = {}
+    return [places.setdefault(id(item), index) for index, item in enumerate(outputs)]
+
+
 def _check_arguments_and_result(call: Call) -> None:
     own = call.for_trial()
     given = torch_private.tree_flatten((own.args, own.kwargs))
@@ -227,11 +240,20 @@ def _check_arguments_and_result(call: Call) -> None:
     now = torch_private.tree_flatten((own.args, own.kwargs))
     if now[1] != given[1] or not all(map(operator.is_, now[0], given[0])):
         refusal = "it changes a list or a dict that it is given"
+    elif any(
+        isinstance(output, Tensor) and type(output) is not nn.Parameter and _has_attributes(output)
+        for output in outputs
+    ):
+        refusal = "it returns a tensor with attributes of its own"
     elif not all(map(can_leave, outputs)):
         refusal = "it returns something other than GPU tensors and constants"
     else:
         return
     thread.watcher.note_hazard(refusal, False)
+
+
+def _has_attributes(tensor: Tensor) -> bool:
+    return any(not name.startswith("_") for name in vars(tensor))
 
 
 def _outside_reads(trials: TrialRuns, call: Call, *, exact: bool = False) -> set[int]:

@@ -78,6 +78,10 @@ def _multi_tensor_step(optimizer: Optimizer, plain_step: Callable[..., Any]) -> 
         for group, flag in flags:
             group[flag] = True
         plain_step(optimizer)
+        for group in (
+            group for group, flag in flags if flag == "fused"
+        ):  # unlike the others, it does not count its writes
+            torch.autograd.graph.increment_version([param for param in group["params"] if param.grad is not None])
     finally:
         for group, flag in flags:
             group[flag] = None

@@ -80,7 +80,8 @@ def _forgetting(mode: CastContext) -> Callable[[], PrecisionMode]:
 
     With a cache that only one of them has, the first run and the recomputation would save different tensors.
     """
-    mode.last_input = mode.last_tanh = None
+    mode.last_input = mode.last_squashed = None
+    mode.applied_weights.clear()
     mode.biases.clear()
     policy, white, profile, moved, origins = (
         mode.policy,

@@ -7,7 +7,8 @@ from ..casting.policy import Policy
 from ..core import torch_private
 from ..core.refusals import FastPath, refuse
 
-LARGE_BIAS = 64.0  # from here up, bf16 has steps of a half
+LARGE_BIAS = 32.0  # from here up, bf16 has steps of a quarter
+FEW_OUTPUTS = 16  # each of so few has a meaning of its own. Among many, a pretrained model has harmless outliers
 _LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 
 
@@ -22,7 +23,7 @@ def keep_in_fp32(model: nn.Module, policy: Policy) -> None:
     if not plain:
         return
     device = next(iter(plain.values())).device
-    sizes = torch.stack([bias.abs().mean().float().to(device) for bias in plain.values()]).tolist()
+    sizes = torch.stack([_size_of(bias).to(device) for bias in plain.values()]).tolist()
     for path, size in zip(plain, sizes, strict=True):
         if size >= LARGE_BIAS:
             policy.fp32_modules.add([layers[path]])
@@ -30,3 +31,7 @@ def keep_in_fp32(model: nn.Module, policy: Policy) -> None:
             refuse(
                 FastPath.MIXED_PRECISION, f"{policy.name}.{path}".rstrip("."), cause, "Centring the targets would help."
             )
+
+
+def _size_of(bias: torch.Tensor) -> torch.Tensor:
+    return (bias.abs().max() if bias.numel() <= FEW_OUTPUTS else bias.abs().mean()).float()

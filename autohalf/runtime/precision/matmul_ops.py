@@ -7,7 +7,16 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..casting import layouts, sdpa_backend
-from ..casting.cast_rules import as_given, both_low, in_16_bits, in_fp32, retry_in_fp32, saturate, unlisted
+from ..casting.cast_rules import (
+    as_given,
+    both_low,
+    in_16_bits,
+    in_fp32,
+    note_squashed,
+    retry_in_fp32,
+    saturate,
+    unlisted,
+)
 from ..casting.context import CastContext, Op
 from ..core import torch_private
 from ..core.refusals import FastPath, refuse
@@ -21,7 +30,7 @@ from ..fused_ops.attention_kernel import ABSORBING
 LONG_CONTRACTION = 4096
 LARGE_INPUT = 256.0  # bf16 holds no larger whole number exactly
 TOLERATED_ROUNDING = 0.03  # of a feature's own spread
-FEW_FEATURES = 64
+FEW_FEATURES, FEW_COORDINATES = 64, 4
 LARGE_TABLE = 1 << 20  # in a small one, few rows sum up the whole batch's gradients
 
 
@@ -86,6 +95,8 @@ def _suits_16_bits(mode: CastContext, tensors: list[Tensor]) -> bool:
             return False
     weights = [tensor for tensor in tensors if _is_weight(tensor)]
     others = [tensor for tensor in tensors if not _is_weight(tensor)]
+    if weights and others and _projects_coordinates(others[0], weights[0]):
+        return False
     if weights:
         return not others or others[0].dtype == mode.low or _input_survives(mode, others[0], weights[0])
     if mode.low == torch.float16 and tensors[0].dim() > 0 and tensors[0].shape[-1] > LONG_CONTRACTION:
@@ -96,6 +107,12 @@ def _suits_16_bits(mode: CastContext, tensors: list[Tensor]) -> bool:
         or False not in [t.requires_grad for t in tensors]
         or (len(tensors) > 1 and tensors[1].requires_grad and not tensors[1].is_leaf)
     )
+
+
+def _projects_coordinates(given: Tensor, weight: Tensor) -> bool:
+    """By fixed frequencies, as Fourier features do. The phases need all their digits, and the product costs nothing."""
+    is_constant = not weight.requires_grad and weight.dim() <= 2 and given.dtype == torch.float32
+    return is_constant and given.dim() > 0 and given.shape[-1] <= FEW_COORDINATES
 
 
 def _is_weight(tensor: Tensor) -> bool:
@@ -241,7 +258,8 @@ def softmax(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
         return in_fp32(mode, op, args, kwargs)
     if scores.dim() < 3 or (scores.dim() == 3 and scores.shape[1] != scores.shape[2]):
         return in_fp32(mode, op, args, kwargs)
-    return mode.downcast(as_given(mode, op, args, kwargs))
+    weights = mode.downcast(as_given(mode, op, args, kwargs))
+    return note_squashed(mode, weights, scores, -1) if scores.dim() == 3 else weights
 
 
 def row_norm(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:

@@ -47,7 +47,7 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
         hooks = scaled_hooks.unscaling_module_hooks(module) if trains and policy.low == torch.float16 else None
         with hooks or contextlib.nullcontext(), mode.autocast_on(), active(mode), probe:
             result = call_inner(mode, module, args, kwargs)
-        result = cast_rules.with_exact_tanh(mode, result)
+        result = cast_rules.squashed_exactly(mode, result)
         if learning:
             layouts.check_copied_views(mode)
             learn_whether_results_are_written(mode)
@@ -67,7 +67,7 @@ def run_traced(policy: Policy | None, module: nn.Module, /, *args: Any, **kwargs
     with mode.autocast_on(), mode:
         result = call_traced(mode, module, args, kwargs)
     thread.mode = None
-    return cast_rules.with_exact_tanh(mode, result)
+    return cast_rules.squashed_exactly(mode, result)
 
 
 def call_traced(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict) -> Any:

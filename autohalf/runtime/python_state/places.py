@@ -9,6 +9,7 @@ import operator
 import os
 import pickle
 import random
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -270,7 +271,7 @@ class Buffer(Place):
 
     def write(self, updates: dict[Any, Any]) -> None:
         if "" in updates and hasattr(self.target, "dtype"):
-            self.target.flat[:] = type(self.target)(self.target.size, self.target.dtype, updates[""])
+            self.target.flat[:] = sys.modules["numpy"].frombuffer(updates[""], self.target.dtype)
         elif "" in updates:
             self.target[:] = type(self.target)(*filter(None, [getattr(self.target, "typecode", "")]), updates[""])
 

@@ -308,6 +308,7 @@ class Snapshot:
     def _watch_whole(self, place: Place, name: str | None) -> None:
         self.places.append(place)
         is_table = name in torch_private.MODULE_TABLES
+        self._pending += [(key, name) for key in place.recorded if type(place) is places.Entries]
         for key, value in place.recorded.items():
             if (id(place.target), key) not in self._skipped:
                 self._pending.append((value, key if is_table else name))

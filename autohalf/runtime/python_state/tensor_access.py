@@ -17,6 +17,7 @@ _INCIDENTAL = frozenset(
     {"_to_copy", "clone", "copy_", "_foreach_copy_", "empty", "empty_like", "empty_strided", "new_empty", "lift_fresh"}
     | {"_unsafe_view", "is_same_size"}
 )
+LARGEST_KEPT = 1 << 28  # in bytes
 
 
 class TensorAccess(torch_private.DispatchMode):
@@ -25,7 +26,7 @@ class TensorAccess(torch_private.DispatchMode):
         super().__init__()
         self._on_hazard = on_hazard
         self._made: set[int] = set()
-        self._originals: dict[tuple, tuple[Tensor, Tensor]] = {}
+        self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self.read: set[int] = set()  # these three hold storages, by `storage_key`
         self.written: set[int] = set()
         self.random_devices: set[torch.device] = set()
@@ -59,12 +60,15 @@ class TensorAccess(torch_private.DispatchMode):
                     self._on_hazard("it writes to a tensor on the CPU", False)
 
     def _keep(self, tensor: Tensor, key: int) -> None:
+        """All of its storage, since a later trial run may write to another row."""
         if tensor.layout is not torch.strided:
             self._on_hazard("it writes to a sparse tensor", True)
-        else:
-            view = key, tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
-            if view not in self._originals:
-                self._originals[view] = tensor.detach(), tensor.detach().clone()
+        elif key not in self._originals:
+            storage = tensor.untyped_storage()
+            if storage.nbytes() > max(LARGEST_KEPT, 2 * tensor.nbytes):
+                self._on_hazard("it writes to a part of a tensor that is too large to be copied", True)
+            whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
+            self._originals[key] = whole, whole.clone()
 
     def _after(self, facts: op_facts.OpFacts, tensors: list[Tensor], result: Any, args: tuple, kwargs: dict) -> None:
         everything = [*tensors, *operands((result,), {})]

@@ -29,6 +29,7 @@ from ..core.state import runtime
 from ..core.thread_state import thread
 from . import object_kinds, places
 from .bindings import Bindings
+from .code_names import writes_of
 from .snapshot import Snapshot
 from .tensor_access import TensorAccess
 
@@ -203,6 +204,8 @@ class Watcher:
             self.snapshot.learn(code, frame.f_globals)
             self.bindings.note(self.snapshot.tensors)
             self._stop_at_blind_spot()
+        if origin is Origin.USER and "grad" in writes_of(code).keys:
+            self.note_hazard("it assigns to `.grad`", True, script_location(frame))
         if origin is Origin.TORCH and (hazard := torch_private.action_of(code)):
             self.note_hazard(*hazard, script_location(frame))
         return known

@@ -7,6 +7,7 @@ LARGEST, SMALLEST = 2.0**32, 2.0**-24
 HEADROOM = 16.0
 CALIBRATIONS = 4
 GROWTH_INTERVAL = 500
+JUMP = 1024.0
 
 
 class LossScale:
@@ -18,6 +19,7 @@ class LossScale:
         self.calibrations_left = 0 if self.fixed else CALIBRATIONS
         self.overflows_in_a_row = 0
         self._clean_in_a_row = 0
+        self._usual_loss, self._was_small = 0.0, False
 
     def calibrate(self, overflows_at: Callable[[float], bool]) -> bool:
         """Find the scale by trial runs, so that the first steps, which often have the highest rate, are not lost.
@@ -38,6 +40,17 @@ class LossScale:
         if not self.value:
             size = gradient_size if 0 < gradient_size < math.inf else 1.0
             self.value = min(2.0 ** math.floor(math.log2(1024 / size)), LARGEST)
+
+    def follow(self, loss: float) -> None:
+        """After a pass. A loss that has changed its size altogether, as at a new stage, has its scale chosen anew."""
+        if self.fixed or not 0 < loss < math.inf:
+            return
+        is_small, was_small = loss * JUMP < self._usual_loss, self._was_small
+        self._was_small = is_small
+        if (is_small and was_small) or (self.overflows_in_a_row and loss > JUMP * self._usual_loss > 0):
+            self.value, self.calibrations_left, self._usual_loss = 0.0, 1, loss
+        elif not is_small:
+            self._usual_loss = 0.9 * self._usual_loss + 0.1 * loss if self._usual_loss else loss
 
     def record(self, *, overflowed: bool, loss_was_finite: bool = True) -> None:
         self.overflows_in_a_row = self.overflows_in_a_row + 1 if overflowed else 0

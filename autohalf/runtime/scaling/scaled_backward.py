@@ -183,6 +183,8 @@ def scaled_backward(
             scale.record(overflowed=False)
             for model in loss.models:
                 running_statistics.remember(model)
+    if loss.group is None and loss.outputs[0].numel() == 1:  # the GPU has been waited for already
+        scale.follow(abs(loss.outputs[0].item()))
 
 
 def _leaves_of(loss: ScaledLoss) -> list[Tensor]:

@@ -116,7 +116,8 @@ def _sees_true_gradients(function: Any) -> bool:
     code = getattr(inspect.unwrap(function.backward), "__code__", None)
     if code is None or origin_of_class(function) not in (Origin.USER, Origin.LIBRARY):
         return False
-    return not any("backward" in name or name in ("grad", "enable_grad") for name in code.co_names)
+    differentiates = "grad" in code.co_names and ("autograd" in code.co_names or "nn" not in code.co_names)
+    return not differentiates and not any("backward" in name or name == "enable_grad" for name in code.co_names)
 
 
 def _times(gradients: tuple, power: int) -> tuple | None:

@@ -11,16 +11,19 @@ trains nothing. Reported metrics then move by 16-bit rounding; ignore this rule 
 from collections.abc import Iterator
 
 from ..analysis import Analysis
+from ..analysis.patterns.hazards import training_without_gradients
 from ..blocks import block_finding
 from ..findings import Finding, Options, Rule
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    hazard = None if analysis.backward_sites else training_without_gradients(analysis.project)
     for source, call, is_inference in analysis.other_model_calls:
         if analysis.existing_precision and not is_inference:
             continue
         refusal = None if is_inference else "no loss was traced to this call, and it is not under no_grad or .eval()"
         refusal = analysis.existing_precision.reason if analysis.existing_precision else refusal
+        refusal = str(hazard) if hazard else refusal
         yield block_finding(analysis, source, call, f"evaluation runs at {options.precision}", refusal)
 
 

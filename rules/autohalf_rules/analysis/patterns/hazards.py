@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from .. import trees
 from ..project import Project
 from ..source import Source, last_name
 
@@ -47,7 +48,25 @@ def compile_hazard(project: Project) -> Hazard | None:
             return Hazard(source, call, "the script compiles its model itself")
         if may_be_true(call, "retain_graph"):
             return Hazard(source, call, "a compiled graph cannot be differentiated twice")
+    uses_distributions = any("distributions" in source.text for source in project.sources.values())
+    for source in project.sources.values() if uses_distributions else ():
+        for handler in source.all(ast.ExceptHandler):
+            if handler.type and "ValueError" in ast.unparse(handler.type):
+                return Hazard(source, handler.type, "compiling switches off the checks of a distribution's arguments")
     return second_derivatives(project)
+
+
+def training_without_gradients(project: Project) -> Hazard | None:
+    """For a project with no backward pass. It may take its slopes from the losses at nearby weights."""
+    for source in project.sources.values():
+        for loop in (loop for loop in source.all(ast.For) if "parameters()" in ast.unparse(loop.iter)):
+            for node in trees.walk(loop):
+                is_sum = isinstance(node, ast.AugAssign | ast.Assign) and re.search(
+                    r"\.data (\+=|-=|= .* [-+] )", ast.unparse(node)
+                )
+                if is_sum or (isinstance(node, ast.Call) and last_name(node.func) in ("add_", "sub_")):
+                    return Hazard(source, loop, "the script trains without gradients, from differences of losses")
+    return None
 
 
 def raw_weight_access(project: Project) -> Hazard | None:
