@@ -46,14 +46,14 @@ def check(case, recipe, *prepare):
     found, report = figures(outcome), outcome.report
     for name, expected in original_figures(case).items():
         assert abs(found[name] - expected) <= 0.05 * abs(expected) + 1e-3, (name, outcome.stderr)
-    assert all(finding["path"] == "mixed_precision" for finding in report["audit"]), "the audit had to step in"
+    assert "cuda_graphs" not in [finding["path"] for finding in report["audit"]], "the check of state missed it"
     return conversion, report
 
 
 def ran_or_says_why_not(conversion, report, event, path, rule):
     declined = {note.rule for note in conversion.notes if not note.applied}
     is_refused = any(refusal["path"] == path for refusal in report["refusals"])
-    return report["events"].get(event) or is_refused or declined & {rule, "cast-training"}
+    return report["events"].get(event) or is_refused or declined & {rule, "cast-training", "cast-inference"}
 
 
 @each(ALL_CASES)

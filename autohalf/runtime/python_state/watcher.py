@@ -138,8 +138,9 @@ class Watcher:
             try:
                 sys.setprofile(hook)
                 result = call()
-            finally:
                 was_complete = sys.getprofile() is hook
+                sys.setprofile(None)  # here too, since Ctrl-C could strike at the start of `finally`
+            finally:
                 sys.setprofile(None)
         if not was_complete:
             self.note_hazard("it could not be watched to its end", True)

@@ -284,7 +284,7 @@ def test_compiled_code_that_raises_later_falls_back_within_that_step(audit, devi
 
 
 @pytest.mark.parametrize("as_one", [False, True], ids=["model", "whole_step"])
-@pytest.mark.parametrize(("level", "expected"), [(50.0, "Sequential.2"), (0.0, None)])
+@pytest.mark.parametrize(("level", "expected"), [(30.0, "Sequential.2"), (0.0, None)])
 def test_results_that_are_too_coarse_for_their_loss_move_to_fp32(level, expected, as_one, device):
     def compute_loss(model, x, y):
         with autohalf.autocast():
@@ -295,10 +295,10 @@ def test_results_that_are_too_coarse_for_their_loss_move_to_fp32(level, expected
     nn.init.constant_(model[2].bias, level)
     for _ in range(8):
         x = torch.randn(512, 8, device=device)
-        y = model(x).detach() + 0.05 * torch.randn(512, 1, device=device)
+        y = model(x).detach() + 0.025 * torch.randn(512, 1, device=device)
         autohalf.backward(loss := (autohalf.whole_step(compute_loss) if as_one else compute_loss)(model, x, y))
     assert [finding["region"] for finding in autohalf.report()["audit"]] == [expected] * bool(expected)
-    assert loss.item() == pytest.approx(0.05**2, rel=0.25)
+    assert loss.item() == pytest.approx(0.025**2, rel=0.25)
 
 
 def test_an_audit_holds_nothing_once_it_is_over(graph_device):
