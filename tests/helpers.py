@@ -34,7 +34,15 @@ DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
 
 _processes = multiprocessing.get_context("forkserver")
-_processes.set_forkserver_preload(["torch", "torch._dynamo", "numpy", "autohalf.convert.conversion", "pytest"])
+_PRELOADED = [
+    "torch",
+    "torch._dynamo",
+    "numpy",
+    "autohalf.convert.conversion",
+    "autohalf.runtime.entry.scope",
+    "pytest",
+]
+_processes.set_forkserver_preload(_PRELOADED)
 
 
 def write(files):

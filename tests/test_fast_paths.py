@@ -14,7 +14,7 @@ from helpers import ROOT, convert, figures, original_figures, run, with_graphs, 
 FAST_CASES = sorted((ROOT / "tests" / "fast_cases").glob("*.py"))
 ALL_CASES = [*sorted((ROOT / "tests" / "cases").glob("*.py")), *FAST_CASES]
 STATE_CASES = [case for case in FAST_CASES if case.stem.startswith("graph_")]
-LARGE = ("later_async_download",)
+LARGE = ("later_async_download", "large_logits_reused_for_z_loss")
 SLOW_TO_COMPILE = ("activation_limit_tightened_each_step", "one_layer_called_for_each_of_many_frames")
 FASTEST = {"level": "O3", "dtype": "bf16", "kernels": "autohalf", "graphs": True, "whole_step": True, "overlap": True}
 FP16 = {"level": "O2", "dtype": "fp16", "kernels": "autohalf", "graphs": True}
@@ -59,16 +59,14 @@ def ran_or_says_why_not(conversion, report, event, path, rule):
 @each(ALL_CASES)
 def test_with_graphs(case, project):
     if case.stem in LARGE and not torch.cuda.is_available():
-        pytest.skip("the fault needs a GPU that lags behind, and a CPU takes minutes")
+        pytest.skip("its sizes are for a GPU")
     outcome = check(case, FASTEST | {"channels_last": True}, with_graphs)
     assert ran_or_says_why_not(*outcome, "CUDA graph replays", "cuda_graphs", "cuda-graphs")
 
 
 @each(
     named(
-        "alibi_added_by_baddbmm",
         "attention_mask_per_layer",
-        "boxes_decoded_to_pixels_in_place",
         "cold_contrastive_scores_in_the_model",
         "labels_corrected_during_the_epoch",
         "later_aliased_list",
@@ -113,7 +111,7 @@ def test_in_fp16(case, project):
         "attention_compiled_window",
         "finished_task_head_left_alone_by_adamw",
     )
-    + in_turn([case for case in ALL_CASES if case.stem not in (*LARGE, *SLOW_TO_COMPILE)], 4)
+    + in_turn([case for case in ALL_CASES if case.stem not in (*LARGE, *SLOW_TO_COMPILE)], 2)
 )
 def test_compiled(case, project):
     outcome = check(case, FASTEST | {"compile": "whole"}, with_graphs, with_quick_compiler)

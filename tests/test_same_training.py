@@ -9,9 +9,8 @@ from helpers import DTYPES, ROOT, convert, figures, original_figures, run
 CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
 
 
-@pytest.mark.parametrize(
-    ("level", "dtype"), [("O1", "bf16"), ("O1", "fp16"), ("O2", "bf16"), ("O2", "fp16"), ("O3", "bf16")]
-)
+# O3 in bf16 has all of O2's casts.
+@pytest.mark.parametrize(("level", "dtype"), [("O1", "bf16"), ("O1", "fp16"), ("O2", "fp16"), ("O3", "bf16")])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_converted_script_trains_the_same(case, level, dtype, project):
     shutil.copy(case, "train.py")

@@ -43,6 +43,14 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # nothing is compiled under ours, and the wrapper would cost time at every op
 
+    # torch's own also set flags for the whole process, which threads that enter and leave in turn would leave on.
+    def __enter__(self) -> "DispatchMode":
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        _python_dispatch._pop_mode()
+
 
 def runs_while_tracing(function: AnyFunction) -> AnyFunction:
     """`torch.compiler.assume_constant_result`, without importing the compiler at once."""

@@ -33,6 +33,8 @@ def test_habit(habit, protection, tmp_path, project, tune):
     expected = json.loads((habit / "expect.json").read_text())
     if protection != "unenforced" and expected["exit"] != [0]:
         pytest.skip("how a failure is reported does not depend on the protection")
+    if protection != "unenforced" and habit.name == "short_epochs_unseeded":
+        pytest.skip("it is slow, and about timing and not about files")
     shutil.copytree(habit, project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("_outputs", "__pycache__"))
     if (habit / "_outputs").exists():
         shutil.copytree(habit / "_outputs", tmp_path / "outputs")
