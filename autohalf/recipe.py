@@ -34,6 +34,9 @@ class Recipe:
     ddp: bool = False
     compress_gradients: bool = False
     audit: bool = True
+    takeover: bool = False  # the level replaces the script's own autocast, or the one that it asks a framework for
+    pad_lengths: bool = False  # to a few buckets, where the added positions are masked and unlabelled
+    checkpointing: bool = True  # False: activations are kept where the script would recompute them
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):

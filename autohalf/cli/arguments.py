@@ -71,6 +71,7 @@ def _add_shared_options(command: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="let the running script check its fast paths (default: on)",
     )
+    _add_switches(command, {"--keep-precision": "leave the script's own autocast and GradScaler in charge"})
     destination = command.add_mutually_exclusive_group()
     destination.add_argument("--write", action="store_true", help="change the files, and keep the diff for undoing")
     destination.add_argument("-o", "--output", metavar="PATH", help="write a converted copy: a file, or a folder/")
@@ -88,10 +89,16 @@ def _add_convert_options(convert: argparse.ArgumentParser) -> None:
         "--overlap": "copy batches to the GPU while it computes",
         "--channels-last": "run convolutions in the channels_last layout",
         "--cudnn-benchmark": "let cuDNN time its algorithms",
+        "--pad-lengths": "pad batches of tokens to a few lengths, so that CUDA graphs and compiled code can be reused",
         "--ddp": "let the script run under torchrun, with its batch divided among the ranks",
         "--compress-gradients": "let ranks exchange gradients in 16 bits",
     }
     _add_switches(convert, switches)
+    add(
+        "--checkpointing",
+        action=argparse.BooleanOptionalAction,
+        help="keep the script's gradient checkpointing (default), or spend memory to do without it",
+    )
     add("--compile", choices=COMPILE, help="torch.compile repeated blocks or all (default: off)")
     add("--kernels", choices=KERNELS, help="whose fused norm, loss and Adam kernels run (default: auto)")
     add("--workers", type=int, metavar="N", help="loader workers (default: decided as the script runs)")
@@ -112,6 +119,7 @@ def _add_tune_options(tune: argparse.ArgumentParser) -> None:
         help="how trials are kept from your files (default: the best that this machine allows)",
     )
     add("--allow-write", type=_folder, action="append", metavar="FOLDER", help="let trials really change this folder")
+    add("--allow-upload", type=_names, action="extend", metavar="HOST,...", help="let trials send data to these hosts")
     switches = {
         "--allow-unprotected": "go on where the kernel cannot enforce a protection",
         "--allow-batch-change": "also try a larger effective batch",

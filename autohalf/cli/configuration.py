@@ -17,7 +17,8 @@ else:
 
 # A file that comes with a cloned project must not decide what gets written or exposed.
 _ONLY_ON_THE_COMMAND_LINE = {
-    "write", "output", "check", "json", "fresh", "allow-unprotected", "allow-write", "storage", "module", "help",
+    "write", "output", "check", "json", "fresh", "allow-unprotected", "allow-write", "allow-upload", "storage",
+    "module", "help",
 }  # fmt: skip
 LARGEST_FILE = 1_000_000
 

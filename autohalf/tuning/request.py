@@ -16,6 +16,7 @@ class Request:
     protection: str = "auto"
     allow_unprotected: bool = False
     allow_write: tuple[str, ...] = ()
+    allow_upload: tuple[str, ...] = ()  # hosts
     run_steps: int | None = None  # of the real run, if the user gives it
     max_memory: int | None = None  # bytes
     verify_steps: int | None = None

@@ -33,6 +33,9 @@ class Options:
     compress_gradients: bool = False
     black_list: tuple[str, ...] = ()
     white_list: tuple[str, ...] = ()
+    takeover: bool = False
+    pad_lengths: bool = False
+    checkpointing: bool = True
 
 
 @dataclass(frozen=True)

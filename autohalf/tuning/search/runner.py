@@ -78,6 +78,7 @@ class TrialRunner:
         plan = Plan(kept[0], str(project.root), copy=copy, writable=[scratch, *kept, *DEVICES], **fields)
         Path(plan_path := os.path.join(kept[0], "plan.json")).write_text(json.dumps(dataclasses.asdict(plan)))
         variables = cache_variables(Path(kept[1]), Path(scratch))
+        variables |= {"AUTOHALF_ALLOW_UPLOAD": ",".join(self.request.allow_upload)}
         variables |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
         variables |= {"AUTOHALF_TRIAL_RANKS": "1"} if self.request.nproc_per_node else {}
         job = Job(
