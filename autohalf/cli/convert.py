@@ -1,0 +1,76 @@
+"""`autohalf convert`, and the steps that `tune` shares with it."""
+
+import argparse
+import difflib
+from typing import Any
+
+from autohalf_rules import RULES
+
+from ..common.errors import UnusableInput
+from ..convert.conversion import Conversion, Converter, NothingToConvert
+from ..convert.output.copies import check_destination, write_copy
+from ..convert.output.terminal import deliver, say
+from ..recipe import Recipe
+
+
+def checked_rules(names: list[str] | None) -> list[str]:
+    for name in names or ():
+        if name not in RULES:
+            nearest = difflib.get_close_matches(name, RULES, cutoff=0.4) or RULES
+            raise UnusableInput(f"no rule is called {name!r}. Nearest: {', '.join(nearest)}")
+    return names or []
+
+
+def named_scripts(arguments: argparse.Namespace) -> list[str]:
+    scripts = [*arguments.scripts, *filter(None, [arguments.module])]
+    if len(scripts) != 1 and not (arguments.scripts and getattr(arguments, "check", False) and not arguments.module):
+        raise UnusableInput("name one script, or one module with -m. The script's own arguments follow a --")
+    return scripts
+
+
+def converter_for(script: str, arguments: argparse.Namespace) -> Converter:
+    chosen = frozenset(checked_rules(arguments.select) or RULES) - set(checked_rules(arguments.ignore))
+    converter = Converter(
+        script, chosen, is_module=bool(arguments.module), also=arguments.include or (), plain=bool(arguments.plain)
+    )
+    if arguments.output:
+        check_destination(converter.project, arguments.output)
+    return converter
+
+
+def stated_settings(arguments: argparse.Namespace) -> dict[str, Any]:
+    stated = {name: value for name in Recipe().as_dict() if (value := getattr(arguments, name, None)) is not None}
+    try:
+        Recipe(**stated)
+    except ValueError as error:
+        raise UnusableInput(str(error)) from error
+    return stated
+
+
+def deliver_conversion(
+    converter: Converter, conversion: Conversion, arguments: argparse.Namespace, **fields: Any
+) -> None:
+    deliver(conversion.changes, conversion.notes, as_json=arguments.json, write=arguments.write, **fields)
+    if arguments.output:
+        say(f"Wrote {', '.join(write_copy(converter.project, conversion.changes, arguments.output))}.")
+
+
+def convert(arguments: argparse.Namespace) -> int:
+    if arguments.script_arguments:
+        raise UnusableInput("convert does not run the script, so it takes no script arguments")
+    scripts, stated, would_change = named_scripts(arguments), stated_settings(arguments), False
+    if arguments.check and (arguments.write or arguments.output or (arguments.json and len(scripts) > 1)):
+        raise UnusableInput("--check writes nothing, and with --json it takes one script")
+    for script in scripts:
+        converter = converter_for(script, arguments)
+        try:
+            conversion = converter.convert(converter.recipe_for(stated))
+        except NothingToConvert:
+            if not arguments.check:
+                raise
+            conversion = Conversion(Recipe(), [], [])
+        deliver_conversion(converter, conversion, arguments)
+        would_change |= bool(conversion.changes)
+        if not conversion.changes:
+            say("Already converted." if any(note.applied for note in conversion.notes) else "Nothing to change.")
+    return int(arguments.check and would_change)
