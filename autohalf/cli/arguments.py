@@ -71,7 +71,11 @@ def _add_shared_options(command: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="let the running script check its fast paths (default: on)",
     )
-    _add_switches(command, {"--keep-precision": "leave the script's own autocast and GradScaler in charge"})
+    command.add_argument(
+        "--keep-precision",
+        action=argparse.BooleanOptionalAction,
+        help="leave the script's own autocast and GradScaler in charge",
+    )
     destination = command.add_mutually_exclusive_group()
     destination.add_argument("--write", action="store_true", help="change the files, and keep the diff for undoing")
     destination.add_argument("-o", "--output", metavar="PATH", help="write a converted copy: a file, or a folder/")
@@ -81,7 +85,7 @@ def _add_shared_options(command: argparse.ArgumentParser) -> None:
 def _add_convert_options(convert: argparse.ArgumentParser) -> None:
     add = convert.add_argument
     add("--level", metavar="O0|O1|O2|O3", help="fp32; products in 16 bits (default); activations too; weights too")
-    add("--loss-scale", type=_positive, metavar="N", help="a fixed loss scale for fp16 (default: dynamic)")
+    add("--loss-scale", type=_scale, metavar="N|dynamic", help="a fixed loss scale for fp16 (default: dynamic)")
     switches = {
         "--tf32": "let fp32 products use TF32",
         "--graphs": "replay forward and backward passes from CUDA graphs",
@@ -93,7 +97,8 @@ def _add_convert_options(convert: argparse.ArgumentParser) -> None:
         "--ddp": "let the script run under torchrun, with its batch divided among the ranks",
         "--compress-gradients": "let ranks exchange gradients in 16 bits",
     }
-    _add_switches(convert, switches)
+    for flag, meaning in switches.items():
+        add(flag, action=argparse.BooleanOptionalAction, help=meaning)
     add(
         "--checkpointing",
         action=argparse.BooleanOptionalAction,
@@ -101,8 +106,9 @@ def _add_convert_options(convert: argparse.ArgumentParser) -> None:
     )
     add("--compile", choices=COMPILE, help="torch.compile repeated blocks or all (default: off)")
     add("--kernels", choices=KERNELS, help="whose fused norm, loss and Adam kernels run (default: auto)")
-    add("--workers", type=int, metavar="N", help="loader workers (default: decided as the script runs)")
+    add("--workers", type=_workers, metavar="N|auto", help="loader workers (default: decided as the script runs)")
     add("--micro-batches", type=_count, metavar="N", help="split each batch, to save memory")
+    add("--reset", action="store_true", default=None, help="start from the defaults, not the script's earlier settings")
     add("--check", action="store_true", help="exit with 1 if a script would change; takes several scripts")
 
 
@@ -143,6 +149,17 @@ def _positive(text: str) -> float:
     except ValueError:
         pass
     raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
+
+
+def _scale(text: str) -> float | str:
+    return text if text == "dynamic" else _positive(text)
+
+
+def _workers(text: str) -> int | str:
+    try:
+        return text if text == "auto" else int(text)
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor auto") from None
 
 
 def _count(text: str) -> int:
