@@ -1,4 +1,4 @@
-"""Torch's private API is used in one file, and each use there has a test in test_torch_private.py."""
+"""Torch's private API is used in one package, and each use there has a test in test_torch_private.py."""
 
 import ast
 import functools
@@ -12,7 +12,7 @@ from autohalf.runtime.core import torch_private
 from helpers import ROOT
 
 CONTRACTS = Path(__file__).with_name("test_torch_private.py")
-HOME = Path(torch_private.__file__).resolve()
+HOME = sorted(Path(torch_private.__file__).resolve().parent.glob("*.py"))
 
 
 def is_private(name):
@@ -85,12 +85,12 @@ def test_private_uses_are_recognised(source, is_use):
 def test_private_torch_names_are_used_in_one_place():
     sources = [path for folder in ("autohalf", "kernels") for path in (ROOT / folder).rglob("*.py")]
     uses = {path: private_uses(path.read_text(encoding="utf-8")) for path in sources}
-    assert uses.pop(HOME)
+    assert all(map(uses.pop, HOME))
     assert [f"{path.relative_to(ROOT)}:{use}" for path, found in uses.items() for use in found] == []
 
 
 def test_every_wrapper_has_a_contract_test():
-    body = ast.parse(HOME.read_text()).body
+    body = [node for path in HOME for node in ast.parse(path.read_text()).body]
     defined = {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     defined |= {node.targets[0].id for node in body if isinstance(node, ast.Assign) and hasattr(node.targets[0], "id")}
     tested = {node.attr for node in ast.walk(ast.parse(CONTRACTS.read_text())) if isinstance(node, ast.Attribute)}

@@ -345,3 +345,32 @@ def test_each_name_leads_to_the_gradient(name):
     weight = nn.Parameter(torch.ones(1))
     weight.sum().backward()
     assert getattr(weight, name) is weight.grad
+
+
+def test_amp_decorators_are_seen():
+    class Plain(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x)
+
+    class Decorated(torch.autograd.Function):
+        forward = staticmethod(torch.amp.custom_fwd(Plain.forward, device_type="cuda"))
+
+    assert torch_private.has_custom_fwd(Decorated) and not torch_private.has_custom_fwd(Plain)
+    forward = torch.no_grad()(torch.autocast("cpu", torch.float16)(nn.Tanh().forward))
+    assert [torch_private.autocast_around(forward, kind) for kind in ("cpu", "cuda")] == [torch.float16, None]
+    assert torch_private.autocast_around(torch.autocast("cpu", enabled=False)(len), "cpu") is None
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_scripts_compiled_modules_are_seen(mode):
+    wrapped = torch.compile(plain := nn.Sequential(), mode=mode)
+    (in_place := nn.Tanh()).compile(mode=mode)
+    assert [torch_private.before_compiling(module) for module in (wrapped, in_place)] == [plain, in_place]
+    assert set(map(torch_private.compiles_to_cuda_graphs, (wrapped, in_place))) == {mode == "reduce-overhead"}
+
+
+def test_checkpoints_are_intercepted_under_any_name():
+    x = torch.ones(1, requires_grad=True)
+    with contextlib.ExitStack() as undo:
+        torch_private.intercept_checkpoints(Patcher(undo), lambda plain, *args, **options: -plain(*args, **options))
+        assert checkpoint(torch.square, x, use_reentrant=False) == -1
+    assert checkpoint(torch.square, x, use_reentrant=False) == 1

@@ -1,0 +1,60 @@
+"""Sees into a script's own autocast, torch.compile and activation checkpointing."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+from torch import nn
+
+from ..patches import Patcher
+
+_IN_AUTOCAST = torch.autocast("cpu", enabled=False)(len).__code__
+_CUSTOM_FWD = torch.amp.custom_fwd(len, device_type="cpu").__code__  # type: ignore[attr-defined]
+
+
+def _wrapper_with(code: Any, function: Any) -> Any:
+    """The one among a function's wrappers that has this code, if any."""
+    found = inspect.unwrap(function, stop=lambda wrapper: getattr(wrapper, "__code__", None) is code)
+    return found if getattr(found, "__code__", None) is code else None
+
+
+def has_custom_fwd(function: Any) -> bool:
+    """Whether an autograd Function's forward is decorated with `torch.amp.custom_fwd`."""
+    return _wrapper_with(_CUSTOM_FWD, function.forward) is not None
+
+
+def autocast_around(function: Any, device_type: str) -> torch.dtype | None:
+    """The dtype of the enabled `torch.autocast` that decorates a function, as Accelerate's does a model's forward."""
+    if (wrapper := _wrapper_with(_IN_AUTOCAST, function)) is None:
+        return None
+    autocast = wrapper.__closure__[_IN_AUTOCAST.co_freevars.index("autocast_instance")].cell_contents
+    return autocast.fast_dtype if autocast._enabled and autocast.device == device_type else None
+
+
+def before_compiling(module: nn.Module) -> nn.Module:
+    """The module that was given to torch.compile, if this one is what that returned."""
+    return module._modules.get("_orig_mod", module)  # type: ignore[return-value]
+
+
+def compiles_to_cuda_graphs(module: nn.Module) -> bool:
+    """Of a module that the script has compiled, as with `mode="reduce-overhead"`."""
+    compiled: Any = module._compiled_call_impl or module
+    config = compiled.get_compiler_config() if hasattr(compiled, "get_compiler_config") else None
+    return bool(config and config.get("triton.cudagraphs"))
+
+
+def intercept_checkpoints(patcher: Patcher, around: Callable[..., Any]) -> None:
+    """Route `checkpoint` through `around`, under whatever name the script holds it. `around` is given torch's first."""
+    public: Any = torch.utils.checkpoint.checkpoint
+    while public.__code__.co_filename != torch._compile.__file__:  # type: ignore[attr-defined]
+        public = public.__wrapped__  # another library has wrapped it
+    cell = next(cell for cell in public.__closure__ if cell.cell_contents is public.__wrapped__)
+
+    @functools.wraps(plain := cell.cell_contents, updated=())
+    def checkpoint(*args: Any, **kwargs: Any) -> Any:
+        return around(plain, *args, **kwargs)
+
+    patcher.replace(cell, "cell_contents", checkpoint)
