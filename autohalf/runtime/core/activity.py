@@ -30,8 +30,12 @@ class Event(enum.Enum):
     FUSED_LOSS = "fused cross-entropy"
     DEFERRED_READ = "deferred reads"
     SPLIT_BATCH = "batches split"
+    PADDED_BATCH = "batches padded"
+    CHECKPOINT = "checkpointed segments"
+    CHECKPOINT_OFF = "segments run without checkpointing"
     EPOCH_IN_WORKERS = "epochs loaded by workers"
     FUNCTION_IN_FP32 = "{} ran in fp32"
+    FUNCTION_IN_16_BITS = "{} ran in 16 bits"
     OP_RETRIED_IN_FP32 = "{} refused 16 bits and ran in fp32"
 
 

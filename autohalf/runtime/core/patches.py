@@ -14,7 +14,7 @@ class Patch(enum.Enum):
 
     SETTINGS = "The matmul precision, cuDNN's autotuner, and the recipe in the environment of child processes"
     MODULE_CALL = "nn.Module.__call__, to find the models that a block calls. Global hooks would slow every module"
-    AUTOGRAD = "Function.apply and checkpoint recomputation, which run a model's code outside its forward pass"
+    AUTOGRAD = "Function.apply and activation checkpointing, which run a model's code outside its forward pass"
     GRADIENT_HOOKS = "Tensor.register_hook and retain_grad, so that the script sees whole, unscaled gradients"
     SKIPPED_STEPS = "In fp16: optimizer step hooks, to skip the step after an overflow"
     LAZY_GRADIENTS = "With O3 or graphs: Parameter.grad and both zero_grad methods, to leave gradients in place"

@@ -18,6 +18,8 @@ class FastPath(enum.Enum):
     CUDA_GRAPHS = "CUDA graphs"
     COMPILE = "torch.compile"
     MICRO_BATCHES = "micro-batches"
+    PADDING = "padding to buckets"
+    KEPT_ACTIVATIONS = "switching off of checkpointing"
     CHANNELS_LAST = "channels_last"
     FUSED_ATTENTION = "fused attention"
     CAUSAL_KERNEL = "causal attention kernel"

@@ -11,6 +11,7 @@ class ThreadState(threading.local):
         self.blocks = 0
         self.logits = 0  # the id of the frame whose block says that its results go to a cross-entropy
         self.mode: Any = None  # the CastContext of the running model
+        self.running_model: Any = None  # the ModelState of the outermost module that is running
         self.is_suspended = False
         self.process_group: Any = None  # of the DistributedDataParallel wrapper that is running
         self.called_models: Any = None  # inside a `whole_step`: gathers the models that it calls
@@ -21,6 +22,7 @@ class ThreadState(threading.local):
         self.block_regions: Any = None  # the blocks of the running model that are compiled, by id
         self.weight_casts: Any = None  # of the compiled code that is running
         self.assumes_causal = False
+        self.recomputing: Any = None  # wraps the compiled code of a checkpointed segment
         self.stand_ins: Any = None  # while a CUDA graph is captured
         # Set while a call is watched or audited.
         self.watcher: Any = None
