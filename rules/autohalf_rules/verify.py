@@ -5,9 +5,9 @@ import warnings
 from typing import Any
 
 from .analysis.source import Source
+from .constructs import FUNCTIONS, is_wrapper
 
 _ADDED_KEYWORDS = ("non_blocking", "set_to_none")
-_WRAPPERS = ("fuse", "loader", "attention_query", "async_copy", "framework", "sharded", "on_rank_0", "after_rank_0")
 
 
 class RewriteError(Exception):
@@ -42,11 +42,7 @@ class _Comparison:
             return len(left) == len(right) and all(map(self.same, left, right))
         if type(left) is ast.Call and type(right) is ast.Call:
             left, right = self._plain_call(left), self._plain_call(right)
-            if {self._ours(left), self._ours(right)} & {
-                "grad",
-                "backward_all",
-                "clip_grad_norm_",
-            }:  # torch's may go by any name
+            if {self._ours(left), self._ours(right)} & FUNCTIONS.keys():  # torch's may go by any name
                 return self.same([*left.args, *left.keywords], [*right.args, *right.keywords])
         if not isinstance(left, ast.AST) or type(left) is not type(right):
             return bool(left == right)
@@ -59,7 +55,7 @@ class _Comparison:
         return None
 
     def _unwrapped(self, node: Any) -> Any:
-        while type(node) is ast.Call and self._ours(node) in _WRAPPERS and node.args:
+        while type(node) is ast.Call and node.args and (name := self._ours(node)) and is_wrapper(name):
             node = node.args[0]
         if type(node) is ast.ImportFrom:
             return ast.ImportFrom((node.module or "").removeprefix("autohalf."), node.names, node.level)
