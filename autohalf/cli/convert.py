@@ -12,6 +12,8 @@ from ..convert.output.copies import check_destination, write_copy
 from ..convert.output.terminal import deliver, say
 from ..recipe import Recipe
 
+_UNSET = {"workers": "auto", "loss_scale": "dynamic"}  # the words that give a number back to the running script
+
 
 def checked_rules(names: list[str] | None) -> list[str]:
     for name in names or ():
@@ -40,6 +42,8 @@ def converter_for(script: str, arguments: argparse.Namespace) -> Converter:
 
 def stated_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     stated = {name: value for name in Recipe().as_dict() if (value := getattr(arguments, name, None)) is not None}
+    stated |= {name: None for name, word in _UNSET.items() if stated.get(name) == word}
+    stated |= {"takeover": False} if arguments.keep_precision else {}
     try:
         Recipe(**stated)
     except ValueError as error:
@@ -64,7 +68,7 @@ def convert(arguments: argparse.Namespace) -> int:
     for script in scripts:
         converter = converter_for(script, arguments)
         try:
-            conversion = converter.convert(converter.recipe_for(stated))
+            conversion = converter.convert(converter.recipe_for(stated, reset=bool(arguments.reset)))
         except NothingToConvert:
             if not arguments.check:
                 raise

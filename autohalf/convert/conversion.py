@@ -11,12 +11,13 @@ from autohalf_rules import RULES, Analysis, Note, Options, Rewrite, RewriteError
 from autohalf_rules.analysis.patterns.apex_uses import stated_settings
 from autohalf_rules.constants import named_integers, with_values
 from autohalf_rules.engine import with_texts
-from autohalf_rules.header import configure_call
+from autohalf_rules.header import configure_anchor, configure_call
 
 from ..common.errors import CommandError
 from ..recipe import Recipe
 from .deep_stack import with_deep_stack
 from .fitting import Fitting
+from .kept_settings import differences, joined
 from .list_names import check_list_names
 from .name_clashes import require_our_name
 from .output.diffs import Change
@@ -72,13 +73,24 @@ class Converter:
                 f"{self.project.entry}:{call.lineno}: unreadable settings ({error}); pass --level to replace them"
             ) from error
 
-    def recipe_for(self, stated: Mapping[str, Any]) -> Recipe:
-        """Any stated setting replaces all of an earlier conversion's."""
-        earlier = None if stated else self.earlier_recipe()
+    def recipe_for(self, stated: Mapping[str, Any], *, reset: bool = False) -> Recipe:
+        """The stated settings, and for the rest those of an earlier conversion, unless they are to be `reset`."""
+        stated = {**stated, **self._precision_owner(stated)}
+        try:
+            if earlier := None if reset else self.earlier_recipe():
+                return joined(earlier, stated)
+        except CommandError:
+            if "level" not in stated:
+                raise
         from_apex = stated_settings(self.analysis.project) if "apex" in self.rules and not self.plain else {}
-        if from_apex.get("level") == "O3" and stated.get("micro_batches", 1) > 1:
-            from_apex["level"] = "O2"
-        return earlier or Recipe(**{**from_apex, **stated})
+        return joined(Recipe.from_dict(from_apex), stated)
+
+    def _precision_owner(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        """Naming a level puts it in charge of a script that has mixed precision of its own, unless that is to stay."""
+        own = self.analysis.existing_precision
+        if stated.get("takeover") is False:
+            return {"level": "O0"} if own and not own.is_framework else {}
+        return {"takeover": bool(own) and stated["level"] != "O0"} if "level" in stated else {}
 
     def convert(self, recipe: Recipe, constants: Mapping[str, int] | None = None) -> Conversion:
         """`constants` are new values for the project's named integers, by their keys."""
@@ -112,9 +124,20 @@ class Converter:
                 texts[source.path] = with_values(source.path, texts.get(source.path, source.text), constants)
                 message = f"{constant.name} is {constants[constant.key]} instead of {constant.value}"
                 notes.append(Note("batch-split", source.path, constant.node.lineno, True, message))
+        notes += self._changed_settings(recipe)
         changes = [self._change(name, texts[name]) for name in sorted(texts)]
         notes = [*map(self._in_its_cell, self.project.notes + notes + result.notes + self._general_notes())]
         return Conversion(recipe, changes, notes + self._unread_cells())
+
+    def _changed_settings(self, recipe: Recipe) -> list[Note]:
+        try:
+            earlier = self.earlier_recipe()
+        except CommandError:
+            return []
+        if not earlier or not (changed := differences(earlier, recipe)):
+            return []
+        message = f"of the earlier settings, this changes {', '.join(changed)}"
+        return [Note("configure", self.project.entry, configure_anchor(self.analysis).lineno, True, message)]
 
     def _rewrite(self, recipe: Recipe) -> Rewrite:
         try:

@@ -51,7 +51,6 @@ def test_select_and_ignore(capsys):
 def test_without_flags_an_earlier_recipe_is_kept(capsys):
     convert_json(capsys, "--level", "O2", "--black-list", "cumsum,Router,gate,F.softmax", "--graphs", "--write")
     assert convert_json(capsys)["diff"] == ""
-    assert '+autohalf.configure(level="O1", dtype="bf16")\n' in convert_json(capsys, "--dtype", "bf16")["diff"]
 
 
 @pytest.mark.parametrize(

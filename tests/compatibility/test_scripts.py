@@ -77,7 +77,7 @@ def test_the_fastest_settings_keep_their_fast_paths(project):
 @pytest.mark.parametrize("name", ["language_model/fastest", "language_model/ddp", "penalty/fp16"])
 def test_other_settings_replace_the_released_ones(name, project):
     start_with(name)
-    assert cli.main(["convert", "train.py", "--write", "--level", "O0"]) == 0
+    assert cli.main(["convert", "train.py", "--write", "--reset", "--level", "O0"]) == 0
     outcome = run()
     assert figures(outcome) == pytest.approx(original_figures(name.partition("/")[0]), rel=1e-3)
     assert set(outcome.products) == {torch.float32}
