@@ -21,6 +21,7 @@ class ThreadState(threading.local):
         self.eager_only = False
         self.block_regions: Any = None  # the blocks of the running model that are compiled, by id
         self.weight_casts: Any = None  # of the compiled code that is running
+        self.compiled_models: Any = None  # the states of the models in that code, by their modules' ids
         self.assumes_causal = False
         self.recomputing: Any = None  # wraps the compiled code of a checkpointed segment
         self.stand_ins: Any = None  # while a CUDA graph is captured
