@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import types
@@ -22,6 +23,7 @@ hypothesis.settings.load_profile("seeded")
 
 
 def pytest_collection_modifyitems(items):
+    gc.freeze()  # or each full collection would walk all that has been imported
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
@@ -84,3 +86,10 @@ def graph_device(device, monkeypatch):
     if device == "cpu":
         emulated_graphs.install(monkeypatch)
     return device
+
+
+@pytest.fixture
+def reference_kernels(device, monkeypatch):
+    """In place of Triton's interpreter, which takes a second a step, for tests that are not about the kernels."""
+    if device == "cpu":
+        monkeypatch.setattr("autohalf_kernels.support._launch_succeeds", lambda device: False)

@@ -4,10 +4,12 @@ import collections
 import concurrent.futures
 import contextlib
 import functools
+import gc
 import io
 import json
 import multiprocessing
 import os
+import pkgutil
 import runpy
 import shutil
 import socket
@@ -36,10 +38,11 @@ PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backwar
 _processes = multiprocessing.get_context("forkserver")
 _PRELOADED = [
     "torch",
-    "torch._dynamo",
+    "torch._dynamo.backends.debugging",
+    "torch._inductor.compile_fx",
     "numpy",
     "autohalf.convert.conversion",
-    "autohalf.runtime.entry.scope",
+    *(found.name for found in pkgutil.walk_packages(autohalf.runtime.__path__, "autohalf.runtime.")),
     "pytest",
 ]
 _processes.set_forkserver_preload(_PRELOADED)
@@ -92,7 +95,8 @@ class ProductCounter(TorchDispatchMode):
 Run = collections.namedtuple("Run", "stdout stderr products report")
 
 
-def _child(script, arguments, environment, prepare, pipe):
+def _child(script, arguments, environment, prepare, counting, pipe):
+    gc.freeze()  # a full collection would copy every page that is shared with the server
     os.environ.clear()
     os.environ.update(environment)
     autohalf.reset()  # it reads the environment
@@ -103,9 +107,10 @@ def _child(script, arguments, environment, prepare, pipe):
     torch.set_num_threads(1)
     for step in prepare:
         step(pytest.MonkeyPatch())
-    out, err = io.StringIO(), io.StringIO()
+    out, err, counter = io.StringIO(), io.StringIO(), ProductCounter()
+    watched = counter if counting else contextlib.nullcontext()
     try:
-        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), ProductCounter() as counter:
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err), watched:
             runpy.run_path(script.name, run_name="__main__")
         pipe.send(Run(out.getvalue(), err.getvalue(), dict(counter.counts), autohalf.report()))
     except BaseException:
@@ -132,12 +137,14 @@ def notes():
     return " ".join(autohalf.report()["notes"])
 
 
-def run(script="train.py", *arguments, prepare=(), **environment):
-    """In a process of its own, forked from one that has imported torch. Each of `prepare` is given a MonkeyPatch."""
+def run(script="train.py", *arguments, prepare=(), counting=True, **environment):
+    """In a process of its own, forked from one that has imported torch. Each of `prepare` is given a MonkeyPatch.
+
+    Counting the products slows every op.
+    """
     ours, theirs = _processes.Pipe(duplex=False)
-    process = _processes.Process(
-        target=_child, args=(Path(script).resolve(), arguments, user_environment(**environment), prepare, theirs)
-    )
+    given = Path(script).resolve(), arguments, user_environment(**environment), prepare, counting, theirs
+    process = _processes.Process(target=_child, args=given)
     process.start()
     theirs.close()
     try:
@@ -169,7 +176,7 @@ def declined(conversion):
 def original_figures(case):
     """From a copy, since a case may write files."""
     with tempfile.TemporaryDirectory() as folder:
-        return figures(run(shutil.copy(case, folder)))
+        return figures(run(shutil.copy(case, folder), counting=False))
 
 
 def figures(outcome):

@@ -37,7 +37,7 @@ def in_turn(cases, count):
 def converted_run(case, recipe, *prepare):
     shutil.copy(case, "train.py")
     conversion = convert(**recipe)
-    return conversion, run(prepare=prepare)
+    return conversion, run(prepare=prepare, counting=False)
 
 
 def check(case, recipe, *prepare):

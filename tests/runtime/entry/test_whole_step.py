@@ -44,8 +44,10 @@ class Net(nn.Module):
 
 
 @pytest.fixture(autouse=True)
-def quick_compiler(monkeypatch, device):
+def quick_compiler(monkeypatch, device, request):
     """Generating C++ takes a minute a graph on a CPU. Tracing and AOT autograd still run."""
+    if request.node.name != "test_one_graph_is_compiled_and_checkpoint_keys_stay[whole-O3]":
+        request.getfixturevalue("reference_kernels")
     monkeypatch.setattr(output_layer, "MANY_LOGITS", 100)
     monkeypatch.setattr(output_layer, "WIDE_LAYER", 100)
     monkeypatch.setattr(
