@@ -87,9 +87,10 @@ class Converter:
 
     def _precision_owner(self, stated: Mapping[str, Any]) -> dict[str, Any]:
         """Naming a level puts it in charge of a script that has mixed precision of its own, unless that is to stay."""
-        own = self.analysis.existing_precision
+        sign = self.analysis.existing_precision
+        own = sign or self.analysis.own_amp
         if stated.get("takeover") is False:
-            return {"level": "O0"} if own and not own.is_framework else {}
+            return {"level": "O0"} if own and not (sign and sign.is_framework) else {}
         return {"takeover": bool(own) and stated["level"] != "O0"} if "level" in stated else {}
 
     def convert(self, recipe: Recipe, constants: Mapping[str, int] | None = None) -> Conversion:

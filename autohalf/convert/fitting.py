@@ -12,6 +12,7 @@ from autohalf_rules.analysis.patterns.hazards import (
     inner_gradients,
     raw_weight_access,
 )
+from autohalf_rules.analysis.patterns.own_amp import clipping_of_scaled_gradients
 from autohalf_rules.analysis.patterns.stock_hazards import code_under_autocast, stock_hazard
 from autohalf_rules.catalog.fusion.fused_norm import BUILT_IN
 from autohalf_rules.header import configure_anchor
@@ -58,7 +59,7 @@ class Fitting:
             self._keep_to_stock_torch("--plain" if plain else analysis.drivers[0].kind)
         if self.recipe.ddp:
             self._check_division(rules)
-        self._respect_own_precision()
+        self._respect_own_precision(plain=plain)
         node_hooks = hooks_on_autograd_nodes(project)
         if self.recipe.dtype == "fp16" and self.recipe.level != "O0" and node_hooks:
             self._decline("loss-scaling", node_hooks, "bf16 instead of fp16", dtype="bf16")
@@ -94,23 +95,23 @@ class Fitting:
         if has_16_bits and (hazard := stock_hazard(analysis, code_under_autocast(analysis, []))):
             self._decline("framework-options", hazard, "the precision stays as it is", level="O0")
 
-    def _respect_own_precision(self) -> None:
+    def _respect_own_precision(self, *, plain: bool) -> None:
         """Then `configure` should not name a level that nothing runs at."""
-        sign = self._analysis.existing_precision
-        if sign and (sign.is_engine or not sign.is_framework):
+        sign, amp = self._analysis.existing_precision, self._analysis.own_amp
+        if sign and sign.is_framework and not sign.is_engine:
+            return
+        if amp and not sign and not plain and self.recipe.takeover and self.recipe.level != "O0":
+            if self.recipe.dtype != "auto" and (hazard := clipping_of_scaled_gradients(self._analysis.project)):
+                self._decline("cast-training", hazard, "the script's own 16-bit type stays", dtype="auto")
+            return
+        self._change(takeover=False)
+        if kept := Hazard(sign.source, sign.call, sign.reason) if sign else amp:
             if self.recipe.level != "O0":
-                self._decline(
-                    "cast-training", Hazard(sign.source, sign.call, sign.reason), "the precision stays as it is"
-                )
-            self._change(
-                level="O0",
-                dtype="auto",
-                black_list=(),
-                white_list=(),
-                graphs=False,
-                whole_step=False,
-                channels_last=False,
-            )
+                way_out = "" if sign or plain else " (--level takes it over)"
+                self._decline("cast-training", kept, f"the precision stays as it is{way_out}")
+            self._change(level="O0", dtype="auto", black_list=(), white_list=(), whole_step=False, channels_last=False)
+            if sign and sign.is_engine:
+                self._change(graphs=False)
 
     def _check_division(self, rules: frozenset[str]) -> None:
         analysis = self._analysis
@@ -119,6 +120,7 @@ class Fitting:
             return
         sign = analysis.existing_precision
         obstacles = [*map(str, division_obstacles(analysis)), *([sign.reason] if sign else [])]
+        obstacles += [analysis.own_amp.what] if analysis.own_amp else []
         obstacles += [] if analysis.backward_sites else ["it trains nothing"]
         needed = [
             (rule, site.source, site.call) for site in analysis.backward_sites for rule in ("loss-scaling", "ddp")

@@ -4,8 +4,9 @@ import ast
 
 from . import edits
 from .analysis import Analysis, trees
+from .analysis.patterns.own_amp import is_kept_in_fp32
 from .analysis.source import Function, Source
-from .findings import Finding
+from .findings import Finding, Options
 
 
 def block_finding(
@@ -22,6 +23,15 @@ def block_finding(
         outdated = bool(getattr(block.items[0].context_expr, "keywords", None)) != logits
         return Finding(source, call, message, edit=undo if outdated else None, undo=undo)  # the next pass encloses it
     return Finding(source, call, message, edit=edits.Enclose(leader, logits))
+
+
+def own_precision(analysis: Analysis, options: Options, source: Source, call: ast.Call) -> str | None:
+    """Why this call gets no block. At O0 a block casts nothing, and only shows the runtime where the models are."""
+    if sign := analysis.existing_precision:
+        return sign.reason if sign.is_framework or options.precision else None
+    if options.precision and analysis.own_amp and is_kept_in_fp32(analysis.project, source, call):
+        return "the script switches autocast off here"
+    return None
 
 
 def is_block(analysis: Analysis, source: Source, node: ast.AST) -> bool:

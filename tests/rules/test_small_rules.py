@@ -29,7 +29,7 @@ EDITED = [
     ("(a + b).backward(retain_graph=True)", "autohalf.backward(a + b, retain_graph=True)"),
 ]
 LEFT_ALONE = [
-    "o = optim.Adam(p, fused=False)",
+    "o = optim.Adam(p, capturable=True)",
     "o = optim.LBFGS(p)",
     "class Adam(optim.Optimizer): pass\no = Adam(p)",
     "class DataLoader: pass\nother = DataLoader(rows)",

@@ -25,6 +25,7 @@ class Event(enum.Enum):
     BF16_WEIGHT = "weights stored in 16 bits"
     OWN_ADAM_STEP = "Adam steps in autohalf's kernel"
     TORCH_ADAM_STEP = "Adam steps in torch's fused kernel"
+    DEFERRED_UNSCALING = "GradScaler checks in one launch"
     FUSED_ATTENTION = "fused attention"
     CAUSAL_ATTENTION = "causal attention"
     FUSED_LOSS = "fused cross-entropy"

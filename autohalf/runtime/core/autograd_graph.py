@@ -7,7 +7,7 @@ from torch import Tensor
 
 from . import torch_private
 
-MODELS, UPCAST = "autohalf models", "autohalf upcast"  # keys in the metadata of a node
+MODELS, UPCAST, SCALED = "autohalf models", "autohalf upcast", "autohalf scaled"  # keys in the metadata of a node
 
 
 def is_upcast(node: Any) -> bool:

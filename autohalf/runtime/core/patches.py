@@ -16,6 +16,7 @@ class Patch(enum.Enum):
     MODULE_CALL = "nn.Module.__call__, to find the models that a block calls. Global hooks would slow every module"
     AUTOGRAD = "Function.apply and activation checkpointing, which run a model's code outside its forward pass"
     GRADIENT_HOOKS = "Tensor.register_hook and retain_grad, so that the script sees whole, unscaled gradients"
+    GRAD_SCALER = "GradScaler's scale, unscaling and update, so that a loss is scaled once, and unscaled cheaply"
     SKIPPED_STEPS = "In fp16: optimizer step hooks, to skip the step after an overflow"
     LAZY_GRADIENTS = "With O3 or graphs: Parameter.grad and both zero_grad methods, to leave gradients in place"
     DATA_WRITES = "At O3: Tensor.data and an optimizer step hook, for the writes to a weight that leave no trace"

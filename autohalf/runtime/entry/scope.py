@@ -19,11 +19,13 @@ from ..core.state import runtime
 from ..core.tensors import map_nested, recast
 from ..core.thread_state import thread
 from ..fused_ops import causal_masks
+from ..optim import grad_scaler
 from ..precision import autograd_functions, model_pass
 from ..precision.mode import new_policy
 from ..precision.model_pass import call_inner, call_traced, run_traced
 from ..python_state import watcher
 from ..scaling.scaled_backward import note_fp16_pass
+from . import own_autocast
 from .models import ParallelCalls, call_model
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
@@ -63,6 +65,7 @@ def attach(module: AnyModule) -> AnyModule:
 def install() -> bool:
     runtime.patches.install(Patch.MODULE_CALL, _intercept_module_calls)
     runtime.patches.install(Patch.AUTOGRAD, autograd_functions.install)
+    runtime.patches.install(Patch.GRAD_SCALER, grad_scaler.install)
     return True
 
 
@@ -85,12 +88,16 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return model_pass.plain_call(module, *args, **kwargs)
     if torch.compiler.is_compiling():
         return _call_outermost_traced(module, args, kwargs)
+    if own_autocast.is_fp32_region(module):
+        return model_pass.plain_call(module, *args, **kwargs)
     # The promise covers the block's own statements, not a wrapper that calls the model on their behalf.
     keeps_logits = thread.logits == id(sys._getframe(1))
     place, restore_torch = dict(vars(thread)), torch_private.thread_settings()
     try:
         thread.blocks = thread.blocks or 1
-        return call_model(module, args, kwargs, keeps_logits=keeps_logits)
+        result = call_model(module, args, kwargs, keeps_logits=keeps_logits)
+        own_autocast.note_if_overridden(module)
+        return result
     except BaseException:
         # Ctrl-C can strike between switching something on and the `finally` that switches it off.
         if place["watcher"] is None and not place["in_trial_run"]:

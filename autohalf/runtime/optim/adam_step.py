@@ -32,10 +32,19 @@ class AdamStep:
     def take(self, optimizer: Optimizer, recipe: Recipe) -> bool:
         """False, with nothing updated, if some parameter or option rules the kernel out."""
         groups, name = optimizer.param_groups, type(optimizer).__name__
-        if any(made_own_choice(group) or group["amsgrad"] or isinstance(group["lr"], Tensor) for group in groups):
-            cause = "it has amsgrad, a tensor for a rate, or a choice of its own for fused, foreach or capturable"
+        if any(map(_has_other_arithmetic, groups)):
+            cause = "it has amsgrad or a tensor for a rate, or is capturable or differentiable"
             refuse(FastPath.FUSED_OPTIMIZER, name, cause, quiet=True)
             return False
+        # A GradScaler leaves the unscaling and the skipping to an optimizer that was made with fused=True.
+        overflowed, scale = getattr(optimizer, "found_inf", None), getattr(optimizer, "grad_scale", None)
+        if overflowed is not None and recipe.level != "O3":
+            refuse(
+                FastPath.FUSED_OPTIMIZER, name, "torch's own fused step skips an overflow without a wait", quiet=True
+            )
+            return False
+        if overflowed:
+            return True
         with torch.no_grad(), torch_private.unobserved():
             listed = grad_store.parameters_of(optimizer)
             numbers = [number for number, group in enumerate(groups) for _ in range(len(group["params"]))]
@@ -47,8 +56,12 @@ class AdamStep:
                 _give_copies(gradients, name, may_have_copies)
             if not gradients.params:
                 return True
+            if scale is not None:
+                gradients.scale_(scale.reciprocal())
             found = Found.of(gradients, numbers)
             if (plan := self._plan_for(optimizer, found, len(listed))) is None:
+                if scale is not None:
+                    gradients.scale_(scale)
                 return False
             plan.run(groups, found, recipe)
         return True
@@ -95,6 +108,6 @@ def _why_not_o3(weight: Tensor, state: WeightState, has_kernel: bool) -> str | N
     return "another process shares their memory" if weight.is_cpu and weight.is_shared() else None
 
 
-def made_own_choice(group: dict[str, Any]) -> bool:
-    flags = group.get("capturable"), group.get("differentiable")
-    return any(flags) or group.get("fused") is not None or group.get("foreach") is not None
+def _has_other_arithmetic(group: dict[str, Any]) -> bool:
+    """`fused` and `foreach` only choose a kernel."""
+    return any(map(group.get, ("amsgrad", "capturable", "differentiable"))) or isinstance(group["lr"], Tensor)

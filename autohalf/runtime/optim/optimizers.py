@@ -16,7 +16,7 @@ from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..params import grad_store
 from .adam_plan import laid_out_alike
-from .adam_step import AdamStep, made_own_choice
+from .adam_step import AdamStep
 
 AnyOptimizer = TypeVar("AnyOptimizer")
 
@@ -64,11 +64,19 @@ def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
                     )
                     refuse(FastPath.BF16_WEIGHTS, f"the weights of {type(optimizer).__name__}", cause)
                 grad_store.in_fp32(grad_store.parameters_of(optimizer))
+                _put_counters_where_torch_wants_them(optimizer)
                 _multi_tensor_step(optimizer, plain_step)
         return loss
 
     step.has_fused_form = True  # type: ignore[attr-defined]
     return step
+
+
+def _put_counters_where_torch_wants_them(optimizer: Optimizer) -> None:
+    """With fused=True that is on the weight's device, and autohalf's step keeps them on the host."""
+    for param in (param for group in optimizer.param_groups if group.get("fused") for param in group["params"]):
+        if isinstance(step := optimizer.state.get(param, {}).get("step"), Tensor) and step.device != param.device:
+            optimizer.state[param]["step"] = step.to(param.device)
 
 
 def _multi_tensor_step(optimizer: Optimizer, plain_step: Callable[..., Any]) -> None:
@@ -89,7 +97,7 @@ def _multi_tensor_step(optimizer: Optimizer, plain_step: Callable[..., Any]) -> 
 
 def _fastest_form(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
     params = [param for param in group["params"] if param.grad is not None]
-    if made_own_choice(group) or isinstance(group["lr"], Tensor) or len(set(map(id, params))) < len(params):
+    if _made_own_choice(group) or isinstance(group["lr"], Tensor) or len(set(map(id, params))) < len(params):
         return None
     if not all((param.is_cuda or param.is_cpu) and laid_out_alike(param, param.grad) for param in params):
         return None
@@ -99,3 +107,8 @@ def _fastest_form(optimizer: Optimizer, group: dict[str, Any]) -> str | None:
         if all(m is None for m in momenta) or all(m is not None and laid_out_alike(p, m) for p, m in pairs):
             return "fused"
     return "foreach"
+
+
+def _made_own_choice(group: dict[str, Any]) -> bool:
+    flags = group.get("capturable"), group.get("differentiable")
+    return any(flags) or group.get("fused") is not None or group.get("foreach") is not None

@@ -1,8 +1,8 @@
 """The one home of the weights' gradients. Replay, clipping, unscaling, Adam and all-reduce reach them only here.
 
 A gradient stays in the buffer where the backward pass left it: in bf16 at O3, and at a static address under CUDA
-graphs. Clipping only notes its factor, which Adam's kernel applies as it reads. When the script looks at `.grad`, the
-gradient is materialised: it becomes an fp32 tensor of its own, as in the original.
+graphs. Clipping and unscaling only note their factor, which Adam's kernel applies as it reads. When the script looks at
+`.grad`, the gradient is materialised: it becomes an fp32 tensor of its own, as in the original.
 """
 
 import functools
@@ -47,11 +47,11 @@ class Gradients:
 
     @torch.no_grad()
     def scale_(self, factor: Tensor) -> None:
-        """None of them may have a factor yet."""
         torch_private.multiply_([t for t, s in zip(self.tensors, self.states, strict=True) if s.grad is None], factor)
+        products = {earlier: factor if earlier is None else earlier * factor for earlier in set(self.factors)}
         for state in self.states:
             if state.grad is not None:
-                state.grad_factor = factor
+                state.grad_factor = products[state.grad_factor]
 
 
 def in_fp32(params: Sequence[Tensor], *, own_memory: bool = True) -> Gradients:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointFunction
 
 from ..core import activity, torch_private
-from ..core.autograd_graph import MODELS, Ancestry, ancestry, is_upcast
+from ..core.autograd_graph import MODELS, SCALED, Ancestry, ancestry, is_upcast
 from ..core.patches import Patch
 from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, WeightState, runtime
@@ -69,6 +69,8 @@ class ScaledLoss:
         ):
             return None
         graph = ancestry(outputs)
+        if any(SCALED in node.metadata for node in graph.nodes):  # by the script's own GradScaler
+            return None
         found = [model for node in graph.nodes for model in node.metadata.get(MODELS, ())]
         found += [state.model() for state in map(runtime.weights.get, graph.leaves) if state and state.model]
         models = sorted({model for model in found if model and model.has_run_in_fp16}, key=lambda model: model.number)

@@ -9,6 +9,7 @@ from .frameworks import find_drivers
 from .model_calls import Grade, ModelCalls
 from .patterns.hazards import Hazard, second_derivatives
 from .patterns.needed_waits import unfinished_copy
+from .patterns.own_amp import find_own_amp
 from .patterns.stock_hazards import fp16_hazard
 from .project import Project
 from .slicing import Call, forward_calls
@@ -26,6 +27,10 @@ class Analysis:
     @functools.cached_property
     def existing_precision(self) -> Sign | None:
         return find_existing_precision(self)
+
+    @functools.cached_property
+    def own_amp(self) -> Hazard | None:
+        return find_own_amp(self)
 
     @functools.cached_property
     def fp16_hazard(self) -> Hazard | None:

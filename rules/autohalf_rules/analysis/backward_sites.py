@@ -4,19 +4,22 @@ import ast
 from dataclasses import dataclass
 from typing import Literal
 
+from .origins import origins
 from .project import Project
 from .source import Function, Source, last_name
 
-Kind = Literal["backward", "backward_all", "grad", "foreign"]
+Kind = Literal["backward", "backward_all", "grad", "foreign", "scaler"]
 
 TORCH_NAMES: dict[Kind, str] = {"backward_all": "torch.autograd.backward", "grad": "torch.autograd.grad"}
+# Their objects are called with a loss, and run the backward pass and the step through a GradScaler.
+SCALER_WRAPPERS = ("timm.utils.NativeScaler", "timm.utils.cuda.NativeScaler")
 
 
 @dataclass(frozen=True)
 class BackwardSite:
     source: Source
     call: ast.Call
-    kind: Kind  # the runtime's function for it; "foreign" for a library's own `backward(loss)`
+    kind: Kind  # the runtime's function for it; "foreign" for a library's own `backward(loss)`, "scaler" for a wrapper
     loss: ast.expr
     converted: bool = False
 
@@ -29,7 +32,17 @@ def find_backward_sites(project: Project) -> list[BackwardSite]:
         if isinstance(call.func, ast.Attribute)
     }
     sites = (_site(project, source, call, drivers) for source, call in project.calls)
-    return [site for site in sites if site and not _inside_function_backward(site)]
+    return [site for site in sites if site and not _inside_function_backward(site)] + _calls_of_wrappers(project)
+
+
+def _calls_of_wrappers(project: Project) -> list[BackwardSite]:
+    made = {call for _, call in project.calls_to(*SCALER_WRAPPERS)}
+    return [
+        BackwardSite(source, call, "scaler", loss)
+        for source, call in (project.calls if made else ())
+        for loss in [*call.args, *(given.value for given in call.keywords if given.arg == "loss")][:1]
+        if any(origin in made for _, origin in origins(project, source, call.func))
+    ]
 
 
 def _site(project: Project, source: Source, call: ast.Call, drivers: set[str | None]) -> BackwardSite | None:

@@ -1,4 +1,7 @@
-"""Signs that something else already decides the script's precision or drives its loop."""
+"""Signs that something else already decides the script's precision or drives its loop.
+
+A script's own torch.amp is not among them, since a level can take it over: see patterns/own_amp.py.
+"""
 
 import ast
 import re
@@ -29,7 +32,6 @@ class Sign(NamedTuple):
     reason: str
     is_framework: bool = False
     is_engine: bool = False  # it takes over the optimizer and the loaders too
-    is_amp: bool = False
 
 
 def find_existing_precision(analysis: "Analysis") -> Sign | None:
@@ -47,13 +49,6 @@ def _sign(analysis: "Analysis", source: Source, call: ast.Call) -> Sign | None:
     for name in names:
         if reason := next((text for ending, text in _ENGINES.items() if name.endswith(ending)), None):
             return Sign(source, call, reason.format(where), is_framework=True, is_engine=True)
-        if name.startswith("torch.") and name.endswith((".autocast", ".GradScaler")) and not _is_off(call):
-            switch = next((ast.unparse(given.value) for given in call.keywords if given.arg == "enabled"), "True")
-            branches = [node for node in source.enclosing(call) if isinstance(node, ast.If)]
-            if switch == "True" and branches and source.statement_of(call) in branches[0].body:
-                switch = "True" if "__name__" in (test := ast.unparse(branches[0].test)) else test
-            when = "" if switch == "True" else f", when {switch} is true"
-            return Sign(source, call, f"the script already uses torch.amp ({where}){when}", is_amp=True)
         if name.startswith("torch.set_default_") and _FLOAT64.search(ast.unparse(call)):
             return Sign(source, call, f"the script asks for float64 ({where})")
     if (
@@ -69,11 +64,6 @@ def _sign(analysis: "Analysis", source: Source, call: ast.Call) -> Sign | None:
                 f"the script keeps its model in {'float64' if _FLOAT64.search(cast) else '16 bits'} ({where})",
             )
     return None
-
-
-def _is_off(call: ast.Call) -> bool:
-    values = [*call.args, *(given.value for given in call.keywords if given.arg == "enabled")]
-    return any(isinstance(value, ast.Constant) and value.value is False for value in values)
 
 
 def _always_casts_a_model(analysis: "Analysis", source: Source, call: ast.Call) -> bool:

@@ -4,7 +4,7 @@ import ast
 from collections.abc import Iterator
 
 from . import trees
-from .project import MAX_FAN_OUT, Project
+from .project import MAX_FAN_OUT, Binding, Project
 from .source import Source, last_name
 
 _PASS_THROUGH_METHODS = frozenset({"to", "cuda", "cpu", "float", "eval", "train", "requires_grad_", "items", "values"})
@@ -24,6 +24,20 @@ def origins(project: Project, source: Source, expression: ast.expr) -> list[tupl
         pending += [step for step in earlier if step[1] not in seen]
         seen.update(step[1] for step in earlier)
     return found
+
+
+def instance_calls(project: Project, parameter: Binding) -> list[tuple[Source, ast.Call]]:
+    """For a parameter of `__call__`, the calls of its class's objects."""
+    method = parameter.source.scope_of(parameter.node)
+    if getattr(method, "name", None) != "__call__":
+        return []
+    cls = parameter.source.scope_of(method)
+
+    def makes_one(source: Source, node: ast.expr) -> bool:
+        return isinstance(node, ast.Call) and any(made.node is cls for made in project.definitions(source, node.func))
+
+    held = (found for found in project.calls if not project.full_names(found[0], found[1].func))
+    return [(s, call) for s, call in held if any(makes_one(*origin) for origin in origins(project, s, call.func))]
 
 
 def _one_step_back(project: Project, source: Source, node: ast.expr) -> Iterator[tuple[Source, ast.expr]]:

@@ -209,8 +209,10 @@ class Project:
     def methods_named(self, source: Source, name: str) -> list[Binding]:
         return _nearest(source, self.methods.get(name, []))
 
-    def arguments_for(self, parameter: Binding) -> Iterator[tuple[Source, ast.expr]]:
-        """What the project's calls pass for a parameter."""
+    def arguments_for(
+        self, parameter: Binding, callers: list[tuple[Source, ast.Call]] | None = None
+    ) -> Iterator[tuple[Source, ast.expr]]:
+        """What the project's calls pass for a parameter. The `callers` are by default those that name the function."""
         source, function = parameter.source, parameter.source.scope_of(parameter.node)
         if not isinstance(function, Function) or not isinstance(parameter.node, ast.arg):
             return
@@ -229,7 +231,7 @@ class Project:
             for owner, value in defaults
             if owner is parameter.node and isinstance(value, ast.Name | ast.Attribute)
         )
-        for caller, call in self.calls_by_name.get(name, [])[:MAX_FAN_OUT]:
+        for caller, call in (callers or self.calls_by_name.get(name, []))[:MAX_FAN_OUT]:
             if index is not None and index < len(call.args):
                 yield caller, call.args[index]
             yield from ((caller, given.value) for given in call.keywords if given.arg == parameter.node.arg)

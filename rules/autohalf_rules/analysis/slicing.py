@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from . import trees
 from .backward_sites import BackwardSite
 from .model_calls import Grade, ModelCalls
+from .origins import instance_calls
 from .project import Binding, Project
 from .source import Function, Source, calls_run_by
 
@@ -92,7 +93,7 @@ class _Slice:
         if binding.value is not None:
             self._pending.append((binding.source, binding.value))
         elif binding.kind == "parameter":
-            self._pending += self._project.arguments_for(binding)
+            self._pending += self._project.arguments_for(binding, instance_calls(self._project, binding))
 
     def _follow_results_of(self, source: Source, call: ast.Call) -> None:
         for function in self._models.functions_run_by(source, call):

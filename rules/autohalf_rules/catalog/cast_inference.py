@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from ..analysis import Analysis
 from ..analysis.patterns.hazards import training_without_gradients
-from ..blocks import block_finding
+from ..blocks import block_finding, own_precision
 from ..findings import Finding, Options, Rule
 
 
@@ -22,7 +22,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         if analysis.existing_precision and not is_inference:
             continue
         refusal = None if is_inference else "no loss was traced to this call, and it is not under no_grad or .eval()"
-        refusal = analysis.existing_precision.reason if analysis.existing_precision else refusal
+        refusal = own_precision(analysis, options, source, call) or refusal
         refusal = str(hazard) if hazard else refusal
         yield block_finding(analysis, source, call, f"evaluation runs at {options.precision}", refusal)
 

@@ -4,15 +4,16 @@
         logits = model(x)
 
 The loss is traced back from each backward call, through helpers, attributes and files. Inside the block, models run at
-the chosen level and return fp32, so the loss and the metrics need no change. Scripts that already use torch.amp
-keep their own precision.
+the chosen level and return fp32, so the loss and the metrics need no change. A script that already uses torch.amp
+keeps its own precision, unless --level is given: then the level takes over inside the models, and the script's autocast
+and GradScaler stay in the text.
 """
 
 from collections.abc import Iterator
 
 from ..analysis import Analysis
 from ..analysis.patterns.loss_forms import difference_quotient, finite_differences, weights_swapped_for_backward
-from ..blocks import block_finding
+from ..blocks import block_finding, own_precision
 from ..findings import Finding, Options, Rule
 from .fusion.fused_loss import lines_with_logits
 from .loss_scaling import is_unscaled
@@ -39,22 +40,19 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     if quotient := difference_quotient(analysis):
         reason = f"a result is subtracted from a nearby one ({quotient[0].path}:{quotient[1].lineno})"
         refusals |= {call: reason for calls in analysis.training_calls.values() for _, call in calls}
+    if options.takeover and (amp := analysis.own_amp):
+        message += ", in place of the script's own autocast"
+        yield Finding(amp.source, amp.node, f"taken over: {amp.what}; --keep-precision would leave it in charge")
     with_logits = lines_with_logits(analysis, options)
     for site, calls in analysis.training_calls.items():
         for source, call in calls:
             logits = source.line_leader(call) in with_logits
-            refusal = _own_precision(analysis, options) if analysis.existing_precision else refusals.get(call)
+            refusal = own_precision(analysis, options, source, call) or refusals.get(call)
             yield block_finding(analysis, source, call, message, refusal, logits=logits)
         if not calls:
             yield Finding(
                 site.source, site.call, "stays in fp32: no call of a module leads to this loss", declined=True
             )
-
-
-def _own_precision(analysis: Analysis, options: Options) -> str | None:
-    """Inside a script's own autocast, a block only compiles, splits or exchanges."""
-    sign = analysis.existing_precision
-    return None if sign is None or (sign.is_amp and not options.precision and not options.graphs) else sign.reason
 
 
 def _is_needed(options: Options) -> bool:

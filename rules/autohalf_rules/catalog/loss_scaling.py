@@ -4,7 +4,8 @@
     autohalf.grad(score, inputs)     # was torch.autograd.grad(...)
 
 Gradients have their true size again when the call returns, so clipping, accumulation, closures and several optimizers
-need no change. The scale is dynamic unless --loss-scale fixes it. In bf16 these are the plain calls.
+need no change. The scale is dynamic unless --loss-scale fixes it. In bf16 these are the plain calls, and so they
+are for a loss that the script's own GradScaler has scaled.
 """
 
 import ast
@@ -20,6 +21,8 @@ from ..findings import Finding, Options, Rule
 def is_unscaled(analysis: Analysis, site: BackwardSite, options: Options) -> bool:
     if site.kind == "foreign":
         return not ("apex" in options.rules and has_old_wrapper(analysis.project))
+    if site.kind == "scaler":
+        return False
     return RULE.name not in options.rules or site.source.is_ignored(RULE.name, site.call)
 
 
@@ -30,6 +33,8 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         undo = _undo(analysis, site) if site.converted else None
         if analysis.existing_precision:
             yield Finding(source, call, f"not scaled: {analysis.existing_precision.reason}", undo=undo, declined=True)
+        elif site.kind == "scaler":
+            yield Finding(source, call, "the script's own GradScaler scales this loss")
         elif site.kind == "foreign" and not is_unscaled(analysis, site, options):
             yield Finding(source, call, "FP16_Optimizer scales this loss")
         elif site.kind == "foreign":

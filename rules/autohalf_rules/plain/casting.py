@@ -54,6 +54,8 @@ def _refusal(context: Context, calls: list[Call]) -> str | None:
     analysis = context.analysis
     if analysis.existing_precision:
         return analysis.existing_precision.reason
+    if analysis.own_amp:
+        return analysis.own_amp.what
     if any(name.endswith((".initialize", ".FP16_Optimizer")) for _, _, name in apex_calls(context.project)):
         return "the script uses apex's mixed precision"
     hazard = stock_hazard(analysis, code_under_autocast(analysis, calls)) or unscaled_input(analysis, calls)

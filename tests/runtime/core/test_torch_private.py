@@ -301,6 +301,25 @@ def test_a_wrapped_step_runs_between_its_hooks_and_may_unscale(patcher):
     assert seen == ["hook", "wrapper", ("step", 4)] and weight.grad == 4
 
 
+def test_a_grad_scalers_unscaling_can_be_wrapped(patcher):
+    def unscale(plain, optimizer, factor, found_inf):
+        assert factor == 0.25 and not plain()[factor.device]
+        return {factor.device: found_inf.fill_(1)}
+
+    torch_private.wrap_unscaling(patcher, unscale)
+    weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", init_scale=4)
+    scaler.scale(weight.sum()).backward()
+    scaler.step(torch.optim.SGD([weight]))
+    scaler.update()
+    assert weight == 1 and weight.grad == 1 and torch_private.loss_scale_of(scaler) == 2
+
+
+def test_the_depth_of_autocast_counts_blocks_that_are_off():
+    with torch.autocast("cpu"), torch.autocast("cpu", enabled=False):
+        assert torch_private.autocast_depth() == 2
+    assert torch_private.autocast_depth() == 0
+
+
 def test_sums_and_casts_of_many_tensors(device):
     torch_private.add_(sums := [torch.ones(2, 3, device=device).t()], [torch.ones(3, 2, device=device)])
     (cast,) = torch_private.cast_all(sums, torch.bfloat16)

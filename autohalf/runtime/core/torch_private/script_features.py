@@ -34,6 +34,12 @@ def autocast_around(function: Any, device_type: str) -> torch.dtype | None:
     return autocast.fast_dtype if autocast._enabled and autocast.device == device_type else None
 
 
+def autocast_depth() -> int:
+    """How many of torch's autocast blocks are open, switched on or off."""
+    torch.autocast_increment_nesting()
+    return torch.autocast_decrement_nesting()
+
+
 def before_compiling(module: nn.Module) -> nn.Module:
     """The module that was given to torch.compile, if this one is what that returned."""
     return module._modules.get("_orig_mod", module)  # type: ignore[return-value]

@@ -1,5 +1,6 @@
 """Optimizers' steps, and ops on many tensors at once."""
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -61,6 +62,21 @@ def unscale_(tensors: list[Tensor], factor: float) -> Tensor:
     found = torch.zeros((), device=tensors[0].device, dtype=torch.float32)
     torch._amp_foreach_non_finite_check_and_unscale_(tensors, found, torch.full_like(found, factor))
     return found
+
+
+def wrap_unscaling(patcher: Patcher, unscale: Callable[..., Any]) -> None:
+    """`unscale(plain, optimizer, factor, found_inf)` serves each GradScaler, and returns `found_inf` by device."""
+    plain = torch.amp.GradScaler._unscale_grads_
+
+    def unscale_grads(scaler: Any, optimizer: Any, factor: Tensor, found_inf: Tensor, allow_fp16: bool) -> Any:
+        as_usual = functools.partial(plain, scaler, optimizer, factor, found_inf, allow_fp16)
+        return unscale(as_usual, optimizer, factor, found_inf)
+
+    patcher.replace(torch.amp.GradScaler, "_unscale_grads_", unscale_grads)
+
+
+def loss_scale_of(scaler: Any) -> Tensor:
+    return scaler._get_scale_async()
 
 
 def fused_adam_(batch: Any) -> None:

@@ -8,16 +8,16 @@ from typing import NamedTuple
 from .. import trees
 from ..project import Project
 from ..source import Source, last_name
+from .flags import Flag, flag_of
 
 _BYPASSING = {
     "torch.cuda.graph": "the script's own CUDA graphs",
     "torch.cuda.make_graphed_callables": "the script's own CUDA graphs",
     "torch.utils.cpp_extension.": "a C++ extension",
-    "torch.multiprocessing.": "another process",
     "torch.utils.dlpack.": "another library",
     "torch.to_dlpack": "another library",
 }
-_FLAG_PLACES: dict[tuple, int] = {("grad", "retain_graph"): 3, ("grad", "create_graph"): 4}
+_SHARING = ("share_memory", "share_memory_")
 _NODE_HOOKS = ("register_hook", "register_prehook")
 _A_LEAF = re.compile(r"param|weight|bias|requires_grad", re.IGNORECASE)
 _DIFFERENTIATING_TWICE = ("higher.", "learn2learn.", "torchopt.", "torch.autograd.functional.", "backpack.")
@@ -32,10 +32,10 @@ class Hazard(NamedTuple):
         return f"{self.what} ({self.source.path}:{self.node.lineno})"
 
 
-def second_derivatives(project: Project) -> Hazard | None:
+def second_derivatives(project: Project, least: Flag = Flag.FIXED_FOR_THE_RUN) -> Hazard | None:
     """Fused attention and compiled graphs have none."""
     for source, call in project.calls:
-        if may_be_true(call, "create_graph"):
+        if flag_of(project, source, call, "create_graph") >= least:
             return Hazard(source, call, "the script takes second derivatives")
         if any(name.startswith(_DIFFERENTIATING_TWICE) for name in project.full_names(source, call.func)):
             return Hazard(source, call, "the script may take second derivatives")
@@ -43,17 +43,16 @@ def second_derivatives(project: Project) -> Hazard | None:
 
 
 def compile_hazard(project: Project) -> Hazard | None:
+    """What the first passes, which run eagerly, might not show. The runtime decides the rest on the live objects."""
     for source, call in project.calls:
-        if project.is_call_to(source, call, "torch.compile"):
-            return Hazard(source, call, "the script compiles its model itself")
-        if may_be_true(call, "retain_graph"):
+        if flag_of(project, source, call, "retain_graph"):
             return Hazard(source, call, "a compiled graph cannot be differentiated twice")
     uses_distributions = any("distributions" in source.text for source in project.sources.values())
     for source in project.sources.values() if uses_distributions else ():
         for handler in source.all(ast.ExceptHandler):
             if handler.type and "ValueError" in ast.unparse(handler.type):
                 return Hazard(source, handler.type, "compiling switches off the checks of a distribution's arguments")
-    return second_derivatives(project)
+    return second_derivatives(project, Flag.AT_ANY_STEP)
 
 
 def training_without_gradients(project: Project) -> Hazard | None:
@@ -75,6 +74,23 @@ def raw_weight_access(project: Project) -> Hazard | None:
         for name in project.full_names(source, call.func):
             if user := next((user for prefix, user in _BYPASSING.items() if name.startswith(prefix)), None):
                 return Hazard(source, call, f"{user} may write to the weights' memory directly")
+    return _weights_in_another_process(project)
+
+
+def _weights_in_another_process(project: Project) -> Hazard | None:
+    """torch.multiprocessing sends a GPU tensor by reference, with no sign on the tensor."""
+    calls = (name for source, call in project.calls for name in project.full_names(source, call.func))
+    if not any(name.startswith("torch.multiprocessing.") for name in calls):
+        return None
+    owners = (call.func for name in ("parameters", "state_dict") for _, call in project.calls_by_name.get(name, ()))
+    models = {last_name(owner.value) for owner in owners if isinstance(owner, ast.Attribute)} - {None}
+    for source, call in project.calls:
+        name = last_name(call.func)
+        sent = [given.value for given in call.keywords if given.arg in ("args", "kwargs", "initargs")]
+        sent += call.args if name in ("put", "put_nowait", "send", "spawn", "apply_async", "starmap") else []
+        mentions = (last_name(node) for value in sent for node in trees.walk(value) if isinstance(node, ast.expr))
+        if name in _SHARING or not models.isdisjoint(mentions):
+            return Hazard(source, call, "another process may write to the weights' memory directly")
     return None
 
 
@@ -124,6 +140,4 @@ def _is_made_a_leaf(project: Project, value: ast.expr) -> bool:
 
 def may_be_true(call: ast.Call, keyword: str) -> bool:
     values = [given.value for given in call.keywords if given.arg == keyword]
-    if (place := _FLAG_PLACES.get((last_name(call.func), keyword))) is not None:
-        values += call.args[place : place + 1]
     return any(ast.unparse(value) not in ("False", "None") for value in values)

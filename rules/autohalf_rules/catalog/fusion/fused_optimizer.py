@@ -8,6 +8,7 @@ Optimizers with arithmetic of their own are left alone.
 """
 
 import ast
+import re
 from collections.abc import Iterator
 
 from ... import edits
@@ -21,6 +22,7 @@ CHOSEN = "the chosen optimizer"
 FUSED = ("Adam", "AdamW", "SGD")
 MULTI_TENSOR = ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 NO_FASTER_FORM = ("LBFGS", "SparseAdam", "Adafactor", "Muon")
+_LIBRARY_FACTORY = re.compile(r"(timm|transformers|mmcv)\..*\b(create|build)_optimizer(_v2)?")
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
@@ -36,7 +38,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         wrapped = isinstance(outer, ast.Call) and analysis.project.is_call_to(source, outer, "autohalf.fuse")
         undo = edits.unwrap_call(source, outer) if wrapped else None  # type: ignore[arg-type]
         name = " or ".join(kinds)
-        own_choice = [given.arg for given in call.keywords if given.arg in ("fused", "foreach", "capturable")]
+        # Adam's kernel replaces whichever one the script chose. A script that captures the step itself keeps its own.
+        choices = ("capturable",) if {"Adam", "AdamW", CHOSEN} & set(kinds) else ("fused", "foreach", "capturable")
+        own_choice = [given.arg for given in call.keywords if given.arg in choices]
         if driver and driver.is_engine:
             yield Finding(source, call, f"{name} is not fused: {driver.reason}", undo=undo, declined=True)
         elif own_choice:
@@ -65,6 +69,8 @@ def torch_optimizers(analysis: Analysis, source: Source, callee: ast.expr) -> li
 def _is_factory(analysis: Analysis, source: Source, call: ast.Call) -> bool:
     """It makes an optimizer from a configuration, so only the running script knows which."""
     project, statement = analysis.project, source.statement_of(call)
+    if any(_LIBRARY_FACTORY.fullmatch(name) for name in project.full_names(source, call.func)):
+        return True
     is_kept = isinstance(statement, ast.Assign) and "opt" in (last_name(statement.targets[0]) or "").lower()
     value = getattr(statement, "value", None)
     value = (
@@ -79,7 +85,8 @@ def _is_factory(analysis: Analysis, source: Source, call: ast.Call) -> bool:
     is_seen |= last_name(call.func) in project.methods or any(
         "hydra" not in n for n in project.full_names(source, call.func)
     )
-    return not is_seen and any(ast.unparse(argument).endswith(".parameters()") for argument in given)
+    has_options = bool(call.args) and any(keyword.arg in ("lr", None) for keyword in call.keywords)
+    return not is_seen and (has_options or any(ast.unparse(argument).endswith(".parameters()") for argument in given))
 
 
 def _makes_other_optimizer(analysis: Analysis, source: Source, call: ast.Call) -> bool:
