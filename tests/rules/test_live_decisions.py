@@ -1,5 +1,7 @@
 """Code that does not run rules no fast path out, and what may run at any step still does."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -104,3 +106,37 @@ def test_o3_in_ordinary_company(optimizer, project):
     assert figures(outcome) == pytest.approx(expected, rel=0.02) and torch.bfloat16 in outcome.products
     assert outcome.report["events"]["weights stored in 16 bits"] == 4
     assert outcome.report["events"]["Adam steps in autohalf's kernel"] == 8
+
+
+def test_an_export_helper_that_is_never_called_and_a_loss_that_is_left_on_the_model(project):
+    write(
+        {
+            "export.py": "import torch\ndef save(model): pass\ndef scripted(model): return torch.jit.script(model)",
+            "train.py": """
+            import json, torch
+            from export import save
+            class Norm(torch.nn.Module):
+                def forward(self, x):
+                    return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+            class Net(torch.nn.Sequential):
+                def forward(self, x):
+                    out = super().forward(x)
+                    self.last_loss = (out - 1).square().mean()
+                    return out
+            settings = list(globals())
+            torch.manual_seed(0)
+            model, scaler = Net(torch.nn.Linear(8, 8), Norm()), torch.amp.GradScaler("cpu", enabled=False)
+            for step in range(2):
+                out = model(torch.randn(4, 8))
+                loss = model.last_loss
+                scaler.scale(loss).backward()
+            print(json.dumps(dict(loss=loss.item())))
+            """,
+        }
+    )
+    expected = figures(run())
+    assert "fused-norm" in [
+        note.rule for note in convert(dtype="bf16").notes if note.applied and "Norm is" in note.message
+    ]
+    assert Path("train.py").read_text().count("autohalf.autocast") == 1
+    assert figures(outcome := run()) == pytest.approx(expected, rel=0.02) and set(outcome.products) == {torch.bfloat16}

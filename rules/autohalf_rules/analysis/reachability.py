@@ -20,11 +20,13 @@ def dormant_calls(sources: list[Source], entry: Source, loaded: set[str]) -> set
     guarded: list[ast.stmt] = []
     renamed: dict[str, list[str]] = defaultdict(list)
     methods: set[ast.AST] = set()
+    homes: dict[ast.AST, Source] = {entry.tree: entry}
     own_classes = {cls.name: cls for source in sources for cls in source.all(ast.ClassDef)}
     for source in sources:
         for alias in source.all(ast.alias):
             renamed[alias.asname or ""].append(alias.name)
         for statement in source.tree.body if source is not entry else ():
+            homes[statement] = source
             if isinstance(statement, ast.If) and "__name__ == '__main__'" in ast.unparse(statement.test):
                 guarded += statement.body
             elif (
@@ -38,8 +40,10 @@ def dormant_calls(sources: list[Source], entry: Source, loaded: set[str]) -> set
             for method in _methods_called_by_name(statement, own_classes):
                 sleeping[method.name].append(method)
                 methods.add(method)
+                homes[method] = source
     while awake and sleeping:
-        for name in _mentions(awake.pop(), methods):
+        root = awake.pop()
+        for name in _mentions(homes[root], root, methods):
             if name is None:  # looked up by a computed name, so anything may run
                 sleeping.clear()
                 continue
@@ -68,14 +72,21 @@ def _may_be_registered(definition: Function | ast.ClassDef) -> bool:
     return any(not ast.unparse(d).startswith(("torch.", "dataclass")) for d in definition.decorator_list)
 
 
-def _mentions(root: ast.AST, methods: set[ast.AST]) -> Iterator[str | None]:
+def _global_names(source: Source) -> Iterator[str | None]:
+    yield from (None if alias.name == "*" else alias.name for alias in source.all(ast.alias))
+    yield from (node.name for node in source.tree.body if isinstance(node, Function | ast.ClassDef))
+
+
+def _mentions(source: Source, root: ast.AST, methods: set[ast.AST]) -> Iterator[str | None]:
     """Without those in the `methods` below the root, which wake by themselves."""
     nodes = [root]
     for node in nodes:
         nodes += [child for child in trees.children(node) if child not in methods]
         match node:
+            case ast.Name("globals"):
+                yield from _global_names(source)
             case (
-                ast.Name("globals" | "eval")
+                ast.Name("eval")
                 | ast.Attribute(_, "import_module" | "Fire")
                 | ast.Subscript(ast.Attribute(_, "__dict__"))
             ):

@@ -2,6 +2,7 @@
 
 import ast
 from collections.abc import Iterator
+from typing import Any
 
 from . import trees
 from .backward_sites import BackwardSite
@@ -44,7 +45,7 @@ class _Slice:
         self._outer_loop = loops[-1] if loops else None
 
     def calls(self) -> Iterator[Call]:
-        self._follow_side_effects()
+        self._follow_side_effects(self._site.source, self._site.call, (ast.Expr,))
         while self._pending and len(self._seen) < MAX_STEPS:
             source, expression = self._pending.pop()
             if expression in self._seen or not self._may_feed_the_loss(source, expression):
@@ -57,6 +58,8 @@ class _Slice:
                     yield source, call
                 self._follow_attributes_read_by(source, call)
             for value in _values_read(expression):
+                if self._is_left_by_a_model(source, value):
+                    self._follow_side_effects(source, value, (ast.Expr, ast.Assign))
                 for binding in self._in_force(self._project.definitions(source, value)):
                     self._follow(binding)
 
@@ -111,12 +114,17 @@ class _Slice:
                             if binding.source.scope_of(binding.node) is not function.node:
                                 self._follow(binding)
 
-    def _follow_side_effects(self) -> None:
-        """A model that is called for what it leaves behind, in attributes or through hooks."""
-        source, line = self._site.source, self._site.call.lineno
-        block = next(node for node in source.enclosing(self._site.call) if isinstance(node, _BLOCKS))
+    def _is_left_by_a_model(self, source: Source, value: ast.expr) -> bool:
+        """As `model.last_loss` is, by the model's `forward`."""
+        writes = self._project.definitions(source, value) if isinstance(value, ast.Attribute) else []
+        inside = (write for write in writes if self._models.is_inside_model(write.source, write.node))
+        return any(getattr(write.source.scope_of(write.node), "name", None) == "forward" for write in inside)
+
+    def _follow_side_effects(self, source: Source, reader: ast.expr, kinds: tuple[Any, ...]) -> None:
+        """Models that earlier statements of these kinds call, for what they leave in attributes or through hooks."""
+        block = next(node for node in source.enclosing(reader) if isinstance(node, _BLOCKS))
         for earlier in _flattened(block.body):
-            call = earlier.value if isinstance(earlier, ast.Expr) and earlier.lineno < line else None
+            call = earlier.value if isinstance(earlier, kinds) and earlier.lineno < reader.lineno else None
             if not isinstance(call, ast.Call) or not self._may_feed_the_loss(source, call):
                 continue
             if self._models.grade(source, call, through_functions=False) is Grade.MODEL:
