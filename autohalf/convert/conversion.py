@@ -76,14 +76,18 @@ class Converter:
     def recipe_for(self, stated: Mapping[str, Any], *, reset: bool = False) -> Recipe:
         """The stated settings, and for the rest those of an earlier conversion, unless they are to be `reset`."""
         stated = {**stated, **self._precision_owner(stated)}
+        from_apex = stated_settings(self.analysis.project) if "apex" in self.rules and not self.plain else {}
+        own = Recipe.from_dict(from_apex)
         try:
-            if earlier := None if reset else self.earlier_recipe():
-                return joined(earlier, stated)
+            earlier = (None if reset else self.earlier_recipe()) or own
         except CommandError:
             if "level" not in stated:
                 raise
-        from_apex = stated_settings(self.analysis.project) if "apex" in self.rules and not self.plain else {}
-        return joined(Recipe.from_dict(from_apex), stated)
+            earlier = own
+        if earlier.level == "O0" and stated.get("dtype", "auto") != "auto":
+            # Whoever names a 16-bit dtype wants it used, unless the script itself tells apex to stay in fp32.
+            earlier = dataclasses.replace(earlier, level=own.level)
+        return joined(earlier, stated)
 
     def _precision_owner(self, stated: Mapping[str, Any]) -> dict[str, Any]:
         """Naming a level puts it in charge of a script that has mixed precision of its own, unless that is to stay."""

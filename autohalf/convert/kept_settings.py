@@ -21,8 +21,6 @@ def joined(earlier: Recipe, stated: Mapping[str, Any]) -> Recipe:
 def _nearest_values(name: str, value: Any, stated: Mapping[str, Any]) -> list[Any]:
     if name in _OPPOSITE_LIST:
         return [[entry for entry in value if entry not in stated.get(_OPPOSITE_LIST[name], ())]]
-    if name == "level" and value == "O0" and stated.get("dtype", "auto") != "auto":
-        return []  # whoever names a 16-bit dtype wants it used
     return [value, "O2"] if name == "level" and value == "O3" else [value]
 
 

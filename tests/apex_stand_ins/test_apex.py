@@ -77,6 +77,7 @@ def test_a_migrated_script_trains_like_its_fp32_twin(shape, dtype, project):
     assert figures(outcome) == pytest.approx(figures(run("twin.py")), rel=1e-5 if shape == "O0" else 0.03)
     assert (torch.float32 in outcome.products) == (shape == "O0")
     assert shape[0] != "O" or f'level="{shape}"' in Path("train.py").read_text()
+    assert cli.main(["convert", "train.py", "--dtype", dtype, "--check"]) == 0
     if "import apex" not in written:
         convert(rules=())
         assert Path("train.py").read_text() == written.lstrip("\n")
