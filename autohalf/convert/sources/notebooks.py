@@ -1,5 +1,6 @@
 """A notebook as one Python text, and the way back, which changes no byte outside the edited cells' sources."""
 
+import ast
 import bisect
 import itertools
 import json
@@ -12,12 +13,17 @@ from ...common.errors import UnusableInput
 
 # Both are names, and so statements, which no edit reaches across.
 CELL_END, MAGIC = "__autohalf_cell__", "__autohalf_magic_{}__"
-_MAGIC_NAME = re.compile(MAGIC.format(r"(\d+)") + "(?:; )?")
+_MAGIC_NAME = re.compile(MAGIC.format(r"(\d+)") + r"(?:; ([\w, .]+=[ \t]*)?)?")
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")
 _MAGIC_LINE = re.compile(
-    r"([ \t]*)((?:[\w, ]+=\s*)?[%!].*|\?.*|[\w.]+\?\??\s*|(?:pip|conda|cd|ls) .*|from __future__ .*)"
+    r"([ \t]*)((?:[\w, .]+=\s*)?[%!].*|\?.*|[\w.]+\?\??\s*|(?:pip|conda|cd|ls) .*|from __future__ .*)"
 )
-_TIMED = re.compile(r"%time +(?=\S)")
+_TIMED = re.compile(r"([\w, .]+=[ \t]*)?%time +(?=\S)")
+# Alone in a cell, these need no percent sign. Some, such as `cd /data/images`, would also pass for Python.
+_AUTOMAGIC = re.compile(
+    r"(?:pwd|ls|ll|cd|env|set_env|run|cat|cp|mv|rm|mkdir|pip|conda|whos?|history|clear|matplotlib|load_ext|autoreload)"
+    r"(?: +(?![-+*/%&|^@:]*=|[,(\[])[^()\r\n]*)?"
+)
 _WITH_PYTHON_BODY = ("%%time", "%%capture", "%%prun")
 _SPACE = re.compile(r"[ \t\r\n]*")
 
@@ -32,7 +38,9 @@ class Notebook:
     def __init__(self, text: str, name: str) -> None:
         self.raw = text
         self.magics: list[str] = []
-        self.unread: list[int] = []  # the numbers of cells that are not Python
+        self.timed: dict[int, str] = {}  # by the number of a `%time`: the assignment before it, such as `x = `
+        self.awaiting: dict[int, str] = {}  # by the number of a hidden cell that uses `await`: its Python
+        self.unread: dict[int, str] = {}  # by the number of a cell that is left alone: why
         try:
             self.cells = list(_code_cells(text))
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
@@ -49,22 +57,32 @@ class Notebook:
 
     def _as_python(self, cell: Cell) -> str:
         """Only a line that Python rejects is a magic: `% 2` may continue a formula."""
-        lines = _LINE.findall(cell.source)
+        lines = _dedented(cell.source)
         first = next((index for index, line in enumerate(lines) if line.strip()), 0)
         is_foreign = cell.source.lstrip().startswith("%%") and lines[first].split()[0] not in _WITH_PYTHON_BODY
-        while not is_foreign and (index := _first_error("".join(lines))) is not None:
+        if _AUTOMAGIC.fullmatch(bare := cell.source.strip()) and lines[first].startswith(bare):
+            lines[first] = lines[first].replace(bare, self._hidden(bare), 1)
+        while not is_foreign and (index := _first_error("".join(lines), ast.PyCF_ALLOW_TOP_LEVEL_AWAIT)) is not None:
             magic = _MAGIC_LINE.fullmatch(lines[index].rstrip("\r\n")) if 0 <= index < len(lines) else None
             if not magic or "__autohalf_" in lines[index]:
-                self.unread.append(cell.number)
+                self.unread[cell.number] = "this cell is not valid Python"
                 is_foreign = True
-            elif (timed := _TIMED.match(magic[2])) and _first_error(magic[2][timed.end() :]) is None:
-                lines[index] = f"{magic[1]}{self._hidden(timed[0])}; {lines[index][magic.start(2) + timed.end() :]}"
+            elif (timed := _TIMED.match(magic[2])) and _first_error(
+                f"{timed[1] or ''}{magic[2][timed.end() :]}"
+            ) is None:
+                self.timed[len(self.magics)] = target = timed[1] or ""
+                rest = lines[index][magic.start(2) + timed.end() :]
+                lines[index] = f"{magic[1]}{self._hidden(timed[0])}; {target}{rest}"
             else:
                 last = next(n for n in itertools.count(index) if n + 1 == len(lines) or not lines[n].endswith("\\\n"))
                 whole = "".join(lines[index : last + 1])[magic.start(2) :]
                 hidden = whole.rstrip("\r\n")
                 lines[index : last + 1] = [magic[1] + self._hidden(hidden) + whole[len(hidden) :]]
-        return self._hidden(cell.source) if is_foreign else "".join(lines)
+        python = "".join(lines)
+        if not is_foreign and _first_error(python) is not None:
+            self.unread[cell.number] = "this cell uses await outside a function"
+            self.awaiting[len(self.magics)], is_foreign = python, True
+        return self._hidden("".join(_dedented(cell.source))) if is_foreign else python
 
     def place(self, line: int) -> tuple[int, int]:
         """The cell's number and the line in it, for a line of `python`."""
@@ -74,7 +92,14 @@ class Notebook:
     def sources(self, python: str) -> list[str]:
         """The cells of an edited `python`."""
         parts = re.split(f"\n{CELL_END}(?:\n|$)", python)[: len(self.cells)]
-        return [_MAGIC_NAME.sub(lambda match: self.magics[int(match[1])], part) for part in parts]
+        restored = (_MAGIC_NAME.sub(self._restored, part) for part in parts)
+        return [_indented_as(cell.source, source) for cell, source in zip(self.cells, restored, strict=False)]
+
+    def _restored(self, match: re.Match) -> str:
+        number, target = int(match[1]), match[2] or ""
+        if own_target := self.timed.get(number):
+            return target and target + self.magics[number].removeprefix(own_target)
+        return self.magics[number] + target
 
     def with_python(self, python: str) -> str:
         text = self.raw
@@ -85,12 +110,33 @@ class Notebook:
         return text
 
 
-def _first_error(code: str) -> int | None:
+def _indent_of(source: str) -> str:
+    first = next((line for line in _LINE.findall(source) if line.strip()), "")
+    indent = first[: len(first) - len(first.lstrip(" \t"))]
+    return indent if indent and _first_error(source, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT) is not None else ""
+
+
+def _dedented(source: str) -> list[str]:
+    """IPython takes the first line's indent off all lines."""
+    indent = _indent_of(source)
+    return [line.removeprefix(indent) if line.strip() else line for line in _LINE.findall(source)]
+
+
+def _indented_as(original: str, source: str) -> str:
+    if not (indent := _indent_of(original)):
+        return source
+    if source == "".join(lines := _dedented(original)):
+        return original
+    kept = dict(zip(lines, _LINE.findall(original), strict=True))
+    return "".join(kept.get(line) or (indent + line if line.strip() else line) for line in _LINE.findall(source))
+
+
+def _first_error(code: str, flags: int = 0) -> int | None:
     """The index of its line. The code is read as it would be after other cells."""
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            compile(f"pass\n{code}\n{CELL_END}\n", "cell", "exec", dont_inherit=True)
+            compile(f"pass\n{code}\n{CELL_END}\n", "cell", "exec", flags, dont_inherit=True)
     except SyntaxError as error:
         return (error.lineno or 0) - 2
     except (ValueError, RecursionError, MemoryError):

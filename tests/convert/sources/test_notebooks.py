@@ -71,6 +71,18 @@ def test_only_the_edited_cells_change(text, project, capfd):
     assert path.read_bytes() == text.encode()
 
 
+def test_indented_cells_and_timed_assignments_are_converted(project, capfd):
+    loop = "  for x in torch.randn(3, 8, 4):\n    loss = %time net(x).sum()\n    loss.backward()\n    optimizer.step()"
+    Path("work.ipynb").write_text(text := notebook(["import torch", CELLS[2], loop, "await done()"]))
+    assert cli.main(["convert", "work.ipynb", "--write"]) == 0
+    assert "cell 5:1: - notebook" in capfd.readouterr().err
+    converted = "".join(json.loads(Path("work.ipynb").read_text())["cells"][3]["source"])
+    assert "\n    with autohalf.autocast():\n" in converted and " loss = %time net(x).sum()\n" in converted
+    assert converted.startswith("  for x") and cli.main(["convert", "work.ipynb", "--check"]) == 0
+    cli.main(["convert", "work.ipynb", "--write", "--select", "tf32"])
+    assert Path("work.ipynb").read_text() == text
+
+
 def test_a_notebook_is_tuned(tune):
     Path("work.ipynb").write_text(text := notebook(CELLS, indent=1))
     done = tune("--trials", "2", "--dtype", "bf16", script=["work.ipynb"])
@@ -87,6 +99,9 @@ PIECES = [
     "%%time",
     "%%sh",
     "%time ",
+    "y = ",
+    "await x",
+    "cd",
     "(",
     ")",
     "'''",
