@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from helpers import convert, figures, run, with_quick_compiler, write
+from helpers import convert, declined, figures, run, with_graphs, with_quick_compiler, write
 
 SCRIPT = """
 import json, sys
@@ -140,3 +140,54 @@ def test_an_export_helper_that_is_never_called_and_a_loss_that_is_left_on_the_mo
     ]
     assert Path("train.py").read_text().count("autohalf.autocast") == 1
     assert figures(outcome := run()) == pytest.approx(expected, rel=0.02) and set(outcome.products) == {torch.bfloat16}
+
+
+ATTENTION = """
+import json, sys, torch
+from torch import nn
+WIDTH = 8
+class Norm(nn.Module):
+    def forward(self, x):
+        return x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + 1e-5)
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.qkv = Norm(), nn.Linear(WIDTH, 3 * WIDTH)
+    def forward(self, x):
+        q, k, v = self.qkv(self.norm(x)).chunk(3, -1)
+        return (q @ k.transpose(-2, -1) * 0.3).softmax(-1) @ v
+torch.manual_seed(0)
+model, x = Net(), torch.randn(4, 6, WIDTH)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+vars(optimizer).update(is_second_order="second" in sys.argv)
+for step in range(6):
+    optimizer.zero_grad()
+    loss = (model(x) - x).square().mean()
+    loss.backward(create_graph=getattr(optimizer, "is_second_order", False))
+    if "second" in sys.argv:
+        loss = torch.autograd.grad(model.qkv.weight.grad.square().sum(), model.qkv.weight)[0].norm()
+    optimizer.step()
+exported = model
+if "script" in sys.argv:
+    exported = torch.jit.script(model)
+if "fx" in sys.argv:
+    exported = torch.fx.symbolic_trace(model.norm)
+print(json.dumps(dict(loss=loss.item(), exported=exported(x).norm().item())))
+"""
+
+
+@pytest.mark.parametrize("option", ["second", "script", "fx"])
+def test_options_for_export_and_second_derivatives_leave_attention_and_norms_fused(option, project):
+    write({"train.py": ATTENTION})
+    expected = figures(run("train.py", option))
+    convert(level="O1", dtype="bf16", graphs=True)
+    assert "@autohalf.rms_norm" in Path("train.py").read_text()
+    outcome = run("train.py", option, prepare=[with_graphs])
+    assert figures(outcome) == pytest.approx(expected, rel=0.02) and not outcome.report["audit"]
+    assert ("fused attention" in outcome.report["events"]) != (option == "second")
+
+
+def test_a_gradient_penalty_behind_an_option_leaves_attention_as_written(project):
+    penalty = "    torch.autograd.grad(model(x).sum(), model.qkv.bias, create_graph=hasattr(optimizer, 'penalty'))\n"
+    write({"train.py": ATTENTION.replace("    optimizer.step()\n", penalty)})
+    assert "not fused: the script takes second derivatives" in declined(convert())

@@ -27,10 +27,12 @@ _OPERATORS = {"__add__": "add", "__radd__": "add", "__mul__": "mul", "__rmul__":
 _SWAPPED = {"matmul": torch.matmul, "__rmatmul__": torch.matmul, "__rdiv__": torch.div, "__rsub__": torch.sub}
 
 
-def attention_query(query: Any, *, fixed_mask: bool = False) -> Any:
+def attention_query(query: Any, *, fixed_mask: bool = False, maybe_second_order: bool = False) -> Any:
     """`query`, as the first operand of a matmul, bmm or einsum with the keys.
 
     `fixed_mask` says that the mask depends on shapes alone, so that it is worth asking whether it is causal.
+    `maybe_second_order` says that an option of the script's decides whether it takes second derivatives, which the
+    kernel lacks. The attention then runs as written until a backward pass has shown that it does not.
     """
     if runtime.recipe is None:
         return query
@@ -42,10 +44,36 @@ def attention_query(query: Any, *, fixed_mask: bool = False) -> Any:
     if not can_fuse([query]):
         _note_unfused(site, "its operands, a black list or a function transform rule the kernel out", quiet=True)
         return query
+    if maybe_second_order and site is not None and not _is_first_order(query, site):
+        return query
     return Queries(query, fixed_mask, site)
 
 
+def _in_torchscript(query: Tensor, fixed_mask: bool = False, maybe_second_order: bool = False) -> Tensor:
+    return query
+
+
+attention_query.__prepare_scriptable__ = lambda: _in_torchscript  # type: ignore[attr-defined]
 queries = attention_query
+
+
+class _BackwardPasses:
+    """Whether any of those that went through an attention had `create_graph`. None before the first."""
+
+    create_graph: bool | None = None
+
+    def note(self, gradients: tuple[Tensor, ...]) -> None:
+        self.create_graph = self.create_graph or torch.is_grad_enabled()
+
+
+def _is_first_order(query: Tensor, site: Location) -> bool:
+    seen = runtime.part(_BackwardPasses)
+    with torch_private.unobserved():
+        if seen.create_graph is None and query.grad_fn is not None and not thread.in_trial_run:
+            query.grad_fn.register_prehook(seen.note)
+    if seen.create_graph:
+        _note_unfused(site, "the script takes second derivatives")
+    return seen.create_graph is False or not torch.is_grad_enabled()
 
 
 class Queries:

@@ -1,6 +1,7 @@
 """Runs a hand-written LayerNorm or RMSNorm as one fused op, leaving its class and parameters as they are."""
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -61,8 +62,7 @@ def rms_norm(*, eps: str | float, weight: str | None = None) -> Callable[[Forwar
 
 
 def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str | None, centre: bool) -> Forward:
-    @functools.wraps(written)
-    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def fused(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if runtime.recipe is None or len(args) != 1 or kwargs or torch.jit.is_tracing():
             return written(self, *args, **kwargs)
         x, epsilon = args[0], getattr(self, eps) if isinstance(eps, str) else eps
@@ -81,8 +81,19 @@ def _fused(written: Forward, *, eps: str | float, weight: str | None, bias: str 
             return torch.layer_norm(x, shape, gain, shift, epsilon)
         return torch.rms_norm(x, shape, gain, epsilon)
 
+    forward = _in_place_of(written, fused)
     declared = Declaration(forward, written, eps, weight, bias, centre)
     return forward
+
+
+def _in_place_of(written: Forward, _autohalf_forward: Forward) -> Forward:
+    """TorchScript compiles the source of the wrapped method, but looks its names up in the wrapper's globals."""
+
+    def forward(self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return _autohalf_forward(self, *args, **kwargs)
+
+    moved = types.FunctionType(forward.__code__, written.__globals__, closure=forward.__closure__)
+    return functools.update_wrapper(moved, written)
 
 
 @torch_private.runs_while_tracing

@@ -7,7 +7,7 @@ from .backward_sites import BackwardSite, find_backward_sites
 from .existing_precision import Sign, find_existing_precision
 from .frameworks import find_drivers
 from .model_calls import Grade, ModelCalls
-from .patterns.hazards import Hazard, second_derivatives
+from .patterns.hazards import Hazard, late_second_derivatives, second_derivatives
 from .patterns.needed_waits import unfinished_copy
 from .patterns.own_amp import find_own_amp
 from .patterns.stock_hazards import fp16_hazard
@@ -47,6 +47,10 @@ class Analysis:
     @functools.cached_property
     def second_derivatives(self) -> Hazard | None:
         return second_derivatives(self.project)
+
+    @functools.cached_property
+    def late_second_derivatives(self) -> Hazard | None:
+        return self.second_derivatives and late_second_derivatives(self.project)
 
     @functools.cached_property
     def unfinished_copy(self) -> Hazard | None:

@@ -42,6 +42,14 @@ def second_derivatives(project: Project, least: Flag = Flag.FIXED_FOR_THE_RUN) -
     return None
 
 
+def late_second_derivatives(project: Project) -> Hazard | None:
+    """Those that the first backward pass might not show, such as a gradient penalty's."""
+    for source, call in project.calls_by_name.get("grad", ()):
+        if flag_of(project, source, call, "create_graph"):
+            return Hazard(source, call, "the script takes second derivatives")
+    return second_derivatives(project, Flag.AT_ANY_STEP)
+
+
 def compile_hazard(project: Project) -> Hazard | None:
     """What the first passes, which run eagerly, might not show. The runtime decides the rest on the live objects."""
     for source, call in project.calls:

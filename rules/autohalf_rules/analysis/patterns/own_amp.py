@@ -40,9 +40,21 @@ def clipping_of_scaled_gradients(project: Project) -> Hazard | None:
     """The step's size then depends on the loss scale, which settles elsewhere in bf16 than in fp16."""
     scalers = (call for source, call in project.calls if _is_scaler(project, source, call) and not _is_off(call))
     clips = [found for name in _CLIPPING for found in project.calls_by_name.get(name, ())]
-    if clips and not project.calls_by_name.get("unscale_") and any(scalers):
-        return Hazard(*clips[0], "the script clips its gradients without calling its GradScaler's unscale_ first")
+    if any(scalers) and (clip := next((clip for clip in clips if _meets_scaled_gradients(project, *clip)), None)):
+        return Hazard(*clip, "the script clips its gradients without calling its GradScaler's unscale_ first")
     return None
+
+
+def _meets_scaled_gradients(project: Project, source: Source, clip: ast.Call) -> bool:
+    """A function with a backward pass of its own shows it. A helper may follow any of the project's."""
+
+    def beside(name: str) -> bool:
+        calls = project.calls_by_name.get(name, ())
+        return any(owner is source and source.scope_of(call) is source.scope_of(clip) for owner, call in calls)
+
+    if beside("backward") and beside("step"):
+        return beside("scale") and not beside("unscale_")
+    return not project.calls_by_name.get("unscale_")
 
 
 def _is_beside_training(analysis: "Analysis", source: Source, call: ast.Call) -> bool:

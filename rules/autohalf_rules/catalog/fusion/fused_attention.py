@@ -38,17 +38,18 @@ def _finding(analysis: Analysis, source: Source, chain: Chain) -> Finding:
         else None
     )
     undo = edits.unwrap_expression(source, ours) if ours else None
-    reason = min(chain.obstacles)[1] if chain.obstacles else analysis.second_derivatives
-    if not reason and any(project.calls_to("torch.jit.script", "torch.fx.symbolic_trace")):
-        reason = "the project uses TorchScript or torch.fx"
-    if reason:
+    if reason := min(chain.obstacles)[1] if chain.obstacles else analysis.late_second_derivatives:
         return Finding(source, chain.product, f"this attention is not fused: {reason}", undo=undo, declined=True)
-    fixed = len(chain.masks) == 1 and is_fixed(project, source, chain.masks[0])
+    holds = {
+        "fixed_mask": len(chain.masks) == 1 and is_fixed(project, source, chain.masks[0]),
+        "maybe_second_order": bool(analysis.second_derivatives),
+    }
+    keywords = [name for name, is_true in holds.items() if is_true]
     edit: edits.Edit | None = edits.wrap_expression(
-        source, operand, "attention_query", ", fixed_mask=True" if fixed else ""
+        source, operand, "attention_query", "".join(f", {name}=True" for name in keywords)
     )
     if ours:
-        edit = undo if bool(ours.keywords) != fixed else None  # the next pass wraps it again
+        edit = undo if [given.arg for given in ours.keywords] != keywords else None  # the next pass wraps it again
     return Finding(source, chain.product, "this attention runs as one kernel", edit, undo)
 
 

@@ -24,17 +24,14 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     if options.precision and not analysis.existing_precision:
         for source, call in project.calls_to(*BUILT_IN):
             yield Finding(source, call, "runs in the faster of autohalf's kernel and torch's, with no edit")
-    scripted = any(project.calls_to("torch.jit.script"))
     for source in project.sources.values():
         for cls in source.all(ast.ClassDef):
             for forward in cls.body:
                 if isinstance(forward, ast.FunctionDef) and forward.name == "forward":
-                    yield from _examine(analysis, source, cls, forward, scripted)
+                    yield from _examine(analysis, source, cls, forward)
 
 
-def _examine(
-    analysis: Analysis, source: Source, cls: ast.ClassDef, forward: ast.FunctionDef, scripted: bool
-) -> Iterator[Finding]:
+def _examine(analysis: Analysis, source: Source, cls: ast.ClassDef, forward: ast.FunctionDef) -> Iterator[Finding]:
     names = "autohalf.layer_norm", "autohalf.rms_norm"
     ours = next((d for d in forward.decorator_list if analysis.project.is_call_to(source, d, *names)), None)
     undo = edits.replace(source.start_of_line(ours.lineno), source.end_of_line(ours), "") if ours else None
@@ -43,8 +40,8 @@ def _examine(
         if ours or _resembles_a_norm(cls):
             reason = "its arithmetic is not exactly LayerNorm or RMSNorm over the last dimension"
             yield Finding(source, forward, f"{cls.name} is not fused: {reason}", undo=undo, declined=True)
-    elif scripted or [d for d in forward.decorator_list if d is not ours]:
-        reason = "the project uses TorchScript" if scripted else "its forward has a decorator"
+    elif [d for d in forward.decorator_list if d is not ours]:
+        reason = "its forward has a decorator"
         yield Finding(source, forward, f"{cls.name} is not fused: {reason}", undo=undo, declined=True)
     else:
         line = f"{source.indent_of(forward)}@{source.runtime_alias}.{_decorator(norm)}{source.newline}"
