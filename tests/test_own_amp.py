@@ -113,7 +113,7 @@ def test_a_level_takes_over(form, project):
     outcome = run_like_the_original()
     events = outcome.report["events"]
     assert figures(outcome)["steps"] == 11 and torch.float16 not in outcome.products
-    assert events["CUDA graph replays"] and events["weights stored in 16 bits"] == 6
+    assert events["CUDA graph replays"] and events["weights stored in 16 bits"] == 10
     assert events["Adam steps in autohalf's kernel"] == 11 and events["GradScaler checks in one launch"] >= 10
 
 

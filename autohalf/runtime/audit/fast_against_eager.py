@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..core import torch_private
+from ..core.autocast_state import autocast_in
 from ..core.tensors import tensors_in
 from ..core.thread_state import thread
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
@@ -40,7 +41,7 @@ def with_gradients(run: Callable[[Call], Any], call: Call, used: Collection[int]
         seeds = [
             torch.empty(root.shape, dtype=root.dtype, device=root.device).normal_(generator=generator) for root in roots
         ]
-        with torch.autograd.set_multithreading_enabled(False):
+        with torch.autograd.set_multithreading_enabled(False), autocast_in(roots[0].device.type, None):
             grads = torch.autograd.grad(roots, list(weights.values()), seeds, allow_unused=True)
     for (name, weight), grad in zip(weights.items(), grads, strict=True):
         flat = (torch.zeros_like(weight) if grad is None else grad.to_dense()).flatten()

@@ -109,12 +109,14 @@ class Probe(TorchFunctionMode):
     def _disturbed(self, tensor: Tensor) -> Tensor:
         """By noise, since rounding would not move weights that were trained in 16 bits. Each use gets the same."""
         with torch_private.unobserved():
-            if tensor.dtype != torch.float32 or tensor.layout != torch.strided or torch_private.in_function_transform():
+            is_plain = tensor.layout == torch.strided and (tensor.dtype == torch.float32 or tensor.dtype in ROUNDING)
+            if not is_plain or torch_private.in_function_transform():
                 return tensor
             seed = self._seeds.setdefault(id(tensor), (len(self._seeds), tensor))[0]
             generator = torch.Generator(tensor.device).manual_seed(seed + (self.disturbance << 20))
-            factors = torch.empty_like(tensor).uniform_(1 - self._rounding, 1 + self._rounding, generator=generator)
-            return tensor * factors
+            factors = torch.empty_like(tensor, dtype=torch.float32)
+            factors.uniform_(1 - self._rounding, 1 + self._rounding, generator=generator)
+            return (tensor * factors).to(tensor.dtype)
 
 
 def _without_dropout(name: str, args: tuple, kwargs: dict) -> tuple[tuple, dict]:

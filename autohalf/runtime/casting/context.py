@@ -35,6 +35,7 @@ class CastContext(TorchFunctionMode):
         self.casts = None if torch.compiler.is_compiling() else WeightCasts(self.low, groups)
         self.fp32_modules = policy.fp32_modules
         self.in_fp32_module = False  # the innermost module's own ops have been moved to fp32
+        self.is_black_listed = False  # the innermost module is
         self.searches_overflow = False
         self.blocks: Any = None  # the regions of the blocks that may be compiled
         self.mask_origins: Any = None
@@ -49,6 +50,22 @@ class CastContext(TorchFunctionMode):
     def casting(self) -> bool:
         """False inside a module that is kept in fp32, and where the model itself switches autocast off."""
         return torch.is_autocast_enabled(self.device_type)
+
+    @property
+    def must_stay_in_fp32(self) -> bool:
+        return self.in_fp32_module or self.is_black_listed
+
+    def is_overruled(self) -> bool:
+        """By an enabled autocast that the model has entered itself."""
+        if not torch.is_autocast_enabled(self.device_type):
+            return False
+        return self.in_fp32_module or self.is_black_listed or torch.get_autocast_dtype(self.device_type) != self.low
+
+    def reclaim_autocast(self) -> None:
+        """Until the model leaves its own autocast block, which puts back what it found."""
+        if self.is_overruled():
+            torch.set_autocast_enabled(self.device_type, not self.must_stay_in_fp32)
+            torch.set_autocast_dtype(self.device_type, self.low)
 
     def autocast_off(self) -> contextlib.AbstractContextManager:
         if torch.compiler.is_compiling():

@@ -1,5 +1,6 @@
 """Makes each outermost module that the script calls a region, and runs it."""
 
+import contextlib
 import functools
 import threading
 from typing import Any
@@ -12,21 +13,22 @@ from ..audit.precision import PrecisionAudit
 from ..casting import output_casts
 from ..casting.policy import Policy
 from ..core import torch_private
+from ..core.autocast_state import autocast_dtype, autocast_in
 from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, runtime
 from ..core.thread_state import thread
 from ..distributed import grad_sync
-from ..executors.compiled import Compiled, CompiledBlocks, repeated_blocks
+from ..executors.compiled_blocks import CompiledModel
 from ..executors.cuda_graph import CudaGraph, TrainingThreads
 from ..executors.microbatch import MicroBatches
 from ..fused_ops import output_layer
 from ..params import usage_profile
-from ..precision import large_biases, model_pass
-from ..precision.mode import new_policy
+from ..precision import model_pass
 from ..precision.model_pass import run_model, run_traced
 from ..regions.call import Call
 from ..regions.region import Executor, Region
 from ..scaling.scaled_backward import note_fp16_pass
+from . import own_precision
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
 
@@ -41,7 +43,6 @@ class ExtraExecutors(list[type[Executor]]):
 
 class _ModelRegion:
     region: Region | None = None
-    is_mostly_cast: bool | None = None
 
 
 def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bool) -> Any:
@@ -49,22 +50,26 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
     if isinstance(module, WRAPPERS):
         return _call_wrapper(module, args, kwargs)
     weight = first_weight(module)
-    if recipe is None or weight is None or torch.jit.is_tracing():
+    if recipe is None or weight is None or torch.jit.is_tracing() or _is_redirected(module):
         return model_pass.plain_call(module, *args, **kwargs)
     is_replica = torch_private.is_replica(module)
     owner = _original_of(module) if is_replica else module
     model = state_of(owner, recipe, first_weight(owner).device)  # type: ignore[union-attr]
-    policy = prepare(model, owner, weight)
+    own_precision.look_for_inner_autocast(model, module, args, kwargs)
+    policy = prepare(model, owner, weight, around := autocast_dtype(model.device.type))
     run = functools.partial(run_model, model, policy, module)
     if is_replica:
         result = run(*args, **kwargs)
     else:
         if thread.called_models is not None:
-            thread.called_models[module] = None
+            thread.called_models[module, around] = None
         call = Call(run, (run_traced, policy, module), args, kwargs, [module], [model], [policy] if policy else [])
         holders = [value for value in (*args, *kwargs.values()) if type(value) in (dict, list)] if policy else ()
         given = call.tensors if holders else ()
-        result = _region_of(model, module)(call)
+        if policy and around and any(tensor.dtype == around != policy.low for tensor in call.tensors):
+            call = call.with_tensors([tensor.float() if tensor.dtype == around else tensor for tensor in call.tensors])
+        with autocast_in(policy.device_type, None) if policy and around else contextlib.nullcontext():
+            result = _region_of(model)(call)
         if holders and policy:
             output_casts.upcast_additions(holders, given, policy)
     if policy is None:
@@ -73,33 +78,27 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
     return output_casts.upcast_result(result, policy) if logits is None else logits
 
 
+def _is_redirected(module: nn.Module) -> bool:
+    """Under DDP, Lightning puts a whole `training_step` in the place of `forward`, for one call. Its models count."""
+    return getattr(vars(module).get("forward"), "__qualname__", "").startswith(("_ForwardRedirection", "_FabricModule"))
+
+
 def state_of(module: nn.Module, recipe: Recipe, device: torch.device) -> ModelState:
     model = runtime.models.get(module)
     if model is None or model.recipe != recipe or model.device != device:
         model = runtime.models.set(module, ModelState(module, recipe, device, next(runtime.model_numbers)))
-        model.policy = new_policy(recipe, device, model)
-        if model.policy is not None and not torch_private.in_function_transform() and not _is_capturing(device):
-            with torch_private.unobserved(), thread.having(in_bookkeeping=True):
-                large_biases.keep_in_fp32(module, model.policy)
     return model
 
 
-def _is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
-
-
-def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor) -> Policy | None:
-    """The policy for the call that is about to be made."""
-    model.thread, policy = threading.get_ident(), model.policy
+def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor, around: torch.dtype | None) -> Policy | None:
+    """The policy for the call that is about to be made. `around` is the dtype of the script's autocast around it."""
+    model.thread = threading.get_ident()
     model.process_group = thread.process_group or model.process_group
     if torch.is_grad_enabled() and model.recipe.graphs:
         runtime.part(TrainingThreads).add(threading.current_thread())
     if torch.is_grad_enabled() and runtime.ranks.size:
         grad_sync.broadcast_parameters(model, module)
-    if policy is None:
-        return None
-    if weight.dtype != torch.float32 or _is_mostly_cast(model, module) or torch.is_autocast_enabled(weight.device.type):
-        refuse(FastPath.MIXED_PRECISION, model.name, "it keeps its own precision, as it is not an fp32 model")
+    if (policy := own_precision.policy_for(model, module, weight, around)) is None:
         return None
     if policy.lists.names_modules:
         policy.lists.survey(module)
@@ -108,31 +107,15 @@ def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor) -> Polic
     return policy
 
 
-def _region_of(model: ModelState, module: nn.Module) -> Region:
+def _region_of(model: ModelState) -> Region:
     own, recipe = model.part(_ModelRegion), model.recipe
     if own.region is None:
         kinds: list[Any] = [*runtime.part(ExtraExecutors), PrecisionAudit]
         kinds += [CudaGraph] if recipe.graphs else []
         kinds += [MicroBatches] if recipe.micro_batches > 1 else []
-        if recipe.compile == "blocks" and model.policy is not None and repeated_blocks(module):
-            kinds.append(CompiledBlocks)
-        elif recipe.compile != "off":
-            if recipe.compile == "blocks" and model.policy is not None:  # in fp32, nothing sees the blocks being called
-                refuse(
-                    FastPath.COMPILE, f"the blocks of {model.name}", "none is repeated, so it is compiled as a whole"
-                )
-            kinds.append(Compiled)
+        kinds += [CompiledModel] if recipe.compile != "off" else []
         own.region = Region(model.name, kinds)
     return own.region
-
-
-def _is_mostly_cast(model: ModelState, module: nn.Module) -> bool:
-    """Hand-made mixed precision often leaves the first layers in fp32. A model is looked at once."""
-    own = model.part(_ModelRegion)
-    if own.is_mostly_cast is None:
-        weights = [w for w in module.parameters() if w.is_floating_point() and not nn.parameter.is_lazy(w)]
-        own.is_mostly_cast = sum(w.numel() * (-1 if w.dtype == torch.float32 else 1) for w in weights) > 0
-    return own.is_mostly_cast
 
 
 def first_weight(module: nn.Module) -> torch.Tensor | None:
@@ -151,7 +134,7 @@ def _call_wrapper(wrapper: Any, args: tuple, kwargs: dict) -> Any:
     """The model inside is the outermost one: scattering and all-reduce stay as they are."""
     recipe, inner = runtime.recipe, wrapper.module
     if thread.called_models is not None:
-        thread.called_models[wrapper] = None
+        thread.called_models[wrapper, None] = None
     if recipe and recipe.level == "O3":
         cause = "it runs on several devices, which exchange fp32 weights or gradients, so they are cast at each pass"
         refuse(FastPath.BF16_WEIGHTS, type(inner).__name__, f"{cause}, as at O2")

@@ -14,9 +14,10 @@ from torch import nn
 from ..casting import layouts
 from ..casting.policy import Policy
 from ..core import torch_private
+from ..core.autocast_state import autocast_dtype
 from ..core.patches import Patch, Patcher
 from ..core.state import runtime
-from ..core.tensors import map_nested, recast
+from ..core.tensors import map_nested, map_operands, recast
 from ..core.thread_state import thread
 from ..fused_ops import causal_masks
 from ..optim import grad_scaler
@@ -27,6 +28,7 @@ from ..python_state import watcher
 from ..scaling.scaled_backward import note_fp16_pass
 from . import own_autocast
 from .models import ParallelCalls, call_model
+from .own_precision import Precision, has_own_autocast, low_in_place_of
 
 AnyModule = TypeVar("AnyModule", bound=nn.Module)
 _LOW = (torch.bfloat16, torch.float16)
@@ -83,6 +85,8 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     if mode is not None:
         return (call_traced if torch.compiler.is_dynamo_compiling() else call_inner)(mode, module, args, kwargs)
     if not thread.blocks and not _is_taken_without_a_block(module):
+        if not torch.compiler.is_compiling() and thread.block_regions is not None:
+            return model_pass.call_uncast(module, args, kwargs)
         if args and type(args[0]) is torch.Tensor and args[0].dtype in _LOW and not torch.compiler.is_compiling():
             args = _upcast_for_a_part(module, args)
         return model_pass.plain_call(module, *args, **kwargs)
@@ -96,7 +100,8 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     try:
         thread.blocks = thread.blocks or 1
         result = call_model(module, args, kwargs, keeps_logits=keeps_logits)
-        own_autocast.note_if_overridden(module)
+        if not has_own_autocast(module):
+            own_autocast.note_if_overridden(module)
         return result
     except BaseException:
         # Ctrl-C can strike between switching something on and the `finally` that switches it off.
@@ -126,30 +131,35 @@ def _is_taken_without_a_block(module: nn.Module) -> bool:
 
 def _call_outermost_traced(module: nn.Module, args: tuple, kwargs: dict) -> Any:
     weights = list(module.parameters())
-    if not weights or weights[0].dtype != torch.float32 or torch.is_autocast_enabled(weights[0].device.type):
+    if not weights or weights[0].dtype != torch.float32:
         return model_pass.plain_call(module, *args, **kwargs)
-    policy = _policy_of(module, weights[0].device)
+    around = autocast_dtype(weights[0].device.type)
+    policy = _policy_of(module, weights[0].device, around)
     if policy is None:
         return model_pass.plain_call(module, *args, **kwargs)
+    if around is not None and around != policy.low:
+        args, kwargs = map_operands(lambda tensor: tensor.float() if tensor.dtype == around else tensor, args, kwargs)
     to_be_filled = [value for value in (*args, *kwargs.values()) if type(value) in (dict, list) and len(value) == 0]
     result = recast(run_traced(policy, module, *args, **kwargs), policy.low, torch.float32)
     recast(to_be_filled, policy.low, torch.float32)
     return map_nested(layouts.row_major, result) if policy.channels_last else result
 
 
-def _policy_of(module: nn.Module, device: torch.device) -> Policy | None:
-    if thread.weight_casts is not None and id(module) in runtime.models.by_id:  # in a step that the runtime compiles
-        return runtime.models.by_id[id(module)].policy
-    key = _register_policy(device)  # first: the compiler remembers a dict as it was when it first saw it
+def _policy_of(module: nn.Module, device: torch.device, around: torch.dtype | None) -> Policy | None:
+    if thread.compiled_models is not None and id(module) in thread.compiled_models:  # the runtime compiles this step
+        return thread.compiled_models[id(module)].part(Precision).by_autocast[around]
+    key = _register_policy(device, around)  # first: the compiler remembers a dict as it was when it first saw it
     return runtime.traced_policies[key]
 
 
 @torch_private.runs_while_tracing
-def _register_policy(device: torch.device) -> str:
+def _register_policy(device: torch.device, around: torch.dtype | None) -> str:
     """The compiler cannot follow the building of a policy."""
-    recipe, key = runtime.recipe, str(device)
-    known = runtime.traced_policies.get(key)
-    policy = known if known and known.recipe == recipe else new_policy(recipe, device, None) if recipe else None
+    recipe, key = runtime.recipe, f"{device} {around}"
+    policy = runtime.traced_policies.get(key)
+    if not policy or policy.recipe != recipe:
+        low = recipe and low_in_place_of(around, recipe, device)
+        policy = new_policy(recipe, device, None, low) if recipe and low else None
     if policy and policy.lists.names_modules:
         policy.lists.survey_all_models()
     if policy and policy.low == torch.float16:

@@ -79,31 +79,34 @@ class _Step:
         self.recipe, self._forget = recipe, forget
         kinds: list[Any] = [PrecisionAudit, *[CudaGraph] * recipe.graphs, *[Compiled] * (recipe.compile == "whole")]
         self.region = Region(name, kinds)
-        self._called: list[weakref.ref[nn.Module]] = []  # the models of its latest eager call
+        # The models of its latest eager call, each with the dtype of the script's autocast around it.
+        self._called: list[tuple[weakref.ref[nn.Module], torch.dtype | None]] = []
         self._has_wrapper = False
 
     def run(self, function: Any, unread: frozenset[int], args: tuple, kwargs: dict) -> Any:
         if self._has_wrapper:
             return function(*args, **kwargs)
-        modules = [module for reference in self._called if (module := reference()) is not None]
-        weights = [models.first_weight(module) for module in modules]
-        states = [models.state_of(module, self.recipe, w.device) for module, w in zip(modules, weights, strict=True)]  # type: ignore[union-attr]
-        policies = list(filter(None, map(models.prepare, states, modules, weights)))  # type: ignore[arg-type]
+        states, policies = {}, []
+        for reference, around in self._called:
+            if (module := reference()) is not None and (weight := models.first_weight(module)) is not None:
+                states[module] = models.state_of(module, self.recipe, weight.device)
+                policy = models.prepare(states[module], module, weight, around)
+                policies += [policy] if policy and policy not in policies else []
         traceable = _without_unread, function, tuple(sorted(unread))
         eager = functools.partial(self._run_eagerly, *traceable)
         context = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
-        return self.region(Call(eager, traceable, args, kwargs, modules, states, policies, context))
+        return self.region(Call(eager, traceable, args, kwargs, list(states), list(states.values()), policies, context))
 
     def _run_eagerly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        called: dict[nn.Module, Any] = {}
+        called: dict[tuple, None] = {}
         with thread.having(called_models=called):
             result = function(*args, **kwargs)
         if not thread.in_trial_run and thread.stand_ins is None:
             self._note_models(called)
         return result
 
-    def _note_models(self, called: dict[nn.Module, Any]) -> None:
-        if any(isinstance(module, models.WRAPPERS) for module in called):
+    def _note_models(self, called: dict[tuple, None]) -> None:
+        if any(isinstance(module, models.WRAPPERS) for module, _ in called):
             self._has_wrapper = True
             for path in (executor.path for executor in self.region.executors[1:]):
                 refuse(
@@ -112,7 +115,7 @@ class _Step:
                     "it calls a model through DataParallel or DistributedDataParallel",
                     quiet=True,
                 )
-        self._called = [weakref.ref(module, self._forget) for module in called]
+        self._called = [(weakref.ref(module, self._forget), around) for module, around in called]
 
 
 def _without_unread(function: Callable[..., Any], unread: tuple[int, ...], /, *args: Any, **kwargs: Any) -> Any:

@@ -1,9 +1,7 @@
-"""torch.compile over a whole region, or over a model's repeated blocks. Nothing is left on the modules."""
+"""When a region runs through torch.compile, and the executor that compiles one whole. Nothing is left on modules."""
 
 import collections
 import functools
-import weakref
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,14 +10,11 @@ from torch import nn
 from ..audit import fast_against_eager
 from ..audit.schedule import Schedule, giving_memory_back, may_audit
 from ..casting import output_casts
-from ..casting.context import CastContext
 from ..core import activity, torch_private
-from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.thread_state import thread
 from ..params.usage_profile import UsageProfile
 from ..params.weight_casts import WeightCasts
-from ..precision.model_pass import run_traced
 from ..python_state.trial_runs import NoTrial, TrialRuns
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
@@ -27,7 +22,6 @@ from ..scaling import overflow
 from .compiled_code import CompiledCode, NotCompiled
 from .eager_use import EagerUse
 
-MAX_KINDS_OF_BLOCK = 16
 RARE_CALLS = 100  # a second shape that comes up more often is compiled for too
 AUDITED_SHAPES = 4  # before their first use. Code for varying sizes can be wrong for some of them
 
@@ -51,7 +45,7 @@ class _Shapes:
         return len(self._calls) > 2
 
 
-class _Compiling(Executor):
+class Compiling(Executor):
     """When a call runs compiled, and the audit of that. Subclasses say what is compiled."""
 
     path = FastPath.COMPILE
@@ -71,6 +65,8 @@ class _Compiling(Executor):
             return rest(call)
         if cause := _why_not_now(call):
             return self._watched(call, self.skip(cause, call, rest))
+        if not self.shapes.compiled and any(map(torch_private.is_compiled, parts_of(call))):
+            return self.skip("the script compiles it itself", call, rest)
         if self._use.obstacle:
             self.give_up(self._use.obstacle)
             return rest(call)
@@ -142,7 +138,7 @@ def _why_not_now(call: Call) -> str | None:
     return "it is being searched for an overflow" if any(map(overflow.is_searched, call.models)) else None
 
 
-class Compiled(_Compiling):
+class Compiled(Compiling):
     """The region as one graph. If that is refused, the regions inside it are offered."""
 
     def __init__(self, region: Region) -> None:
@@ -158,7 +154,7 @@ class Compiled(_Compiling):
         groups = {key: group for model in call.models for key, group in _groups_of(model).items()}
         casts = WeightCasts(call.policies[0].low, groups) if call.policies else None
         try:
-            return _run(self._code, call, casts, self.shapes.vary)
+            return run_compiled(self._code, call, casts, self.shapes.vary)
         except NotCompiled as refusal:
             cause, is_lasting = str(refusal), refusal.is_lasting
         finally:
@@ -172,88 +168,15 @@ def _groups_of(model: Any) -> dict:
     return model.part(UsageProfile).groups() if model.may_group_weights else {}
 
 
-def _run(code: CompiledCode, call: Call, casts: WeightCasts | None, shapes_vary: bool) -> Any:
-    parts = [part for module in call.modules for part in module.modules()]
+def parts_of(call: Call) -> list[nn.Module]:
+    return [part for module in call.modules for part in module.modules()]
+
+
+def run_compiled(code: CompiledCode, call: Call, casts: WeightCasts | None, shapes_vary: bool) -> Any:
+    parts = parts_of(call)
     if any(map(torch_private.has_hooks, parts)):
         raise NotCompiled("it has hooks", is_lasting=False)
     result = code.run(call, casts, shapes_vary)
     for policy in call.policies[:1]:
         output_casts.upcast_attributes(parts, policy)
     return result
-
-
-class CompiledBlocks(_Compiling):
-    """Offers each of a model's repeated blocks as a region. Those of one kind share their compiled code."""
-
-    def __init__(self, region: Region) -> None:
-        super().__init__(region)
-        self._offers: ByObject[Callable[..., Any]] | None = None
-        self.is_waiting = True
-
-    def _run_waiting(self, call: Call, rest: Rest) -> Any:
-        return self._offering(call, rest, is_waiting=True)
-
-    def _run_compiled(self, call: Call, rest: Rest) -> Any:
-        return self._offering(call, rest, is_waiting=False)
-
-    def _offering(self, call: Call, rest: Rest, *, is_waiting: bool) -> Any:
-        if self._offers is None:
-            self._offers = self._regions_of(call.modules[0])
-        self.is_waiting = is_waiting
-        with thread.having(block_regions=self._offers):
-            return rest(call)
-
-    def _regions_of(self, model: nn.Module) -> ByObject[Callable[..., Any]]:
-        kinds: dict[tuple, list[nn.Module]] = {}
-        for block in repeated_blocks(model):
-            kinds.setdefault((type(block), *(weight.shape for weight in block.parameters())), []).append(block)
-        offers: ByObject[Callable[..., Any]] = ByObject()
-        for number, alike in enumerate(sorted(kinds.values(), key=len, reverse=True)):
-            name = type(alike[0]).__name__
-            if number >= MAX_KINDS_OF_BLOCK:
-                refuse(self.path, name, f"only {MAX_KINDS_OF_BLOCK} kinds of block are compiled", quiet=True)
-                continue
-            region = Region(name, [functools.partial(_CompiledBlock, owner=self)], self.region.where)
-            for block in alike:
-                offers.set(block, functools.partial(_offer_block, region))
-        return offers
-
-
-def _offer_block(region: Region, mode: CastContext, block: nn.Module, eager: Any, args: tuple, kwargs: dict) -> Any:
-    return region(Call(eager, (run_traced, mode.policy, block), args, kwargs, [block], [], [mode.policy]))
-
-
-class _CompiledBlock(Executor):
-    path = FastPath.COMPILE
-
-    def __init__(self, region: Region, owner: CompiledBlocks) -> None:
-        super().__init__(region)
-        self._owner, self._code = weakref.proxy(owner), CompiledCode(region.name)
-
-    def run(self, call: Call, rest: Rest) -> Any:
-        mode = thread.mode
-        if self._owner.is_waiting:
-            self._code.note_shapes(call)
-            return rest(call)
-        if mode.white or not mode.casting() or torch_private.innermost_mode() is not mode:
-            return self.skip("it is on a list or in fp32, or runs under another mode", call, rest)
-        try:
-            with torch_private.without_innermost_mode():
-                return _run(self._code, call, mode.casts, self._owner.shapes.vary)
-        except NotCompiled as refusal:
-            cause, is_lasting = str(refusal), refusal.is_lasting
-        if not is_lasting:
-            return self.skip(cause, call, rest, quiet=False)
-        self.give_up(cause)
-        return rest(call)
-
-
-def repeated_blocks(module: nn.Module) -> list[nn.Module]:
-    """The outermost modules with layers of their own that stand in a list beside others of their class."""
-    children = list(module.children())
-    counts = collections.Counter(map(type, children)) if isinstance(module, nn.ModuleList | nn.Sequential) else {}
-    found = []
-    for child in children:
-        is_block = next(child.children(), None) is not None and not isinstance(child, nn.ModuleList | nn.ModuleDict)
-        found += [child] if is_block and counts.get(type(child), 0) > 1 else repeated_blocks(child)
-    return found

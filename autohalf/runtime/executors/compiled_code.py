@@ -57,7 +57,8 @@ class CompiledCode:
         if shapes_vary:
             self._mark_what_varies(call)
         # A step's function opens its own blocks. A model's is traced as if none were open.
-        place = {"blocks": 0, "mode": None, "logits": 0, "called_models": None, "weight_casts": casts}
+        place: dict[str, Any] = {"blocks": 0, "mode": None, "logits": 0, "called_models": None, "weight_casts": casts}
+        place["compiled_models"] = {id(model.module()): model for model in call.models}
         attention = without_cudnn() if shapes_vary else contextlib.nullcontext()
         try:
             with thread.having(assumes_causal=self._assumes_causal, **place), torch_private.exact_floats(), attention:

@@ -5,9 +5,10 @@ import weakref
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import activity, torch_private
+from ..core.autocast_state import autocast_dtype, autocast_in, with_own_weight_cache
 from ..core.autograd_graph import MODELS, ancestry
 from ..core.refusals import first_line
 from ..core.state import runtime
@@ -60,7 +61,7 @@ class CapturedPass:
             # A script that zeroes them after the forward pass would have them copied out at each step.
             pool.keeps_grads_apart = grad_store.any_in_place(self._copied_states)
         try:
-            with torch.cuda.device(self.device), _without_autocasts_cache():
+            with torch.cuda.device(self.device), with_own_weight_cache(), _without_compiling(before.modules):
                 torch.cuda.current_stream().synchronize()
                 if pool.stream is None:
                     torch.cuda.empty_cache()  # the warm-up's activations make room for the graphs' own
@@ -102,13 +103,17 @@ class CapturedPass:
         self.differentiable = [isinstance(item, Tensor) and item.requires_grad for item in outputs]
         if not all(index < len(outputs) and self.differentiable[index] for index in self.used):
             raise Uncapturable("its outputs differ from call to call")
-        self._capture_backward([outputs[index] for index in self.used], stand_ins)
+        self._capture_backward(outputs, before, stand_ins)
 
-    def _capture_backward(self, roots: list[Tensor], stand_ins: StandIns) -> None:
+    def _capture_backward(self, outputs: list[Any], before: Snapshot, stand_ins: StandIns) -> None:
+        roots = [outputs[index] for index in self.used]
         graph, inputs = ancestry(roots), [tensor for tensor in self.static_inputs if tensor.requires_grad]
         reached = set(map(id, graph.leaves))
         sources = [(weight, leaf) for weight, leaf in stand_ins.sources() if id(leaf) in reached]
-        if len(reached - set(map(id, inputs))) > len(sources):
+        others = reached - set(map(id, inputs)) - {id(leaf) for _, leaf in sources}
+        # A leaf that the pass makes and keeps to itself, as `enable_input_require_grads` does, needs no gradient.
+        is_visible = not others.isdisjoint(map(id, (*before.tensors, *outputs)))
+        if is_visible or not graph.nodes.isdisjoint(tensor.grad_fn for tensor in before.tensors):
             raise Uncapturable(
                 "it uses a trainable tensor other than through its modules' parameters and its arguments"
             )
@@ -119,7 +124,7 @@ class CapturedPass:
         self.static_grad_outputs = [self.outputs[index] for index in self.used]
         threaded = runtime.part(GraphPool.Settings).backward_is_threaded
         with stand_ins.in_place(), self.pool.capturing(self.backward_graph, apart=bool(self.pool.keeps_grads_apart)):
-            with torch.autograd.set_multithreading_enabled(threaded):
+            with torch.autograd.set_multithreading_enabled(threaded), autocast_in(self.device.type, None):
                 wanted = [*(leaf for _, leaf in sources), *inputs]
                 grads = list(torch.autograd.grad(roots, wanted, self.static_grad_outputs, allow_unused=True))
             if any(grad is not None and grad.layout != torch.strided for grad in grads):
@@ -197,7 +202,7 @@ class _Replay(torch.autograd.Function):
         ctx.versions = list(map(torch_private.version_of, sources[2:]))
         ctx.slots_before = captured.effects.detached_values()
         ctx.random_state = torch.cuda.get_rng_state(captured.device)
-        ctx.autocast = torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda")
+        ctx.autocast = autocast_dtype(captured.device.type)
         captured.pool.ticket = weakref.ref(ctx.ticket)
         captured.replay_forward(list(sources[2:]))
         ctx.number = captured.pool.forward_replays
@@ -231,7 +236,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
     create_graph, before = torch.is_grad_enabled(), captured.validity.new_snapshot(ctx.call)
     since = captured.validity.changes_since_capture()
     saved = [(tensor, tensor.detach().clone()) for tensor in captured.written]
-    autocast = torch.autocast("cuda", ctx.autocast) if ctx.autocast else contextlib.nullcontext()
+    autocast = autocast_in(captured.device.type, ctx.autocast)
     try:
         before.restore(since)  # the model may be in eval mode by now, say
         captured.effects.apply(ctx.slots_before)
@@ -239,7 +244,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
         with torch.enable_grad(), torch.random.fork_rng([captured.device]):
             torch.cuda.set_rng_state(ctx.random_state, captured.device)
             tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]
-            with autocast, thread.having(eager_only=True, in_trial_run=True):
+            with autocast, with_own_weight_cache(), thread.having(eager_only=True, in_trial_run=True):
                 result = ctx.call.with_tensors(tensors).run()
             outputs = torch_private.tree_leaves((result, captured.effects.current_values()))
             sources = [*captured.weights, *tensors]
@@ -293,8 +298,7 @@ def _leaf_like(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _without_autocasts_cache() -> contextlib.AbstractContextManager:
-    """Under the script's own autocast, a cached cast would be left out of the graph."""
-    if not torch.is_autocast_enabled("cuda"):
-        return contextlib.nullcontext()
-    return torch.autocast("cuda", torch.get_autocast_dtype("cuda"), cache_enabled=False)
+def _without_compiling(modules: list[nn.Module]) -> contextlib.AbstractContextManager:
+    """The script's own torch.compile would time kernels, and wait for the GPU, in the middle of the capture."""
+    is_compiled = any(map(torch_private.is_compiled, modules))
+    return torch.compiler.set_stance("fail_on_recompile") if is_compiled else contextlib.nullcontext()

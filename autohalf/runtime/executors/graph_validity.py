@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..core import torch_private
+from ..core.autocast_state import autocast_dtype
 from ..core.origins import Location
 from ..core.state import runtime
 from ..core.thread_state import thread
@@ -49,7 +50,8 @@ class Validity:
         leaves, structure = call.flat
         slots = self._outputs.signature(self._loaded_names) if self._outputs.slots else ()
         tensors = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-        return structure, tuple(map(_describe, leaves)), tuple(map(tensors.index, tensors)), slots, _torch_settings()
+        settings = _torch_settings(), *(policy.low for policy in call.policies)
+        return structure, tuple(map(_describe, leaves)), tuple(map(tensors.index, tensors)), slots, settings
 
     def first_change(self, call: Call) -> Difference | None:
         if self._state is None:
@@ -115,8 +117,14 @@ class Validity:
         watcher = trials.watcher
         for hazard in watcher.hazards[:1]:
             raise Uncapturable(hazard.cause, where=hazard.where)
-        if any(torch_private.has_hooks(part) or torch_private.is_compiled(part) for part in watcher.snapshot.modules):
-            raise Uncapturable("it has hooks or is compiled")
+        parts = watcher.snapshot.modules
+        if any(torch_private.global_hooks()) or any(any(torch_private.backward_hooks(part)) for part in parts):
+            raise Uncapturable("it has backward hooks, or there are hooks on all modules")
+        if trials.changes and any(map(torch_private.has_own_hooks, parts)):
+            # The script may differentiate with respect to an activation that a hook has kept.
+            raise Uncapturable("it has hooks, and leaves something behind")
+        if any(torch_private.is_compiled(part) and torch_private.compiles_to_cuda_graphs(part) for part in parts):
+            raise Uncapturable("the script compiles it in a mode that has CUDA graphs of its own")
         weights = {id(tensor) for tensor in watcher.snapshot.tensors if type(tensor) is nn.Parameter}
         for place in (place for place in watcher.snapshot.places if type(place) in (Entries, Members)):
             # A capture runs on stand-ins, which would not be found there.
@@ -294,7 +302,8 @@ def _describe(leaf: Any) -> Any:
 def _torch_settings() -> Hashable:
     """Those that a script may change as it goes, and that decide what an op computes."""
     return (
-        torch.is_autocast_enabled("cuda") and torch.get_autocast_dtype("cuda"),
+        autocast_dtype("cuda"),
+        autocast_dtype("cpu"),
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
         torch.backends.cuda.matmul.fp32_precision,

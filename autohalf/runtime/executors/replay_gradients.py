@@ -17,7 +17,7 @@ from torch import Tensor
 from ..core import torch_private
 from ..core.state import WeightState, runtime
 from ..params import grad_store
-from ..params.weight_casts import as_fresh_fp32, may_bypass_autograd
+from ..params.weight_casts import may_bypass_autograd
 
 LONGEST_LOSS = 64  # in autograd nodes
 
@@ -33,6 +33,7 @@ class WeightEdges:
         self.weights, self.is_direct = weights, False
         self._waiting: list[tuple[int, int, Tensor]] = []  # a backward pass, a weight's place, and its gradient
         self._places = {id(weight): place for place, weight in enumerate(weights)}
+        self._are_fp32 = all(weight.dtype == torch.float32 for weight in weights)
         self.hub = _Hub.apply(self._waiting, device, *weights)
         # Autograd does not look at nodes that are nearer to the leaves than all that it is asked for.
         self.anchor = torch.zeros((), device=device, requires_grad=True).clone().clone()
@@ -40,10 +41,19 @@ class WeightEdges:
     def deliver(self, weights: list[Tensor], states: list[WeightState], static_grads: list[Tensor]) -> None:
         if self.is_direct or (torch_private.accumulates_all_grads() and may_bypass_autograd(weights)):
             trained = list(map(_IS_TRAINED, weights))  # one may have been frozen since the forward pass
-            kept: list[Any] = [list(itertools.compress(among, trained)) for among in (weights, states, static_grads)]
-            grad_store.accumulate(*kept)
+            self._accumulate(*(list(itertools.compress(among, trained)) for among in (weights, states, static_grads)))
         else:
-            self._deliver_through_autograd(weights, as_fresh_fp32(list(static_grads)))
+            self._deliver_through_autograd(weights, list(_copies_for(weights, static_grads)))
+
+    def _accumulate(self, weights: list[Any], states: list[Any], grads: list[Any]) -> None:
+        if self._are_fp32:
+            return grad_store.accumulate(weights, states, grads)
+        # The store keeps sums in fp32. Other weights' gradients are summed in their own type, as autograd does it.
+        in_fp32 = [weight.dtype == torch.float32 for weight in weights]
+        others = list(map(operator.not_, in_fp32))
+        _add_to_grad(*(list(itertools.compress(among, others)) for among in (weights, grads)))
+        kept: list[Any] = [list(itertools.compress(among, in_fp32)) for among in (weights, states, grads)]
+        return grad_store.accumulate(*kept)
 
     def deliver_recomputed(self, grads: Grads) -> None:
         """One for each weight."""
@@ -51,7 +61,7 @@ class WeightEdges:
             return self._deliver_through_autograd(self.weights, grads)
         pairs = [(weight, grad) for weight, grad in zip(self.weights, grads, strict=True) if grad is not None]
         weights, laid_out = [weight for weight, _ in pairs], [torch.empty_like(w).copy_(grad) for w, grad in pairs]
-        return grad_store.accumulate(weights, runtime.weight_states(weights), laid_out)
+        return self._accumulate(weights, runtime.weight_states(weights), laid_out)
 
     def _deliver_through_autograd(self, weights: list[Tensor], grads: Grads) -> None:
         """`grads` are not the graph's own memory."""
@@ -60,6 +70,25 @@ class WeightEdges:
         self._waiting[:] = [entry for entry in self._waiting if entry[0] == task]
         pairs = zip(weights, grads, strict=True)
         self._waiting += [(task, self._places[id(weight)], grad) for weight, grad in pairs if grad is not None]
+
+
+def _copies_for(weights: list[Tensor], grads: list[Tensor]) -> list[Tensor]:
+    """Each in its weight's dtype."""
+    copies = [torch.empty_like(grad, dtype=weight.dtype) for weight, grad in zip(weights, grads, strict=True)]
+    torch_private.copy_(copies, grads)
+    return copies
+
+
+@torch.no_grad()
+def _add_to_grad(weights: list[Tensor], grads: list[Tensor]) -> None:
+    with torch_private.unobserved():
+        earlier: list[Any] = [weight.grad for weight in weights]
+        first = [at for at, grad in enumerate(earlier) if grad is None]
+        later = [at for at, grad in enumerate(earlier) if grad is not None]
+        torch_private.add_([earlier[at] for at in later], [grads[at] for at in later])
+        without = [weights[at] for at in first]
+        for weight, copy in zip(without, _copies_for(without, [grads[at] for at in first]), strict=True):
+            weight.grad = copy
 
 
 class _Hub(torch.autograd.Function):

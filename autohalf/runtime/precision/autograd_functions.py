@@ -19,8 +19,16 @@ from .mode import PrecisionMode, call_in_fp32
 
 def install(patcher: Patcher) -> None:
     torch_private.intercept_recomputation(patcher, _as_first_computed)
+    torch_private.intercept_checkpoints(patcher, _checkpoint)
     if not torch_private.intercept_custom_functions(patcher, _apply):
         _guard_forwards_below(patcher, torch.autograd.Function)
+
+
+def _checkpoint(checkpoint: Callable[..., Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """A recomputation opens autocast blocks of its own, which must not pass for an fp32 region of the script's."""
+    if not thread.blocks or thread.mode is not None:
+        return checkpoint(function, *args, **kwargs)
+    return checkpoint(torch_private.at_autocast_depth(torch_private.autocast_depth())(function), *args, **kwargs)
 
 
 def _apply(cls: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
@@ -90,11 +98,12 @@ def _forgetting(mode: CastContext) -> Callable[[], PrecisionMode]:
         mode.in_fp32_module,
         mode.mask_origins,
     )
-    fp32_modules = mode.fp32_modules
+    fp32_modules, is_black_listed = mode.fp32_modules, mode.is_black_listed
 
     def new_mode() -> PrecisionMode:
         made = PrecisionMode(policy, white=white, profile=profile)
         made.fp32_modules, made.in_fp32_module, made.mask_origins = fp32_modules, moved, origins
+        made.is_black_listed = is_black_listed
         return made
 
     return new_mode

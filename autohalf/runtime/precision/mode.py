@@ -77,9 +77,11 @@ def _attribute_access(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> A
     return op(*args, **kwargs)
 
 
-def new_policy(recipe: Recipe, device: torch.device, model: ModelState | None) -> Policy | None:
-    """None if the recipe means fp32 on this device."""
-    if (low := low_dtype(recipe, device)) is None:
+def new_policy(
+    recipe: Recipe, device: torch.device, model: ModelState | None, low: torch.dtype | None = None
+) -> Policy | None:
+    """In the recipe's 16-bit type, unless `low` names one. None if the recipe means fp32 on this device."""
+    if (low := low or low_dtype(recipe, device)) is None:
         return None
     policy = Policy(recipe, lists := lists_of(recipe), device.type, low, model)
     listed = frozenset(lists.black_ops), frozenset(lists.white_ops)
@@ -124,8 +126,13 @@ class PrecisionMode(CastContext):
             with self:  # whatever has to be computed as written needs its cast rules
                 return (Scores if Scores in types else Queries).__torch_function__(func, types, args, kwargs)
         if torch.compiler.is_compiling():  # first, or the end of the profile would compile the model again
+            if thread.mode is self and self.is_overruled():
+                with self.autocast_off() if self.must_stay_in_fp32 else self.autocast_on():
+                    return self._run(self._handler(name), func, args, kwargs)
             return self._run(self._handler(name), func, args, kwargs)
         handler, origins = self._handler(name), self.mask_origins
+        if handler is not None:
+            self.reclaim_autocast()
         if origins is not None and name in ops.MASK_MAKING:
             origin = origins.before(name, args, kwargs)
             origins.after(origin, result := self._run(handler, func, args, kwargs))

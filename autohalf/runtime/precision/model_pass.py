@@ -35,7 +35,7 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
     learning = profile if profile and not profile.is_complete and not thread.in_trial_run else None
     probe = thread.probe or contextlib.nullcontext()
     if policy is None:
-        with suspended(), probe:
+        with suspended(), thread.having(running_model=model), probe:
             result = plain_call(module, *args, **kwargs)
     else:
         groups = profile.groups() if profile and model.may_group_weights else None
@@ -45,7 +45,8 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
         if thread.fp32_modules is not None:
             mode.fp32_modules = thread.fp32_modules.get(policy, policy.fp32_modules)
         hooks = scaled_hooks.unscaling_module_hooks(module) if trains and policy.low == torch.float16 else None
-        with hooks or contextlib.nullcontext(), mode.autocast_on(), active(mode), probe:
+        running = thread.having(running_model=model, block_regions=None)
+        with hooks or contextlib.nullcontext(), running, mode.autocast_on(), active(mode), probe:
             result = call_inner(mode, module, args, kwargs)
         result = cast_rules.squashed_exactly(mode, result)
         if learning:
@@ -70,6 +71,13 @@ def run_traced(policy: Policy | None, module: nn.Module, /, *args: Any, **kwargs
     return cast_rules.squashed_exactly(mode, result)
 
 
+def call_uncast(module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    """A part of a model that keeps its own precision, while that model's blocks are offered."""
+    if (offer := thread.block_regions.get(module)) is None:
+        return plain_call(module, *args, **kwargs)
+    return offer(module, functools.partial(plain_call, module), args, kwargs)
+
+
 def call_traced(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict) -> Any:
     if not mode.fp32_modules.is_empty:
         return _call_moved(_call_listed, mode, module, args, kwargs)
@@ -77,6 +85,7 @@ def call_traced(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict)
 
 
 def call_inner(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict) -> Any:
+    mode.reclaim_autocast()
     if (result := shortcuts.call(mode, module, args, kwargs)) is not None:
         return result
     if thread.probe is not None:
@@ -105,7 +114,7 @@ def _call_moved(call: Callable[..., Any], mode: CastContext, module: nn.Module, 
 
 def _call_block_or_layer(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict) -> Any:
     if mode.blocks is not None and (offer := mode.blocks.get(module)) is not None:
-        return offer(mode, module, functools.partial(_call_eagerly, mode, module), args, kwargs)
+        return offer(module, functools.partial(_call_eagerly, mode, module), args, kwargs)
     return _call_eagerly(mode, module, *args, **kwargs)
 
 
@@ -133,8 +142,12 @@ def _call_listed(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict
     colour = lists.colours.by_id.get(id(module)) if lists.names_modules else None
     if colour == "black":
         args, kwargs = recast((args, kwargs), mode.low, torch.float32)
-        with mode.autocast_off():
-            return plain_call(module, *args, **kwargs)
+        was_listed, mode.is_black_listed = mode.is_black_listed, True
+        try:
+            with mode.autocast_off():
+                return plain_call(module, *args, **kwargs)
+        finally:
+            mode.is_black_listed = was_listed
     if colour == "white" and not mode.in_fp32_module and not (mode.white and mode.casting()):
         white = PrecisionMode(mode.policy, white=True)
         white.called, white.mask_origins, white.fp32_modules = mode.called, mode.mask_origins, mode.fp32_modules

@@ -231,6 +231,8 @@ class Snapshot:
             self._visit_array(item, label)
         elif special := _special_place(item):
             self._watch_whole(special(item, label), name)
+        elif isinstance(item, torch.autocast):  # it notes on itself what to put back, which is no state of the call's
+            self._watch_attributes(places.Attributes(vars(item), label, lambda key: not key.startswith("prev")))
         else:
             self._visit_instance(item, name)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from ..core import torch_private
+from ..core.autocast_state import with_own_weight_cache
 from ..core.origins import Location
 from ..core.refusals import first_line
 from ..core.thread_state import thread
@@ -43,7 +44,7 @@ class TrialRuns:
         kind = torch.is_grad_enabled(), thread.probe is None  # under each, the code may take other branches
         watcher = self._watchers.get(kind)
         try:
-            with thread.having(in_trial_run=True, has_graph_owner=True, eager_only=eager):
+            with thread.having(in_trial_run=True, has_graph_owner=True, eager_only=eager), with_own_weight_cache():
                 if watcher is None:
                     watcher = Watcher(Snapshot(self._roots, self._reads, self._skipped))
                     with self._taken_back(watcher):

@@ -15,6 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import torch_private
 from ..core.autograd_graph import original_edge
+from ..core.library_kernels import is_kernel
 from ..core.origins import Origin, origin_of_class
 from ..core.patches import Patcher
 from ..core.refusals import FastPath, refuse
@@ -115,6 +116,8 @@ def _sees_true_gradients(function: Any) -> bool:
     """Not one that runs a backward pass itself, whose weights have to get scaled gradients like all others."""
     code = getattr(inspect.unwrap(function.backward), "__code__", None)
     if code is None or origin_of_class(function) not in (Origin.USER, Origin.LIBRARY):
+        return False
+    if is_kernel(function):  # it runs in fp16, where true gradients would underflow
         return False
     differentiates = "grad" in code.co_names and ("autograd" in code.co_names or "nn" not in code.co_names)
     return not differentiates and not any("backward" in name or name == "enable_grad" for name in code.co_names)

@@ -316,6 +316,8 @@ def test_a_grad_scalers_unscaling_can_be_wrapped(patcher):
 
 def test_the_depth_of_autocast_counts_blocks_that_are_off():
     with torch.autocast("cpu"), torch.autocast("cpu", enabled=False):
+        with torch_private.at_autocast_depth(1):
+            assert torch_private.autocast_depth() == 1
         assert torch_private.autocast_depth() == 2
     assert torch_private.autocast_depth() == 0
 

@@ -1,8 +1,9 @@
 """Sees into a script's own autocast, torch.compile and activation checkpointing."""
 
+import contextlib
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -38,6 +39,22 @@ def autocast_depth() -> int:
     """How many of torch's autocast blocks are open, switched on or off."""
     torch.autocast_increment_nesting()
     return torch.autocast_decrement_nesting()
+
+
+@contextlib.contextmanager
+def at_autocast_depth(depth: int) -> Iterator[None]:
+    """As if this many blocks were open."""
+    before = autocast_depth()
+    try:
+        _set_autocast_depth(depth)
+        yield
+    finally:
+        _set_autocast_depth(before)
+
+
+def _set_autocast_depth(depth: int) -> None:
+    while (found := autocast_depth()) != depth:
+        torch.autocast_increment_nesting() if found < depth else torch.autocast_decrement_nesting()
 
 
 def before_compiling(module: nn.Module) -> nn.Module:

@@ -1,0 +1,131 @@
+"""torch.compile over a model's repeated blocks, each kind of which is compiled once."""
+
+import collections
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+from ..core import torch_private
+from ..core.owned import ByObject
+from ..core.refusals import FastPath, refuse
+from ..core.thread_state import thread
+from ..params.usage_profile import UsageProfile
+from ..precision.model_pass import run_traced
+from ..regions.call import Call
+from ..regions.region import Executor, Region, Rest
+from .compiled import Compiled, Compiling, parts_of, run_compiled
+from .compiled_code import CompiledCode, NotCompiled
+
+MAX_KINDS_OF_BLOCK = 16
+
+
+class CompiledModel(Executor):
+    """Chooses between compiling a model whole and by blocks, once its first passes have shown what it does."""
+
+    path = FastPath.COMPILE
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self._whole, self._blocks = Compiled(region), CompiledBlocks(region)
+        self._chosen: Compiling | None = None
+
+    def run(self, call: Call, rest: Rest) -> Any:
+        if self._chosen is None:
+            if not call.models[0].part(UsageProfile).is_complete:  # both have to see how the script uses the results
+                return self._whole.run(call, functools.partial(self._blocks.run, rest=rest))
+            self._chosen = self._choose(call)
+        return self._chosen.run(call, rest) if self._chosen.is_enabled else rest(call)
+
+    def _choose(self, call: Call) -> Compiling:
+        name, by_blocks = self.region.name, call.models[0].recipe.compile == "blocks"
+        if not repeated_blocks(call.modules[0]):
+            if by_blocks:
+                cause = "none is repeated, so it is compiled as a whole"
+                refuse(self.path, f"the blocks of {name}", cause, quiet=not call.policies)
+            return self._whole
+        if not by_blocks and any(map(torch_private.has_hooks, parts_of(call))):
+            refuse(self.path, f"the whole of {name}", "it has hooks, so its blocks are compiled instead")
+            return self._blocks
+        return self._blocks if by_blocks else self._whole
+
+
+class CompiledBlocks(Compiling):
+    """Offers each of a model's repeated blocks as a region. Those of one kind share their compiled code."""
+
+    def __init__(self, region: Region) -> None:
+        super().__init__(region)
+        self._offers: ByObject[Callable[..., Any]] | None = None
+        self.is_waiting = True
+
+    def _run_waiting(self, call: Call, rest: Rest) -> Any:
+        return self._offering(call, rest, is_waiting=True)
+
+    def _run_compiled(self, call: Call, rest: Rest) -> Any:
+        return self._offering(call, rest, is_waiting=False)
+
+    def _offering(self, call: Call, rest: Rest, *, is_waiting: bool) -> Any:
+        if self._offers is None:
+            self._offers = self._regions_of(call.modules[0])
+        self.is_waiting = is_waiting
+        with thread.having(block_regions=self._offers):
+            return rest(call)
+
+    def _regions_of(self, model: nn.Module) -> ByObject[Callable[..., Any]]:
+        kinds: dict[tuple, list[nn.Module]] = {}
+        for block in repeated_blocks(model):
+            kinds.setdefault((type(block), *(weight.shape for weight in block.parameters())), []).append(block)
+        offers: ByObject[Callable[..., Any]] = ByObject()
+        for number, alike in enumerate(sorted(kinds.values(), key=len, reverse=True)):
+            name = type(alike[0]).__name__
+            if number >= MAX_KINDS_OF_BLOCK:
+                refuse(self.path, name, f"only {MAX_KINDS_OF_BLOCK} kinds of block are compiled", quiet=True)
+                continue
+            region = Region(name, [functools.partial(_CompiledBlock, owner=self)], self.region.where)
+            for block in alike:
+                offers.set(block, functools.partial(_offer_block, region))
+        return offers
+
+
+def _offer_block(region: Region, block: nn.Module, eager: Any, args: tuple, kwargs: dict) -> Any:
+    policy = thread.mode and thread.mode.policy
+    return region(Call(eager, (run_traced, policy, block), args, kwargs, [block], [], [policy] if policy else []))
+
+
+class _CompiledBlock(Executor):
+    path = FastPath.COMPILE
+
+    def __init__(self, region: Region, owner: CompiledBlocks) -> None:
+        super().__init__(region)
+        self._owner, self._code = weakref.proxy(owner), CompiledCode(region.name)
+
+    def run(self, call: Call, rest: Rest) -> Any:
+        mode = thread.mode
+        if self._owner.is_waiting:
+            self._code.note_shapes(call)
+            return rest(call)
+        if mode and (mode.white or not mode.casting() or torch_private.innermost_mode() is not mode):
+            return self.skip("it is on a list or in fp32, or runs under another mode", call, rest)
+        try:
+            with torch_private.without_innermost_mode() if mode else contextlib.nullcontext():
+                return run_compiled(self._code, call, mode and mode.casts, self._owner.shapes.vary)
+        except NotCompiled as refusal:
+            cause, is_lasting = str(refusal), refusal.is_lasting
+        if not is_lasting:
+            return self.skip(cause, call, rest, quiet=False)
+        self.give_up(cause)
+        return rest(call)
+
+
+def repeated_blocks(module: nn.Module) -> list[nn.Module]:
+    """The outermost modules with layers of their own that stand in a list beside others of their class."""
+    children = list(module.children())
+    counts = collections.Counter(map(type, children)) if isinstance(module, nn.ModuleList | nn.Sequential) else {}
+    found = []
+    for child in children:
+        is_block = next(child.children(), None) is not None and not isinstance(child, nn.ModuleList | nn.ModuleDict)
+        found += [child] if is_block and counts.get(type(child), 0) > 1 else repeated_blocks(child)
+    return found
