@@ -8,7 +8,7 @@ from pathlib import Path
 from ...common.errors import CommandError, UnusableInput
 from ..sources.project_files import ProjectFiles
 from .diffs import Change
-from .writing import write_changes
+from .writing import signals_deferred, write_changes
 
 
 def _targets(project: ProjectFiles, destination: str) -> dict[str, Path]:
@@ -29,6 +29,12 @@ def write_copy(project: ProjectFiles, changes: Sequence[Change], destination: st
     targets, converted = _targets(project, destination), {change.name: change.after for change in changes}
     if others := sorted(converted.keys() - targets.keys()):
         raise CommandError(f"{', '.join(others)} changed too, so -o needs a folder, such as converted/")
+    with signals_deferred():
+        _write_all(project, targets, converted)
+    return [os.path.relpath(target) for target in targets.values()]
+
+
+def _write_all(project: ProjectFiles, targets: dict[str, Path], converted: dict[str, bytes]) -> None:
     new, replacements = [target for target in targets.values() if not target.exists()], []
     try:
         for name, target in targets.items():
@@ -46,4 +52,3 @@ def write_copy(project: ProjectFiles, changes: Sequence[Change], destination: st
         for target in filter(Path.exists, new):
             target.unlink()
         raise
-    return [os.path.relpath(target) for target in targets.values()]

@@ -34,6 +34,7 @@ class ProjectFiles:
     followed: set[tuple[str, int]] = field(default_factory=set)  # the imports by a computed name that led to files
     notes: list[Note] = field(default_factory=list)
     first_on_path: Path = field(default_factory=Path.cwd)  # what Python puts before the installed packages
+    leaving_link: str | None = None  # the script's name as given, if a symbolic link takes it out of the current folder
 
 
 def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = ()) -> ProjectFiles:
@@ -42,11 +43,13 @@ def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = 
     listed = [Path(os.path.realpath(entry)) for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry]
     path = _main_of(script, [here, *listed, here / "src"]) if is_module else Path(os.path.realpath(script))
     first = read_source(path, _name(path) if path.is_file() else script)
-    if _is_installed(path):
+    if is_installed(path):
         raise UnusableInput(f"{first.name} belongs to an installed package, which autohalf does not edit")
     root = here if path.is_relative_to(here) else path.parent
     project = ProjectFiles(root, first.name, ["-m", script] if is_module else [first.name], {first.name: first})
     project.first_on_path = here if is_module else path.parent
+    if root != here and (Path(os.path.abspath(script)).is_relative_to(here) or os.path.islink(script)):
+        project.leaving_link = script
     above = [folder for folder in path.parents if folder.is_relative_to(root)]
     loader = _Loader(
         project,
@@ -65,6 +68,17 @@ def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = 
             loader.follow(first, module, 1, is_dynamic=True)
         loader.follow_imports()
     return project
+
+
+def locate_module(project: ProjectFiles, module: str) -> Path | None:
+    return _locate(module, project.root / "_", [project.root, project.root / "src"])
+
+
+def directly_imported(project: ProjectFiles, path: Path) -> set[str]:
+    """The names of a file, which need not be among the project's, and of the local files that it imports."""
+    modules = _imported_modules(read_source(path, _name(path)).tree)
+    found = (_locate(module, path, [project.root, project.root / "src"]) for module, _ in modules)
+    return {_name(file) for file in (path, *found) if file}
 
 
 class _Loader:
@@ -126,12 +140,12 @@ def _named_files(pattern: str, root: Path) -> list[Path]:
     files = [file.resolve() for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
     if not files:
         raise UnusableInput(f"--include {pattern} names no Python file")
-    if outside := next((file for file in files if not file.is_relative_to(root) or _is_installed(file)), None):
+    if outside := next((file for file in files if not file.is_relative_to(root) or is_installed(file)), None):
         raise UnusableInput(f"{_name(outside)} is outside the project, or belongs to an installed package")
     return files
 
 
-def _is_installed(path: Path) -> bool:
+def is_installed(path: Path) -> bool:
     return bool({"site-packages", "dist-packages"} & set(path.parts))
 
 
@@ -162,5 +176,5 @@ def _locate(module: str, importer: Path, search_path: list[Path]) -> Path | None
         for candidate in (base / "__init__.py", *([base.with_name(f"{base.name}.py")] if dotted else [])):
             if os.path.isfile(candidate):
                 real = Path(os.path.realpath(candidate))
-                return None if _is_installed(real) else real
+                return None if is_installed(real) else real
     return None
