@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from .. import __version__
 from ..common.passwords import without_passwords
 from ..recipe import COMPILE, DTYPES, KERNELS
+from .undo import add_undo_parser
 
 
 class _Parser(argparse.ArgumentParser):
@@ -34,12 +35,13 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     report = commands.add_parser("report", help="show a finished study again, and write it as one HTML page")
     _completes_files(report.add_argument("study", nargs="?", metavar="STUDY", help="its folder (default: the latest)"))
     report.add_argument("-o", "--output", metavar="FILE", help="default: report.html in the study's folder")
+    undo = add_undo_parser(commands)
     commands.add_parser("doctor", help="name what keeps this machine from its expected speed")
     rules = commands.add_parser("rules", help="list the rules, or explain some")
     rules.add_argument("names", nargs="*", metavar="RULE")
     completion = commands.add_parser("completion", help="print a shell's completion script")
     completion.add_argument("shell", choices=("bash", "zsh", "tcsh"))
-    return parser, {"convert": convert, "tune": tune}
+    return parser, {"convert": convert, "tune": tune, "undo": undo}
 
 
 def _completes_files(action: Any) -> None:

@@ -10,15 +10,25 @@ from typing import Any
 from autohalf_rules import RULES
 
 from ..common.errors import CommandError
-from ..convert.output.terminal import say
+from ..convert.output.terminal import reader_may_leave, replace_closed_streams, say
 from ..recipe import Recipe
 from .arguments import parsers
 from .configuration import apply_defaults
 from .convert import checked_rules, convert, converter_for, deliver_conversion, named_scripts, stated_settings
+from .undo import undo
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+    replace_closed_streams()
+    try:
+        with reader_may_leave(sys.stdout):
+            return _run(list(sys.argv[1:] if argv is None else argv))
+    except OSError as error:
+        say(f"autohalf: {error}")
+    return 1
+
+
+def _run(words: list[str]) -> int:
     own = words[: words.index("--")] if "--" in words else words
     parser, configurable = parsers()
     arguments = parser.parse_args(own)
@@ -33,12 +43,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("autohalf: interrupted")
         return 130
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 1
-    except OSError as error:
-        say(f"autohalf: {error}")
-        return 1
 
 
 def _tune(arguments: argparse.Namespace) -> None:
@@ -82,6 +86,7 @@ def _completion(arguments: argparse.Namespace) -> None:
 
 _COMMANDS: dict[str, Any] = {
     "convert": convert,
+    "undo": undo,
     "tune": _tune,
     "report": _report,
     "doctor": _doctor,

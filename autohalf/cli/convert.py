@@ -2,6 +2,7 @@
 
 import argparse
 import difflib
+import shlex
 from typing import Any
 
 from autohalf_rules import RULES
@@ -10,6 +11,7 @@ from ..common.errors import UnusableInput
 from ..convert.conversion import Conversion, Converter, NothingToConvert
 from ..convert.output.copies import check_destination, write_copy
 from ..convert.output.terminal import deliver, say
+from ..convert.output.writing import check_links
 from ..recipe import Recipe
 
 _UNSET = {"workers": "auto", "loss_scale": "dynamic"}  # the words that give a number back to the running script
@@ -35,6 +37,8 @@ def converter_for(script: str, arguments: argparse.Namespace) -> Converter:
     converter = Converter(
         script, chosen, is_module=bool(arguments.module), also=arguments.include or (), plain=bool(arguments.plain)
     )
+    if arguments.write:
+        check_links(converter.project)
     if arguments.output:
         check_destination(converter.project, arguments.output)
     return converter
@@ -55,6 +59,8 @@ def deliver_conversion(
     converter: Converter, conversion: Conversion, arguments: argparse.Namespace, **fields: Any
 ) -> None:
     deliver(conversion.changes, conversion.notes, as_json=arguments.json, write=arguments.write, **fields)
+    if arguments.write and conversion.changes and not converter.plain:
+        say(f"After edits of your own: autohalf undo {shlex.join(converter.project.command)} --write")
     if arguments.output:
         say(f"Wrote {', '.join(write_copy(converter.project, conversion.changes, arguments.output))}.")
 

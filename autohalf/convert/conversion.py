@@ -17,12 +17,15 @@ from ..common.errors import CommandError
 from ..recipe import Recipe
 from .deep_stack import with_deep_stack
 from .fitting import Fitting
+from .idle_paths import without_idle_paths
 from .kept_settings import differences, joined
 from .list_names import check_list_names
 from .name_clashes import require_our_name
 from .output.diffs import Change
 from .output.line_matching import LineMatcher
+from .sources.console_scripts import console_script_notes
 from .sources.project_files import ProjectFiles, load_project
+from .undoing import undone
 
 
 class NothingToConvert(CommandError):
@@ -101,6 +104,12 @@ class Converter:
         """`constants` are new values for the project's named integers, by their keys."""
         return with_deep_stack(lambda: self._convert(recipe, constants or {}))
 
+    def undo(self) -> Conversion:
+        """Takes our edits out of the files as they are now."""
+        result = with_deep_stack(lambda: undone(self.project, self.analysis))
+        changes = [self._change(name, text) for name, text in sorted(result.texts.items())]
+        return Conversion(Recipe(), changes, [*map(self._in_its_cell, self.project.notes + result.notes)])
+
     def place_before(self, recipe: Recipe, path: str, line: int) -> tuple[str, int]:
         """Where a line of a converted file, or of a trial's copy of it, stands in the user's own."""
         name = next((name for name, file in self.project.files.items() if path.endswith(str(file.path))), path)
@@ -129,9 +138,9 @@ class Converter:
                 texts[source.path] = with_values(source.path, texts.get(source.path, source.text), constants)
                 message = f"{constant.name} is {constants[constant.key]} instead of {constant.value}"
                 notes.append(Note("batch-split", source.path, constant.node.lineno, True, message))
-        notes += self._changed_settings(recipe)
+        notes += self._changed_settings(recipe) + without_idle_paths(self.analysis, recipe, result.notes)
         changes = [self._change(name, texts[name]) for name in sorted(texts)]
-        notes = [*map(self._in_its_cell, self.project.notes + notes + result.notes + self._general_notes())]
+        notes = [*map(self._in_its_cell, self.project.notes + notes + self._general_notes())]
         return Conversion(recipe, changes, notes + self._unread_cells())
 
     def _changed_settings(self, recipe: Recipe) -> list[Note]:
@@ -191,17 +200,23 @@ class Converter:
     def _general_notes(self) -> list[Note]:
         dynamic = self.analysis.project.calls_to("importlib.import_module", "builtins.__import__")
         unseen = "left alone: a file that is imported by a computed name is not followed; --include names it"
-        return [
-            Note("imports", source.path, call.lineno, False, unseen)
-            for source, call in dynamic
-            if (source.path, call.lineno) not in self.project.followed
-        ] + [
-            Note("comments", source.path, line, False, f"no rule is called {name!r}; see `autohalf rules`")
-            for source in self.analysis.project.sources.values()
-            for line, names in source.ignore_comments.items()
-            for name in names
-            if name not in RULES
-        ]
+        training_files = {site.source.path for site in self.analysis.backward_sites}
+        training_files |= {driver.source.path for driver in self.analysis.drivers}
+        return (
+            console_script_notes(self.project, training_files)
+            + [
+                Note("imports", source.path, call.lineno, False, unseen)
+                for source, call in dynamic
+                if (source.path, call.lineno) not in self.project.followed
+            ]
+            + [
+                Note("comments", source.path, line, False, f"no rule is called {name!r}; see `autohalf rules`")
+                for source in self.analysis.project.sources.values()
+                for line, names in source.ignore_comments.items()
+                for name in names
+                if name not in RULES
+            ]
+        )
 
 
 def _options(recipe: Recipe, rules: frozenset[str]) -> Options:

@@ -6,6 +6,7 @@ from .catalog import RULES
 from .engine import Rewrite, analyse, rewrite
 from .findings import Note, Options, Rule
 from .plain import rewrite_plainly
+from .undo.restoring import restore
 from .verify import RewriteError
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "RewriteError",
     "Rule",
     "analyse",
+    "restore",
     "rewrite",
     "rewrite_plainly",
 ]

@@ -11,12 +11,12 @@ FUNCTIONS = {
     "backward_all": "torch.autograd.backward",
     "clip_grad_norm_": "torch.nn.utils.clip_grad_norm_",
 }
-DECORATORS = ("layer_norm", "rms_norm", "whole_step")
-STATEMENTS = ("autocast", "configure", "sync_items")
+_DECORATORS = ("layer_norm", "rms_norm", "whole_step")
+_STATEMENTS = ("autocast", "configure", "sync_items")
 # No rule writes these, so they are the user's own.
 HAND_WRITTEN = ("attach", "inference_state_dict", "report", "reset")
 
-_OTHERS = frozenset([*METHODS, *FUNCTIONS, *DECORATORS, *STATEMENTS, *HAND_WRITTEN])
+_OTHERS = frozenset([*METHODS, *FUNCTIONS, *_DECORATORS, *_STATEMENTS, *HAND_WRITTEN])
 
 
 def is_wrapper(name: str) -> bool:

@@ -5,16 +5,22 @@ does not grow with the file.
 """
 
 import ast
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 
 import libcst as cst
 
-from . import debug_fields
+from . import brackets, debug_fields
 from .analysis.project import Project
 from .analysis.source import Source
+from .constructs import FUNCTIONS
+from .spellings import USUAL_ZEROING, earlier_spelling
 
-_PRODUCT_OPERATORS = (ast.Mult, ast.Div, ast.MatMult)
+_COMMENT = re.compile(r"#[^\r\n]*")
+_ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
+_COMMA = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
+_NO_SPACE = cst.SimpleWhitespace("")
 
 
 @dataclass(frozen=True)
@@ -33,9 +39,9 @@ class Enclose:
     context: str | None = None  # in place of autohalf's own
 
 
-def apply(source: Source, edits: Iterable[Edit | Enclose]) -> str:
+def apply(source: Source, edits: Iterable[Edit | Enclose], *, keep_debug_fields: bool = True) -> str:
     edits = list(edits)
-    edited = [(edit.start, edit.end) for edit in edits if isinstance(edit, Edit)]
+    edited = [(edit.start, edit.end) for edit in edits if isinstance(edit, Edit) and keep_debug_fields]
     edits += [replace(*replacement) for replacement in debug_fields.spelled_out(source, edited)]
     spans = {(e.start, e.end, e.start == e.end and id(e)): e for e in edits if isinstance(e, Edit)}
     blocks = _blocks(source, [edit for edit in edits if isinstance(edit, Enclose)])
@@ -67,10 +73,46 @@ def insert_line(source: Source, offset: int, line: str) -> Edit:
     return insert(offset, source.newline + line if is_unended else line + source.newline)
 
 
+def remove_lines(source: Source, first: int, last: int) -> Edit:
+    start, end = source.start_of_line(first), source.start_of_line(last + 1)
+    if start and source.text[end - 1] not in "\r\n":  # the file still ends without a line break
+        start -= 2 if source.text.endswith("\r\n", 0, start) else 1
+    return replace(start, end, "")
+
+
 def remove_line(source: Source, statement: ast.stmt) -> Edit:
-    start, end = source.start_of_line(statement.lineno), source.end_of_line(statement)
-    is_unended = source.text[end - 1] not in "\r\n"
-    return replace(start - len(source.newline) * is_unended, end, "")
+    return remove_lines(source, statement.lineno, statement.end_lineno or statement.lineno)
+
+
+def remove_statement(
+    source: Source,
+    statement: ast.stmt,
+    *,
+    going: Collection[ast.stmt] = (),
+    blank_above: bool = False,
+    keep_comment: bool = True,
+) -> Edit:
+    """`going` are the other statements that are removed. Its block must not be left empty."""
+    (start, end), following = source.span(statement), source.next_sibling(statement)
+    is_last_left = following is None and all(other in going for other in source.earlier_siblings(statement))
+    if following and not source.starts_line(following):
+        return replace(start, source.span(following)[0], "")
+    if is_last_left and source.parent[statement] is not source.tree:
+        return replace(start, end, "pass")
+    if not source.starts_line(statement):
+        earlier = source.earlier_siblings(statement)[-1]
+        return replace(start, end, "pass") if earlier in going else replace(source.span(earlier)[1], end, "")
+    if keep_comment and (comment := _COMMENT.search(source.text, end, source.end_of_line(statement))):
+        return replace(start, comment.start(), "")
+    is_spaced = blank_above and statement.lineno > 1 and not source.lines[statement.lineno - 2].strip()
+    return remove_lines(source, statement.lineno - is_spaced, statement.end_lineno or statement.lineno)
+
+
+def remove_decorator(source: Source, decorator: ast.expr) -> Edit:
+    start, end = source.span(decorator)
+    if comment := _COMMENT.search(source.text, end, source.end_of_line(decorator)):
+        return replace(source.text.rindex("@", 0, start), comment.start(), "")
+    return remove_lines(source, decorator.lineno, decorator.end_lineno or decorator.lineno)
 
 
 def wrap_expression(source: Source, node: ast.expr, name: str, more_arguments: str = "") -> Edit:
@@ -79,30 +121,47 @@ def wrap_expression(source: Source, node: ast.expr, name: str, more_arguments: s
 
 def unwrap_expression(source: Source, node: ast.Call) -> Edit:
     (start, end), (inner_start, inner_end) = source.span(node), source.span(node.args[0])
-    in_brackets = source.text[:start].rstrip().endswith(("(", ",", "[")) and source.text[end:].lstrip()[:1] in "),]"
-    is_atom = isinstance(node.args[0], ast.Name | ast.Attribute | ast.Call | ast.Subscript)
-    user = source.parent[node]
-    binds_alike = isinstance(user, ast.BinOp) and isinstance(getattr(node.args[0], "op", None), _PRODUCT_OPERATORS)
-    form = "{}" if in_brackets or is_atom or binds_alike else "({})"
-    return Edit(start, end, lambda text: form.format(text[inner_start - start : len(text) - (end - inner_end)]))
+
+    def transform(text: str) -> str:
+        inner = text[inner_start - start : len(text) - (end - inner_end)]
+        around = source.text[start:inner_start], source.text[inner_end:end]
+        line_break = source.newline + re.split(r"\S", source.lines[node.lineno - 1])[0]
+        above, below = ("".join(f"  {c}{line_break}" for c in _COMMENT.findall(part)) for part in around)
+        if above or below or brackets.binds_too_loosely(source, node, node.args[0]):
+            return f"({above}{inner}{below})"
+        return brackets.able_to_span_lines(source, node, inner)
+
+    return Edit(start, end, transform)
 
 
 def respell_call(project: Project, source: Source, node: ast.Call, wanted: str) -> Edit | None:
-    """Call `wanted` instead, by the shortest name that the file's imports give it."""
-    imports = project.imports_of(source).items()
-    spellings = [name + wanted[len(full) :] for name, full in imports if f"{wanted}.".startswith(f"{full}.")]
-    if not spellings:
-        return None
-    function = cst.parse_expression(min(spellings, key=len))
-    return rewrite_call(source, node, lambda call: call.with_changes(func=function))
+    """Call torch's function `wanted` again, by the name that it had before."""
+    kind = next(kind for kind, name in FUNCTIONS.items() if name == wanted)
+    spelling = earlier_spelling(project, source, node, kind)
+    return replace(*source.span(node.func), spelling) if spelling else None
+
+
+def restore_zeroing(project: Project, source: Source, node: ast.Call) -> Edit:
+    def change(call: cst.Call) -> cst.Call:
+        method = function_to_method(call, "zero_grad")
+        spelling = earlier_spelling(project, source, node, "zero_grad") or USUAL_ZEROING
+        earlier = cst.ensure_type(_parsed(spelling, source)[1], cst.Call)
+        return method if method.args else earlier.with_changes(func=method.func)
+
+    return rewrite_call(source, node, change)
+
+
+def _parsed(text: str, source: Source) -> tuple[cst.Module, cst.BaseExpression]:
+    module = cst.parse_module(f"({text}){source.newline}")  # the brackets let it span lines
+    line = cst.ensure_type(module.body[0], cst.SimpleStatementLine)
+    return module, cst.ensure_type(line.body[0], cst.Expr).value.with_changes(lpar=(), rpar=())
 
 
 def rewrite_call(source: Source, node: ast.Call, change: Callable[[cst.Call], cst.BaseExpression]) -> Edit:
     def transform(text: str) -> str:
-        module = cst.parse_module(f"({text}){source.newline}")  # the brackets let it span lines
-        line = cst.ensure_type(module.body[0], cst.SimpleStatementLine)
-        call = cst.ensure_type(cst.ensure_type(line.body[0], cst.Expr).value, cst.Call)
-        return module.code_for_node(change(call.with_changes(lpar=(), rpar=())))
+        module, call = _parsed(text, source)
+        changed = module.code_for_node(change(cst.ensure_type(call, cst.Call)))
+        return brackets.able_to_span_lines(source, node, changed)
 
     return Edit(*source.span(node), transform)
 
@@ -112,28 +171,47 @@ def runtime_name(source: Source, name: str) -> cst.Attribute:
 
 
 def wrap_call(source: Source, node: ast.Call, name: str) -> Edit:
-    return rewrite_call(source, node, lambda call: cst.Call(runtime_name(source, name), [cst.Arg(call)]))
+    return wrap_expression(source, node, name)
 
 
 def unwrap_call(source: Source, node: ast.Call) -> Edit:
-    return rewrite_call(source, node, lambda call: call.args[0].value)
+    return unwrap_expression(source, node)
 
 
 def method_to_function(call: cst.Call, function: cst.BaseExpression) -> cst.Call:
-    """`a.f(b)` becomes `function(a, b)`."""
-    owner = cst.ensure_type(call.func, cst.Attribute).value
-    if len(owner.lpar) == 1 and not isinstance(owner, cst.Tuple | cst.GeneratorExp | cst.Yield):
-        spaces = owner.lpar[0].whitespace_after, owner.rpar[0].whitespace_before
-        if all(isinstance(space, cst.SimpleWhitespace) for space in spaces):  # otherwise they hold comments
-            owner = owner.with_changes(lpar=(), rpar=())
-    return call.with_changes(func=function, args=[cst.Arg(owner), *call.args])
+    """`a.f(b)` becomes `function(a, b)`. Spaces and needless brackets are kept, for the way back."""
+    method = cst.ensure_type(call.func, cst.Attribute)
+    owner, dot = method.value, method.dot
+    is_tight = len(owner.lpar) == 1 and owner.lpar[0].whitespace_after.empty and owner.rpar[0].whitespace_before.empty
+    if is_tight and not isinstance(owner, (*_ATOMS, cst.Tuple, cst.GeneratorExp, cst.Yield)):
+        owner = owner.with_changes(lpar=(), rpar=())
+    if isinstance(function, cst.Attribute):
+        function = function.with_changes(dot=cst.Dot(whitespace_after=dot.whitespace_after))
+    first = cst.Arg(owner, whitespace_after_arg=dot.whitespace_before)
+    if call.args:
+        first = cst.Arg(owner, comma=cst.Comma(dot.whitespace_before, cst.SimpleWhitespace(" ")))
+    return call.with_changes(func=function, args=[first, *call.args])
 
 
 def function_to_method(call: cst.Call, name: str) -> cst.Call:
-    owner = call.args[0].value
-    if not owner.lpar and not isinstance(owner, cst.Name | cst.Attribute | cst.Call | cst.Subscript):
+    first, *rest = call.args
+    owner, opening = first.value, call.whitespace_before_args
+    if not owner.lpar and not isinstance(owner, _ATOMS):
         owner = owner.with_changes(lpar=[cst.LeftParen()], rpar=[cst.RightParen()])
-    return call.with_changes(func=cst.Attribute(owner, cst.Name(name)), args=call.args[1:])
+    gap = first.whitespace_after_arg
+    if isinstance(first.comma, cst.Comma):
+        gap = first.comma.whitespace_before
+        opening = first.comma.whitespace_after if _has_comment(first.comma.whitespace_after) else opening
+    is_rewrapped = isinstance(opening, cst.ParenthesizedWhitespace) and not rest  # by a formatter
+    if is_rewrapped and (isinstance(first.comma, cst.Comma) or isinstance(gap, cst.ParenthesizedWhitespace)):
+        gap, opening = _NO_SPACE, next(filter(_has_comment, (opening, gap)), _NO_SPACE)
+    after = call.func.dot.whitespace_after if isinstance(call.func, cst.Attribute) else _NO_SPACE
+    method = cst.Attribute(owner, cst.Name(name), cst.Dot(gap, after))
+    return call.with_changes(func=method, args=rest, whitespace_before_args=opening)
+
+
+def _has_comment(space: cst.BaseParenthesizableWhitespace) -> bool:
+    return "#" in cst.Module([]).code_for_node(space)
 
 
 def keyword(name: str, value: str) -> cst.Arg:
@@ -152,6 +230,22 @@ def add_keywords(source: Source, node: ast.Call, values: dict[str, str]) -> Edit
             a.with_changes(comma=cst.MaybeSentinel.DEFAULT, whitespace_after_arg=cst.SimpleWhitespace("")) for a in last
         ]
         return call.with_changes(args=[*call.args[:-1], *ended, *added])
+
+    return rewrite_call(source, node, change)
+
+
+def remove_last_keyword(source: Source, node: ast.Call) -> Edit:
+    def change(call: cst.Call) -> cst.Call:
+        *kept, last = call.args
+        if not kept:
+            spaces = [call.whitespace_before_args, last.whitespace_after_arg]
+            return call.with_changes(args=[], whitespace_before_args=next(filter(_has_comment, spaces), spaces[0]))
+        comma = cst.ensure_type(kept[-1].comma, cst.Comma)
+        is_ended = isinstance(last.comma, cst.Comma) or not last.whitespace_after_arg.empty
+        # The first release put the keyword after a trailing comma, and `add_keywords` puts it before.
+        if not _has_comment(comma.whitespace_after) and (is_ended or comma.deep_equals(_COMMA)):
+            kept[-1] = kept[-1].with_changes(comma=last.comma, whitespace_after_arg=last.whitespace_after_arg)
+        return call.with_changes(args=kept)
 
     return rewrite_call(source, node, change)
 

@@ -6,12 +6,13 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 
-from . import edits, header, lifting
+from . import debug_fields, edits, header, lifting
 from .analysis import Analysis
 from .analysis.project import ImportLinks, Project
 from .analysis.source import Source
 from .catalog import RULES
 from .findings import Finding, Note, Options, Rule
+from .undo.remembering import reminder_edits
 from .verify import RewriteError, check_compiles, check_same_program
 
 # Taking an earlier conversion's block back frees its statements for the next pass, and the header follows last.
@@ -29,7 +30,7 @@ def rewrite(analysis: Analysis, options: Options) -> Rewrite:
     renamed = _edited(analysis, header.renamings)
     flat = _lowered(renamed)
     settled, notes = _settled(flat, options)
-    final = _lifted(settled, options)
+    final = _finished(flat, settled, options)
     texts = {path: text for path, text in final.items() if text != given[path].text}
     flat_sources, on_given_lines = flat.project.sources, renamed.project.sources
     return Rewrite(texts, [_on_given_line(note, flat_sources[note.path], on_given_lines[note.path]) for note in notes])
@@ -65,18 +66,30 @@ def _edited(analysis: Analysis, plan: Callable[[Source], Iterable[edits.Edit]]) 
     return with_texts(analysis, {source.path: edits.apply(source, found) for source, found in planned.items() if found})
 
 
-def _lifted(analysis: Analysis, options: Options) -> dict[str, str]:
+def _finished(before: Analysis, analysis: Analysis, options: Options) -> dict[str, str]:
+    """With the edits that come last, and the reminders for `undo`."""
     planned = defaultdict(list)
     for rule in (rule for rule in RULES.values() if rule.comes_last):
         for finding in rule.find(analysis, options):
             uses_runtime = header.runtime_uses(analysis, finding.source)
             if finding.edit and uses_runtime and not _why_off(rule, finding, options):
                 planned[finding.source].append(finding.edit)
-    lifted = {source.path: edits.apply(source, found) for source, found in planned.items()}
-    again = _lowered(with_texts(analysis, lifted)).project.sources if lifted else {}
-    for source in planned:
-        check_same_program(source, again[source.path])
-    return {path: source.text for path, source in analysis.project.sources.items()} | lifted
+    lifting_in, texts = list(planned), {}
+    for path, source in analysis.project.sources.items():
+        found = [*planned[source], *reminder_edits(before, analysis, path)]
+        texts[path] = edits.apply(source, found) if found else source.text
+        if texts[path] != source.text:
+            check_compiles(path, texts[path])
+    for source in lifting_in:
+        lifted = _parsed(source.path, texts[source.path])
+        check_same_program(source, _parsed(source.path, edits.apply(lifted, lifting.lowerings(lifted))))
+    return texts
+
+
+def _parsed(path: str, text: str) -> Source:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the script's own invalid escapes
+        return Source(path, text)
 
 
 def _on_given_line(note: Note, flat: Source, given: Source) -> Note:
@@ -93,9 +106,7 @@ def _on_given_line(note: Note, flat: Source, given: Source) -> Note:
 def analyse(
     texts: Mapping[str, str], entry: str, links: ImportLinks, parsed: Mapping[str, Source] | None = None
 ) -> Analysis:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # the script's own invalid escapes
-        sources = {**(parsed or {}), **{path: Source(path, text) for path, text in texts.items()}}
+    sources = {**(parsed or {}), **{path: _parsed(path, text) for path, text in texts.items()}}
     return Analysis(Project(dict(sorted(sources.items())), entry, links))
 
 
@@ -128,7 +139,9 @@ def _one_pass(analysis: Analysis, options: Options) -> tuple[dict[str, str], lis
     for source in project.sources.values():
         wanted = arguments if source is project.entry else None
         heading = header.header_edits(analysis, source, uses_runtime=source in needs_runtime, arguments=wanted)
-        if all_edits := [*heading, *undone[source].values(), *planned[source]]:
+        taken_back = [*undone[source].values()]
+        taken_back += debug_fields.folded(source, [(edit.start, edit.end) for edit in taken_back], edits.Edit)
+        if all_edits := [*heading, *taken_back, *planned[source]]:
             changed[source.path] = edits.apply(source, all_edits)
     return changed, sorted(dict.fromkeys(notes), key=lambda note: (note.path, note.line))
 

@@ -64,8 +64,17 @@ def header_edits(
 def below_imports(analysis: Analysis, source: Source, lines: list[str], last: ast.stmt | None = None) -> edits.Edit:
     last, newline = last or _last_of_header(analysis, source), source.newline
     offset = source.end_of_line(source.statements_on_line(last)[-1]) if last else _top(source)
-    separator = newline if offset and source.text[offset - 1] not in "\r\n" else ""
-    return edits.insert(offset, separator + "".join(text + newline for text in lines))
+    return edits.insert_line(source, offset, newline.join(lines))
+
+
+def above_our_import(analysis: Analysis, source: Source, lines: list[str]) -> edits.Edit:
+    """Tools that sort imports move a comment along with the line below it."""
+    ours = (s for s in source.tree.body if isinstance(s, ast.Import) and any(a.name == "autohalf" for a in s.names))
+    if (imported := next(ours, None)) is None:
+        return below_imports(analysis, source, lines)
+    return edits.insert_line(
+        source, source.start_of_line(source.line_leader(imported).lineno), source.newline.join(lines)
+    )
 
 
 def _import_line(alias: str) -> str:
@@ -79,7 +88,7 @@ def _removals(source: Source, imported: ast.Import | None, configure: ast.Call |
             continue
         if source.starts_line(statement) and len(source.statements_on_line(statement)) == 1:
             blank_above = node is configure and not source.lines[statement.lineno - 2].strip()
-            yield edits.replace(source.start_of_line(statement.lineno - blank_above), source.end_of_line(statement), "")
+            yield edits.remove_lines(source, statement.lineno - blank_above, statement.end_lineno or 0)
 
 
 def _last_of_header(analysis: Analysis, source: Source) -> ast.stmt | None:

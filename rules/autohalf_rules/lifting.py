@@ -4,11 +4,13 @@ The rules only ever see flat code: the engine lowers an earlier conversion's fun
 """
 
 import ast
+import contextlib
 from collections.abc import Iterator
 
 import libcst as cst
 
 from . import edits
+from .analysis import trees
 from .analysis.source import Source
 
 DECORATOR = "whole_step"
@@ -29,22 +31,46 @@ def _line(text: str) -> cst.BaseStatement:
     return cst.parse_statement(text + "\n")
 
 
-def lowerings(source: Source) -> Iterator[edits.Edit]:
-    """A function that the user has since changed in its shape stays as it is."""
-
-    def change(statements: list[cst.BaseStatement]) -> list[cst.BaseStatement]:
-        return list(cst.ensure_type(cst.ensure_type(statements[0], cst.FunctionDef).body, cst.IndentedBlock).body[:-1])
-
-    for function in source.all(ast.FunctionDef):
+def lifted_functions(source: Source) -> dict[ast.AST, ast.stmt]:
+    """Each with the statement that calls it. One that the user has since changed in its shape is not among them."""
+    found: dict[ast.AST, ast.stmt] = {}
+    for function in source.all(ast.FunctionDef) if DECORATOR in source.text else ():
         if [ast.unparse(decorator) for decorator in function.decorator_list] != [f"{source.runtime_alias}.{DECORATOR}"]:
             continue
         last, call = function.body[-1], source.next_sibling(function)
-        returns = [node for node in source.all(ast.Return) if source.scope_of(node) is function]
+        own = [node for node in trees.walk(function)[1:] if source.scope_of(node) is function]
+        returns = [node for node in own if isinstance(node, ast.Return)]
         if call is None or returns != [last] or len(function.body) < 2 or returns[0].value is None:
             continue
-        if any(source.scope_of(node) is function for node in (*source.all(ast.Global), *source.all(ast.Nonlocal))):
+        if any(isinstance(node, ast.Global | ast.Nonlocal | ast.Yield | ast.YieldFrom) for node in own):
+            continue
+        if not source.starts_line(last) or len(source.statements_on_line(call)) > 1:
             continue
         expected = f"{ast.unparse(returns[0].value)} = {function.name}({ast.unparse(function.args)})"
-        if len(source.names[function.name]) == 1 and ast.unparse(call) == ast.unparse(ast.parse(expected)):
-            edit = edits.rewrite_statements(source, function, call, change)
-            yield edits.Edit(source.start_of_line(function.decorator_list[0].lineno), edit.end, edit.transform)
+        with contextlib.suppress(SyntaxError):  # it returns something that cannot be assigned to
+            if len(source.names.get(function.name, ())) == 1 and ast.unparse(call) == ast.unparse(ast.parse(expected)):
+                found[function] = call
+    return found
+
+
+def lowerings(source: Source) -> Iterator[edits.Edit]:
+    for function, call in lifted_functions(source).items():
+        assert isinstance(function, ast.FunctionDef)
+        edit = edits.rewrite_statements(source, function, call, _body)
+        yield edits.Edit(source.start_of_line(function.decorator_list[0].lineno), edit.end, edit.transform)
+
+
+def _body(statements: list[cst.BaseStatement]) -> list:
+    """With the comments that the user has put on the lines that go."""
+    function = cst.ensure_type(statements[0], cst.FunctionDef)
+    block = cst.ensure_type(function.body, cst.IndentedBlock)
+    *body, last = block.body
+    above = _comments(*function.decorators, *function.lines_after_decorators, function.params, block.header)
+    return [*above, *body, *_comments(last, *block.footer, *statements[1:])]
+
+
+def _comments(*nodes: cst.CSTNode) -> list[cst.EmptyLine]:
+    found = []
+    for node in nodes:
+        found += [cst.EmptyLine(comment=node)] if isinstance(node, cst.Comment) else _comments(*node.children)
+    return found

@@ -55,7 +55,7 @@ class _Comparison:
         return None
 
     def _unwrapped(self, node: Any) -> Any:
-        while type(node) is ast.Call and node.args and (name := self._ours(node)) and is_wrapper(name):
+        while type(node) is ast.Call and node.args and (called := self._ours(node)) and is_wrapper(called):
             node = node.args[0]
         if type(node) is ast.ImportFrom:
             return ast.ImportFrom((node.module or "").removeprefix("autohalf."), node.names, node.level)

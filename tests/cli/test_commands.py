@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -83,6 +84,18 @@ def test_rules_are_listed_and_explained(capsys):
     assert all(f"{rule.name} " in listing and rule.summary in listing for rule in RULES.values())
     assert main(["rules", "loss-scaling"]) == 0
     assert "autohalf.backward(loss)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("closing", [">&-", "2>&-", ">&{pipe}", ">&{pipe} 2>&1"])
+def test_closed_output_gives_no_traceback_and_the_files_are_written(closing):
+    reading, writing = os.pipe()
+    os.close(reading)
+    code = "from autohalf.cli import main; assert main(['convert', 'train.py', '--write']) == 0; main(['rules'])"
+    command = ["bash", "-c", f'"$0" -c "$1" {closing.format(pipe=writing)}', sys.executable, code]
+    result = subprocess.run(command, pass_fds=[writing], capture_output=True, text=True, env=user_environment())
+    os.close(writing)
+    assert result.returncode == 0 and "Error" not in result.stderr and "Wrote" not in result.stdout
+    assert "autohalf.backward" in Path("train.py").read_text()
 
 
 def imported_by(code):

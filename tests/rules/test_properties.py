@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from autohalf.convert.conversion import Converter
 from autohalf.recipe import LEVELS
 from autohalf_rules import RULES
 from helpers import convert
@@ -36,12 +37,28 @@ BACKWARDS = [
     ["loss.backward()"],
     ["(loss / 2).backward()  # half"],
     ["T.autograd.backward(loss)"],
+    ["(loss).backward( )"],
+    ["(loss", "    .sum()  # all", "    .backward())"],
+    ["( loss * 2 ) . backward (None)"],
     ["loss.backward(", "    retain_graph=True,", ")"],
 ]
 ENDINGS = [
     ["opt.step(); print(loss.item())"],
     ["T.nn.utils.clip_grad_norm_(net.parameters(), 1)", "opt.step()", "total += loss.item()", "if step: print(total)"],
+    ["nn.utils.clip_grad_norm_(net.parameters(), 2)", "T.nn.utils.clip_grad_norm_(net.parameters(), 1)", "opt.step()"],
+    ["opt.step()", "total += (loss / 2).item()"],
 ]
+PRINTING_ITS_CODE = [
+    ["print(f'{nn.utils.clip_grad_norm_(net.parameters(), 1) = :.0f}')"],
+    ["print(f'a={step} {T.nn.utils.clip_grad_norm_(net.parameters(), 1)=}')"],
+]
+COPIES = [
+    [],
+    ["x = x.to(device)"],
+    ["x = x.to(device, non_blocking=True)"],
+    ["y, x = x.to(device, non_blocking=True), x.to(", "    device,", ")"],
+]
+ZEROINGS = ["opt.zero_grad()", "net.zero_grad(set_to_none=False)", "opt.zero_grad( False )"]
 OPTIMIZERS = ["T.optim.Adam(net.parameters(), 0.1)", "T.optim.SGD(net.parameters(),\n\0    lr=0.1)"]
 RECIPES = st.fixed_dictionaries(
     {
@@ -56,10 +73,10 @@ RECIPES = st.fixed_dictionaries(
 
 
 @st.composite
-def scripts(draw):
+def scripts(draw, endings=ENDINGS):
     """A line that starts with NUL belongs to a string or a bracket, and is not indented with its block."""
-    body = [*draw(st.sampled_from(FORWARDS)), *draw(st.sampled_from(BACKWARDS)), *draw(st.sampled_from(ENDINGS))]
-    body.insert(0, draw(st.sampled_from(["opt.zero_grad()", "net.zero_grad(set_to_none=False)"])))
+    body = [*draw(st.sampled_from(FORWARDS)), *draw(st.sampled_from(BACKWARDS)), *draw(st.sampled_from(endings))]
+    body = [*draw(st.sampled_from(COPIES)), draw(st.sampled_from(ZEROINGS)), *body]
     lines = [
         "net, device = T.nn.Linear(3, 2), T.device('cpu')",
         "total = 0",
@@ -74,7 +91,14 @@ def scripts(draw):
             "main()",
         ]
     top = draw(st.sampled_from([[], ['"""Doc."""'], ["#!/usr/bin/env python", "from __future__ import annotations"]]))
-    lines = [*top, "import torch as T", "def helper(f, x):", "    return f(x).square().mean()", *lines]
+    lines = [
+        *top,
+        "import torch as T",
+        "from torch import nn",
+        "def helper(f, x):",
+        "    return f(x).square().mean()",
+        *lines,
+    ]
     indent, newline = draw(st.sampled_from(["    ", "  ", "\t"])), draw(st.sampled_from(["\n", "\r\n", "\r"]))
     text = newline.join(line[1:] if line.startswith("\0") else line.replace("    ", indent) for line in lines)
     return (text + draw(st.sampled_from(["", newline]))).encode(draw(st.sampled_from(["utf-8", "utf-8-sig"])))
@@ -113,6 +137,7 @@ def test_conversion_is_final_and_switched_off_it_gives_the_originals_losses(monk
 @given(scripts(), RECIPES, RECIPES, st.sets(st.sampled_from(sorted(RULES))))
 def test_other_settings_replace_the_earlier_ones(data, first, second, ignored):
     with as_script(data) as path:
+        ignored -= {"non-blocking"}  # a later conversion leaves that keyword in place
         convert(rules=RULES.keys() - ignored, **second)
         direct = path.read_bytes()
         path.write_bytes(data)
@@ -121,13 +146,26 @@ def test_other_settings_replace_the_earlier_ones(data, first, second, ignored):
         assert path.read_bytes() == direct
 
 
-@settings(max_examples=60)
-@given(scripts(), RECIPES)
+@settings(max_examples=30)
+@given(scripts(ENDINGS + PRINTING_ITS_CODE), RECIPES)
 def test_taking_every_rule_back_restores_every_byte(data, recipe):
     with as_script(data) as path:
-        convert(**recipe)
+        convert(rules=RULES.keys() - {"non-blocking"}, **recipe)
         convert(rules=())
         assert path.read_bytes() == data
+
+
+@settings(max_examples=80)
+@given(
+    scripts(ENDINGS + PRINTING_ITS_CODE),
+    st.lists(st.tuples(RECIPES, st.sets(st.sampled_from(sorted(RULES)))), min_size=1, max_size=2),
+)
+def test_undo_restores_every_byte_from_the_source_alone(data, conversions):
+    with as_script(data) as path:
+        for recipe, ignored in conversions:
+            convert(rules=RULES.keys() - ignored, **recipe)
+        changes = Converter("train.py").undo().changes
+        assert (changes[0].after if changes else path.read_bytes()) == data
 
 
 @settings(max_examples=60)

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -73,3 +74,10 @@ def _header_name(name: str) -> bytes:
             b'"' + b"".join(b"\\%03o" % byte if byte < 32 else _ESCAPES.get(byte, bytes([byte])) for byte in raw) + b'"'
         )
     return raw + b"\t" if b" " in raw else raw
+
+
+def changed_lines(diff: bytes, name: str) -> tuple[list[bytes], list[bytes]]:
+    """The lines that one of our own diffs adds to a file, and those that it removes."""
+    header = b"\n--- %b\n+++ %b\n" % (_header_name(f"a/{name}"), _header_name(f"b/{name}"))
+    body = re.split(rb'\n--- "?a/.*\n\+\+\+ "?b/', (b"\n" + diff).partition(header)[2], maxsplit=1)[0].split(b"\n")
+    return [line[1:] for line in body if line[:1] == b"+"], [line[1:] for line in body if line[:1] == b"-"]

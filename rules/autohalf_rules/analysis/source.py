@@ -18,6 +18,7 @@ Located = ast.stmt | ast.expr
 
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines also splits at form feeds; Python does not
 _IGNORE = re.compile(r"#\s*autohalf:\s*(?:ignore|off|skip)(?:\s*\[([^\]]*)\])?")
+REMINDER = "# For autohalf undo: "
 
 
 class Source:
@@ -141,6 +142,20 @@ class Source:
             siblings, index = self._place(statement)
             statement = siblings[index - 1] if index else self.statement_of(self.parent[statement])
         return statement
+
+    @functools.cached_property
+    def imports_runtime(self) -> bool:
+        return any(alias.name == "autohalf" for statement in self.all(ast.Import) for alias in statement.names)
+
+    @functools.cached_property
+    def reminders(self) -> dict[str, tuple[int, str]]:
+        """The comments that are kept for `undo`: by what each is about, its line and what that was before."""
+        found = {}
+        for number, line in enumerate(self.lines, 1) if REMINDER in self.text else ():
+            if line.startswith(REMINDER) and not any(s.lineno <= number <= (s.end_lineno or 0) for s in self.tree.body):
+                kind, _, earlier = line.removeprefix(REMINDER).rstrip("\r\n").partition(" was ")
+                found[kind] = number, earlier
+        return found
 
     @functools.cached_property
     def runtime_alias(self) -> str:

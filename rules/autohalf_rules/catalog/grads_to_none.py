@@ -33,7 +33,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             given != ["False"] or not isinstance(call.func, ast.Attribute) or "super()" in ast.unparse(call)
         ):
             continue
-        undo = edits.rewrite_call(source, call, _restore) if converted else None
+        undo = edits.restore_zeroing(project, source, call) if converted else None
         if reader:
             yield Finding(source, call, f"gradients stay zeroed: {reader} uses .grad", undo=undo, declined=True)
         else:
@@ -44,11 +44,8 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
 
 def _edit(source: Source, node: ast.Call) -> edits.Edit:
     function = edits.runtime_name(source, "zero_grad")
-    return edits.rewrite_call(source, node, lambda call: edits.method_to_function(call.with_changes(args=()), function))
-
-
-def _restore(call: cst.Call) -> cst.Call:
-    return edits.function_to_method(call, "zero_grad").with_changes(args=[edits.keyword("set_to_none", "False")])
+    bare = {"args": (), "whitespace_before_args": cst.SimpleWhitespace("")}
+    return edits.rewrite_call(source, node, lambda call: edits.method_to_function(call.with_changes(**bare), function))
 
 
 RULE = Rule("grads-to-none", __doc__, find)

@@ -26,8 +26,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             reason = "it is part of an optimizer's own arithmetic" if "Optimizer" in bases else driver and driver.reason
             yield Finding(source, call, f"left alone: {reason}", declined=True)
             continue
-        function = edits.runtime_name(source, "clip_grad_norm_")
-        edit = edits.rewrite_call(source, call, lambda old, function=function: old.with_changes(func=function))  # type: ignore[misc]
+        edit = edits.replace(*source.span(call.func), f"{source.runtime_alias}.clip_grad_norm_")
         yield Finding(source, call, message, edit)
 
 

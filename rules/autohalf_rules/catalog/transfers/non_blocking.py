@@ -3,7 +3,7 @@
     x = x.to(device, non_blocking=True)
 
 Only for tensors that come straight from a DataLoader with the default collate function, and that the script does not
-write to afterwards. A later conversion leaves the keyword in place, since it cannot be told from the user's own.
+write to afterwards. A later conversion leaves the keyword in place, and `autohalf undo` takes it out.
 """
 
 import ast
@@ -21,26 +21,43 @@ from ...findings import Finding, Options, Rule
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     project = analysis.project
-    if analysis.existing_precision and analysis.existing_precision.is_framework:
-        return
     for source, call in (*project.calls_by_name.get("to", []), *project.calls_by_name.get("cuda", [])):
-        if not isinstance(call.func, ast.Attribute) or not is_copy_to_device(project, source, call):
-            continue
-        batch = _variable(call.func.value)
-        loaders = _loaders_behind(project, source, batch, hops=3) if batch else []
-        if not batch or not loaders or goes_to_host(project, source, call):
-            continue
-        keywords = [given for loader in loaders for given in loader.keywords]
-        if any(g.arg == "collate_fn" or (g.arg == "batch_size" and ast.unparse(g.value) == "None") for g in keywords):
-            yield Finding(
-                source, call, "the copy still waits: the batch may hold other things than tensors", declined=True
-            )
-        elif _is_written_later(source, call, batch.id):
-            yield Finding(source, call, f"the copy still waits: {batch.id} is written to afterwards", declined=True)
-        else:
-            extra = edits.keyword("non_blocking", "True")
-            edit = edits.rewrite_call(source, call, lambda old, extra=extra: old.with_changes(args=[*old.args, extra]))  # type: ignore[misc]
-            yield Finding(source, call, "the copy to the device does not wait", edit)
+        if finding := _examine(analysis, source, call):
+            yield finding
+
+
+def would_edit(analysis: Analysis, source: Source, call: ast.Call) -> bool:
+    """Whether the call would get the keyword, if it did not have it."""
+    finding = _examine(analysis, source, call, also=("non_blocking",))
+    return finding is not None and not finding.declined
+
+
+def _examine(analysis: Analysis, source: Source, call: ast.Call, also: tuple[str, ...] = ()) -> Finding | None:
+    project = analysis.project
+    if analysis.existing_precision and analysis.existing_precision.is_framework:
+        return None
+    if not isinstance(call.func, ast.Attribute) or not is_copy_to_device(project, source, call, also):
+        return None
+    batch = _variable(without_wrappers(source, call.func.value))
+    loaders = _loaders_behind(project, source, batch, hops=3) if batch else []
+    if not batch or not loaders or goes_to_host(project, source, call):
+        return None
+    keywords = [given for loader in loaders for given in loader.keywords]
+    if any(g.arg == "collate_fn" or (g.arg == "batch_size" and ast.unparse(g.value) == "None") for g in keywords):
+        reason = "the batch may hold other things than tensors"
+    elif _is_written_later(source, call, batch.id):
+        reason = f"{batch.id} is written to afterwards"
+    else:
+        edit = edits.add_keywords(source, call, {"non_blocking": "True"})
+        return Finding(source, call, "the copy to the device does not wait", edit)
+    return Finding(source, call, f"the copy still waits: {reason}", declined=True)
+
+
+def without_wrappers(source: Source, node: ast.expr) -> ast.expr:
+    match node:
+        case ast.Call(ast.Attribute(ast.Name(owner)), [inner]) if owner == source.runtime_alias:
+            return inner
+    return node
 
 
 def is_copy_to_device(project: Project, source: Source, call: ast.Call, also: tuple[str, ...] = ()) -> bool:
