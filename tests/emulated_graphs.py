@@ -108,7 +108,8 @@ def install(monkeypatch):
         "current_stream": lambda *_: types.SimpleNamespace(synchronize=tuple, record_event=tuple),
         "mem_get_info": lambda: (1, 1),
         **dict.fromkeys(("stream", "device"), lambda *_: contextlib.nullcontext()),
-        **dict.fromkeys(("Stream", "graph_pool_handle", "synchronize"), lambda *_: 1),
+        "Stream": type("Stream", (), {"__init__": lambda *_: None}),  # libraries name it in annotations
+        **dict.fromkeys(("graph_pool_handle", "synchronize"), lambda *_: 1),
         **dict.fromkeys(("get_sync_debug_mode", "set_sync_debug_mode"), lambda *_: 0),
     }
     for name, replacement in replacements.items():

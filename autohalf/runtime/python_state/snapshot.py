@@ -65,13 +65,15 @@ class _Vocabulary:
         return key in self.attributes
 
     def may_name(self, key: Any) -> bool:
-        return key in self.attributes or (self.is_computed and not str(key).startswith("__"))
+        return key in self.attributes or (self.is_computed and not str(key).startswith("__") and key not in _TO_DRIVERS)
 
     def may_call(self, key: Any) -> bool:
         """Python calls a class's special methods without the code naming them."""
         return self.may_name(key) or (key.startswith("__") and key not in _CLASS_RECORDS)
 
 
+# From a LightningModule to the whole running Trainer. Lightning's properties, such as `global_step`, spell them out.
+_TO_DRIVERS = ("_trainer", "_fabric", "_fabric_optimizers", "_current_fx_name", "_metric_attributes")
 _CLASS_RECORDS = ("__annotations__", "__dataclass_fields__", "__dataclass_params__", "__slotnames__", "__orig_bases__")
 
 

@@ -1,6 +1,5 @@
 """One call of a region, with all that an executor needs to know of it."""
 
-import dataclasses
 import functools
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,7 +49,8 @@ class Call:
         replacements = {} if tensors is None else dict(zip(map(id, self.tensors), tensors, strict=True))
         leaves = [replacements.get(id(leaf), leaf) for leaf in self.flat[0]]
         args, kwargs = torch_private.tree_unflatten(leaves, self.flat[1])
-        return dataclasses.replace(self, args=args, kwargs=kwargs)
+        # Not `dataclasses.replace`: a trial run would take its `getattr` for the script's, and follow every attribute.
+        return Call(self.function, self.traceable, args, kwargs, self.modules, self.models, self.policies, self.context)
 
     def for_trial(self) -> "Call":
         """With other tensors over the same memory, whose shapes and autograd history a trial run is free to change."""
