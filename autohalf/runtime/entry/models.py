@@ -14,6 +14,7 @@ from ..casting import output_casts
 from ..casting.policy import Policy
 from ..core import torch_private
 from ..core.autocast_state import autocast_dtype, autocast_in
+from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, runtime
 from ..core.thread_state import thread
@@ -39,6 +40,10 @@ class ParallelCalls(list[nn.Module]):
 
 class ExtraExecutors(list[type[Executor]]):
     """Those that stand first in each model's region, such as the tuner's diagnosis."""
+
+
+class Shells(ByObject[bool]):
+    """Modules that only hold models, as most LightningModules do. The models in them count as outermost."""
 
 
 class _ModelRegion:
@@ -80,7 +85,8 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
 
 def _is_redirected(module: nn.Module) -> bool:
     """Under DDP, Lightning puts a whole `training_step` in the place of `forward`, for one call. Its models count."""
-    return getattr(vars(module).get("forward"), "__qualname__", "").startswith(("_ForwardRedirection", "_FabricModule"))
+    forward = getattr(vars(module).get("forward"), "__qualname__", "")
+    return forward.startswith(("_ForwardRedirection", "_FabricModule")) or module in runtime.part(Shells)
 
 
 def state_of(module: nn.Module, recipe: Recipe, device: torch.device) -> ModelState:
