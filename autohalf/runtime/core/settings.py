@@ -4,6 +4,7 @@ import json
 import os
 from typing import Any
 
+from ...common.after_import import after_import
 from ...recipe import Recipe
 from .patches import Patch, Patcher
 from .state import runtime
@@ -36,7 +37,14 @@ def _is_switched_off() -> bool:
 
 
 def _adopt(chosen: Recipe) -> None:
+    def fit_to_torch(_: Any) -> None:
+        from .torch_private.self_checks import usable_part
+
+        if runtime.recipe is chosen:
+            runtime.recipe = usable_part(chosen)
+
     runtime.recipe = chosen
+    after_import(f"{__package__}.torch_private", fit_to_torch)
     if chosen.tf32 or chosen.cudnn_benchmark:
         import torch
 

@@ -306,6 +306,6 @@ def _torch_settings() -> Hashable:
         autocast_dtype("cpu"),
         torch.get_default_dtype(),
         torch.are_deterministic_algorithms_enabled(),
-        torch.backends.cuda.matmul.fp32_precision,
+        getattr(torch.backends.cuda.matmul, "fp32_precision", None) or torch.get_float32_matmul_precision(),  # 2.8
         torch.is_anomaly_enabled(),
     )

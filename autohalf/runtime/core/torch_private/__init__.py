@@ -12,32 +12,33 @@ from typing import Any, TypeVar
 import torch
 import torch.utils.checkpoint
 from torch import Tensor, nn
-from torch.utils import _python_dispatch, _pytree
 
 from ..patches import Patcher
+from .lookups import private as _private
 from .script_features import *  # noqa: F403
 from .updates import *  # noqa: F403
 
 AnyFunction = TypeVar("AnyFunction")
 
 COMPILER_PACKAGE = "torch._dynamo"  # until it is imported, nothing is being compiled
-tree_flatten = _pytree.tree_flatten
-tree_unflatten = _pytree.tree_unflatten
-tree_leaves = _pytree.tree_leaves
-tree_map = _pytree.tree_map
+tree_flatten = _private("torch.utils._pytree:tree_flatten")
+tree_unflatten = _private("torch.utils._pytree:tree_unflatten")
+tree_leaves = _private("torch.utils._pytree:tree_leaves")
+tree_map = _private("torch.utils._pytree:tree_map")
 FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
 GRADIENT_ATTRIBUTES = ("grad", "_grad")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-unobserved = torch._C.DisableTorchFunction
-subclasses_unobserved = torch._C.DisableTorchFunctionSubclass
-innermost_mode = torch.overrides._get_current_function_mode
-without_innermost_mode = torch.overrides._pop_mode_temporarily
+unobserved = _private("torch._C:DisableTorchFunction", contextlib.nullcontext)
+subclasses_unobserved = _private("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
+innermost_mode = _private("torch.overrides:_get_current_function_mode")
+without_innermost_mode = _private("torch.overrides:_pop_mode_temporarily")
+# `torch.compiler.disable`, without importing the compiler at once.
+outside_the_compiler = _private("torch:_disable_dynamo", torch.compiler.disable)
+_python_dispatch = _private("torch.utils._python_dispatch")
+_TorchDispatchMode: Any = _private("torch.utils._python_dispatch:TorchDispatchMode", object)
 
 
-outside_the_compiler = torch._disable_dynamo  # `torch.compiler.disable`, without importing the compiler at once
-
-
-class DispatchMode(_python_dispatch.TorchDispatchMode):
+class DispatchMode(_TorchDispatchMode):
     supports_higher_order_operators = True
 
     @classmethod
@@ -134,7 +135,8 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     # Torch's own dropout kernel is faster than the generated one, and draws the masks that eager code draws.
     patches = {"fallback_random": True}
     values = map(example_value, graph.graph.nodes)
-    if any(sign in str(value.shape) for value in values if isinstance(value, Tensor) for sign in "+-"):
+    has_sums = any(sign in str(value.shape) for value in values if isinstance(value, Tensor) for sign in "+-")
+    if has_sums and hasattr(torch._inductor.config.triton, "mix_order_reduction"):
         patches["triton.mix_order_reduction"] = False  # torch 2.11 writes a size such as `n - 1` without its brackets
     return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
 

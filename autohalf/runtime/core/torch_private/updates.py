@@ -9,10 +9,13 @@ import torch
 from torch import Tensor
 
 from ..patches import Patcher
+from . import lookups
 
 
 def wrap_step(patcher: Patcher, kind: Any, wrap: Callable[[Callable[..., Any]], Callable[..., Any]]) -> None:
     """Wrap an optimizer class's `step` inside its hooks and other libraries' wrappers, which all go on running once."""
+    if not lookups.takes_fused_steps:
+        return
     torchs = torch.optim.Optimizer.profile_hook_step(len).__code__
     hooked = inspect.unwrap(kind.step, stop=lambda step: getattr(step, "__code__", None) is torchs)
     if getattr(hooked, "__code__", None) is torchs:
