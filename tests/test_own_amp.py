@@ -123,6 +123,7 @@ def test_by_default_the_scripts_16_bit_type_and_its_scaler_serve(project):
     outcome = run_like_the_original()
     assert set(outcome.products) == {torch.float16} and outcome.report["events"]["CUDA graph replays"]
     assert "overflows" not in outcome.report["events"], "the loss was scaled a second time"
+    assert "autohalf:" not in outcome.stderr
 
 
 def test_without_a_takeover_the_precision_stays_and_the_rest_applies(project):
@@ -181,6 +182,21 @@ def both(x):
     )
     assert "switches autocast off here" in declined(convert(level="O2", dtype="bf16", takeover=True))
     assert run_like_the_original().products[torch.float32] == run("original.py").products[torch.float32]
+
+
+@pytest.mark.parametrize("around", ["contextlib.nullcontext()", "torch.autocast(device, enabled=args.fp32)"])
+def test_calls_outside_the_scripts_autocast_stay_in_fp32(around, project):
+    prepare(
+        setup="head = nn.Linear(4, 4).to(device)",
+        forward=f"""    with ctx:
+        scores = model(x)
+    with {around}:
+        loss = F.cross_entropy(head(scores.float()) + model(x), y)""",
+    )
+    convert(level="O3", dtype="bf16", takeover=True)
+    outcome = run_like_the_original()
+    assert outcome.products[torch.float32] == run("original.py").products[torch.float32]
+    assert torch.bfloat16 in outcome.products and "own autocast off" not in outcome.stderr
 
 
 def test_an_autocast_that_only_serves_sampling_rules_nothing_out(project):

@@ -22,6 +22,7 @@ from ..precision.mode import new_policy
 from ..python_state.code_names import names_in
 from ..python_state.trial_runs import NoTrial, TrialRuns, without_saved_tensors
 from ..regions.call import Call
+from . import own_autocast
 
 NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 
@@ -41,9 +42,10 @@ class Precision:
 def low_in_place_of(scripts: torch.dtype | None, recipe: Recipe, device: torch.device) -> torch.dtype | None:
     """The 16-bit type for an fp32 model, given the dtype of the script's autocast. None leaves the call as it is."""
     if scripts is None:
-        return low_dtype(recipe, device)
+        return None if own_autocast.is_off_on_purpose() else low_dtype(recipe, device)
     if not recipe.takeover or recipe.level == "O0" or device.type not in ("cuda", "cpu"):
         return None
+    own_autocast.note_autocast_on()
     if recipe.dtype == "auto":
         return None if scripts == torch.float32 else scripts
     low = low_dtype(recipe, device)
@@ -71,6 +73,8 @@ def policy_for(model: ModelState, module: nn.Module, weight: Tensor, around: tor
             cause = f"it keeps its own precision, as it runs under the script's autocast in {NAMES[scripts]}"
             remedy = "" if recipe.takeover else "With takeover=True, the level replaces that."
             refuse(FastPath.MIXED_PRECISION, model.name, cause, remedy)
+        elif own_autocast.is_off_on_purpose():
+            refuse(FastPath.MIXED_PRECISION, model.name, "calls outside the script's autocast stay in fp32", quiet=True)
         policy = None
     own.by_autocast[around] = policy
     return policy

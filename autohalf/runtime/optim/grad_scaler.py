@@ -19,6 +19,7 @@ from ..core.patches import Patcher
 from ..core.state import runtime
 from ..core.tensors import tensors_in
 from ..params import grad_store
+from ..scaling.scaled_hooks import OwnScaler
 from . import gradient_norm
 
 # Nothing overflows in bf16, so the scale would double for ever, and the original could not resume from it.
@@ -32,6 +33,7 @@ def install(patcher: Patcher) -> None:
     def scale(scaler: GradScaler, outputs: Any) -> Any:
         scaled = plain_scale(scaler, outputs)
         if scaler.is_enabled() and not torch.compiler.is_compiling():
+            runtime.part(OwnScaler).has_scaled_a_loss = True
             for node in filter(None, (tensor.grad_fn for tensor in tensors_in(scaled))):
                 node.metadata[SCALED] = True
         return scaled

@@ -30,8 +30,12 @@ class Retained(WeakIdKeyDictionary):
     """The intermediate tensors whose `.grad` the script asked for, each with its thread."""
 
 
+class OwnScaler:
+    has_scaled_a_loss = False
+
+
 def note_if_unscaled(gradients: Any) -> None:
-    if thread.loss_scale is None:
+    if thread.loss_scale is None and not runtime.part(OwnScaler).has_scaled_a_loss:
         cause = "it was not converted, and runs through an fp16 model without loss scaling, so small gradients are lost"
         refuse(FastPath.LOSS_SCALING, "a backward call", cause, "Write it as autohalf.backward(loss), or use bf16.")
 
