@@ -158,14 +158,30 @@ def _layer_name(mode: CastContext, weight: Tensor) -> str:
 
 
 def _rounds_harmlessly(values: Tensor, low: torch.dtype, *, is_input: bool) -> bool:
-    if values.abs().max() > LARGE_INPUT:  # also an activation: raw values may have been concatenated to it
-        return False
+    if values.abs().max() > LARGE_INPUT:
+        is_activation = not is_input or (values.dim() > 1 and values.shape[-1] > FEW_FEATURES)  # of frozen layers, say
+        return low == torch.bfloat16 and is_activation and not _has_raw_features(values)
     if not is_input:
         return True
     rows = values.reshape(-1, values.shape[-1] if values.dim() > 0 and values.shape[-1] <= FEW_FEATURES else 1)
     error = (rows - rows.to(low)).square().mean(0).sqrt()
     spread = (rows - rows[0]).square().mean(0).sqrt()
     return len(rows) < 4 or not ((spread > 0) & (error > TOLERATED_ROUNDING * spread)).any()
+
+
+def _has_raw_features(values: Tensor) -> bool:
+    """Such as a year or a timestep that was concatenated to activations: it is large in most rows, or a whole number.
+
+    A pretrained network's outliers are neither, and lose no more in bf16 than its other activations do.
+    """
+    for dim in {values.dim() - 1, min(1, values.dim() - 1)}:  # a convolution's features are its channels
+        features = torch.atleast_1d(values).movedim(dim, 0).reshape(values.shape[dim] if values.dim() else 1, -1)
+        features = features[features.abs().amax(1) > LARGE_INPUT]
+        is_usually_large = (features.abs() > LARGE_INPUT).float().mean(1) > 0.5
+        is_rounded = (features != features.bfloat16()).any(1)
+        if (is_rounded & (is_usually_large | (features == features.round()).all(1))).any():
+            return True
+    return False
 
 
 def attention(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
