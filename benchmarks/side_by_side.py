@@ -75,6 +75,8 @@ def start(workload: Workload, variant: str, folder: Path, arguments: list[str], 
     copy_scripts(folder)
     if variant in ("documented", "expert"):
         apply_by_hand(workload, folder, expert=variant == "expert")
+        arguments = [*arguments, *workload.documented_arguments]
+        arguments += workload.expert_arguments if variant == "expert" else ()
     elif variant == "convert":
         autohalf(folder, "convert", workload.script)
     elif variant == "tune" and study and study["diff"]:

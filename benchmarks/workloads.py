@@ -2,6 +2,9 @@
 
 Documented: bf16 autocast and a fused optimizer. Expert: also built-in attention and LayerNorm, channels_last, and
 torch.compile(mode="reduce-overhead") over model and loss. Both get the script's best arguments.
+
+A script that has its own autocast, or a framework, gets the same through its flags and options. Its expert recipe is
+the stock one: bf16 autocast, a fused optimizer and torch.compile(mode="reduce-overhead").
 """
 
 import re
@@ -19,10 +22,12 @@ Edit = tuple[str, str, str]  # file, regular expression, replacement
 @dataclass(frozen=True)
 class Workload:
     script: str
-    forward: tuple[str, str]  # how the first and the last line of forward pass and loss begin
-    inputs: str
+    forward: tuple[str, str] | None = None  # how the first and the last line of forward pass and loss begin
+    inputs: str = ""
     arguments: tuple[str, ...] = ()
     best_arguments: tuple[str, ...] = ()
+    documented_arguments: tuple[str, ...] = ()
+    expert_arguments: tuple[str, ...] = ()
     documented_edits: tuple[Edit, ...] = ()
     expert_edits: tuple[Edit, ...] = ()
     warm_up: int = 15
@@ -63,6 +68,44 @@ MENDED_INDUCTOR = (
         "translation.py",
         r"\nPAD, ",
         "\nimport torch._inductor.config\n\ntorch._inductor.config.triton.mix_order_reduction = False\nPAD, ",
+    ),
+)
+REDUCE_OVERHEAD = 'compile(mode="reduce-overhead")'
+# Otherwise each of some 300 lengths would be recorded as a graph of its own.
+PADDED_AND_COMPILED = (
+    (
+        "lora_trainer.py",
+        r'    return \{"input_ids": input_ids, ',
+        "    extra = (0, -input_ids.size(1) % 64)\n"
+        "    input_ids = torch.nn.functional.pad(input_ids, extra, value=PAD)\n"
+        "    labels = torch.nn.functional.pad(labels, extra, value=IGNORE_INDEX)\n\\g<0>",
+    ),
+    ("lora_trainer.py", r"bf16=bf16,", 'bf16=bf16, torch_compile=True, torch_compile_mode="reduce-overhead",'),
+)
+# Lightning refuses to clip for an optimizer that could unscale its gradients itself, although bf16 has no scale.
+FUSED_UNDER_LIGHTNING = (
+    (
+        "vit_lightning.py",
+        r"weight_decay=0\.05\)",
+        "weight_decay=0.05, fused=True)\n        optimizer._step_supports_amp_scaling = False",
+    ),
+    ("vit_lightning.py", r"num_workers=self\.workers", "num_workers=self.workers, pin_memory=True"),
+)
+FUSED_UNDER_ACCELERATE = (
+    ("diffusion_accelerate.py", r"weight_decay=1e-6", "weight_decay=1e-6, fused=True"),
+    ("diffusion_accelerate.py", r"drop_last=True", "drop_last=True, pin_memory=True"),
+    ("diffusion_accelerate.py", r"    set_seed\(", "    torch.backends.cudnn.benchmark = True\n    set_seed("),
+)
+COMPILED_UNDER_ACCELERATE = (
+    (
+        "diffusion_accelerate.py",
+        r"    running_loss, batches, started = 0\.0, 0, time\.time\(\)\n    for",
+        f"    model.{REDUCE_OVERHEAD}\n\\g<0>",
+    ),
+    (
+        "diffusion_accelerate.py",
+        r"model\.to\(accelerator\.device\)",
+        "model.to(accelerator.device, memory_format=torch.channels_last)",
     ),
 )
 PAIR = "input_ids, segment_ids, input_mask, labels"
@@ -107,6 +150,34 @@ WORKLOADS = {
         ("--layers", "6", "--width", "2048", "--context", "128"),
         expert_edits=GPT_BUILT_INS,
     ),
+    "llama": Workload(
+        "llama.py",
+        best_arguments=("--batch-size", "16", "--grad-accum", "1"),
+        expert_arguments=("--compile", "--compile-mode", "reduce-overhead"),
+        timed=40,
+    ),
+    "lora_trainer": Workload(
+        "lora_trainer.py",
+        best_arguments=("--batch-size", "8", "--gradient-accumulation-steps", "1"),
+        expert_edits=PADDED_AND_COMPILED,
+        warm_up=100,
+        timed=40,
+    ),
+    "vit_lightning": Workload(
+        "vit_lightning.py",
+        best_arguments=("--workers", "12"),
+        documented_arguments=("--precision", "bf16-mixed"),
+        documented_edits=FUSED_UNDER_LIGHTNING,
+        expert_edits=(("vit_lightning.py", r"    trainer\.fit\(", f"    model.model.{REDUCE_OVERHEAD}\n\\g<0>"),),
+        warm_up=50,
+        timed=96,
+    ),
+    "diffusion_accelerate": Workload(
+        "diffusion_accelerate.py",
+        documented_arguments=("--mixed-precision", "bf16"),
+        documented_edits=FUSED_UNDER_ACCELERATE,
+        expert_edits=COMPILED_UNDER_ACCELERATE,
+    ),
 }
 
 
@@ -118,16 +189,20 @@ def copy_scripts(folder: Path) -> Path:
 
 def apply_by_hand(workload: Workload, folder: Path, *, expert: bool) -> None:
     fused = workload.script, r"(optimizer = torch\.optim\.[^\n]*)\)\n", r"\1, fused=True)\n"
-    for name, pattern, replacement in (fused, *workload.documented_edits, *(workload.expert_edits if expert else ())):
+    documented = (fused, *workload.documented_edits) if workload.forward else workload.documented_edits
+    for name, pattern, replacement in (*documented, *(workload.expert_edits if expert else ())):
         text, count = re.subn(pattern, replacement, (folder / name).read_text(), flags=re.DOTALL)
         if not count:
             raise LookupError(f"{name} no longer has {pattern}")
         (folder / name).write_text(text)
+    if workload.forward:
+        _wrap_forward(workload, workload.forward, folder, expert=expert)
 
+
+def _wrap_forward(workload: Workload, forward: tuple[str, str], folder: Path, *, expert: bool) -> None:
     lines = (folder / workload.script).read_text().splitlines(keepends=True)
     first, last = (
-        max(number for number, line in enumerate(lines) if line.lstrip().startswith(start))
-        for start in workload.forward
+        max(number for number, line in enumerate(lines) if line.lstrip().startswith(start)) for start in forward
     )
     indent = lines[first].removesuffix(lines[first].lstrip())
     block = f"with {AUTOCAST}:\n" + textwrap.indent(textwrap.dedent("".join(lines[first : last + 1])), "    ")

@@ -63,7 +63,7 @@ class Converter:
     @property
     def is_stock(self) -> bool:
         """Whether casting is left to PyTorch's own autocast."""
-        return self.plain or bool(self.analysis.drivers)
+        return self.plain
 
     def earlier_recipe(self) -> Recipe | None:
         """The settings that the script has from an earlier conversion."""

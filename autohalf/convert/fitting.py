@@ -14,6 +14,7 @@ from autohalf_rules.analysis.patterns.hazards import (
 )
 from autohalf_rules.analysis.patterns.own_amp import clipping_of_scaled_gradients
 from autohalf_rules.analysis.patterns.stock_hazards import code_under_autocast, stock_hazard
+from autohalf_rules.catalog.cast_training import calls_that_need_fp32
 from autohalf_rules.catalog.fusion.fused_norm import BUILT_IN
 from autohalf_rules.header import configure_anchor
 
@@ -35,7 +36,8 @@ _SETTINGS_OF = {
     "ddp": {"ddp": False, "compress_gradients": False},
 }
 _RUNTIME_ONLY = (
-    "graphs",
+    "pad_lengths",
+    "checkpointing",
     "whole_step",
     "overlap",
     "channels_last",
@@ -55,8 +57,10 @@ class Fitting:
         # Built-in norms are fused without an edit, so a comment on one can only switch that off for all.
         if any(source.is_ignored("fused-norm", call) for source, call in project.calls_to(*BUILT_IN)):
             self._change(fuse_norms=False)
-        if plain or analysis.drivers:
-            self._keep_to_stock_torch("--plain" if plain else analysis.drivers[0].kind)
+        if plain:
+            self._keep_to_stock_torch()
+        elif analysis.drivers:
+            self._fit_to_framework()
         if self.recipe.ddp:
             self._check_division(rules)
         self._respect_own_precision(plain=plain)
@@ -82,23 +86,48 @@ class Fitting:
     def _at_top(self, what: str) -> Hazard:
         return Hazard(self._analysis.project.entry, configure_anchor(self._analysis), what)
 
-    def _keep_to_stock_torch(self, user: str) -> None:
-        recipe, defaults, analysis = self.recipe, Recipe().as_dict(), self._analysis
+    def _leave_out(self, names: tuple[str, ...], reason: Hazard) -> None:
+        defaults = Recipe().as_dict()
+        for name in (name for name in names if name in self.recipe.changes()):
+            self._decline("configure", reason, f"{name} is left out", **{name: defaults[name]})
+
+    def _keep_to_stock_torch(self) -> None:
+        recipe, analysis = self.recipe, self._analysis
         if recipe.black_list or recipe.white_list or recipe.ddp:
-            raise UnusableInput(f"{'--ddp' if recipe.ddp else 'a black or white list'} cannot be used with {user}")
-        reason = self._at_top(f"{user} has stock PyTorch's means only")
+            raise UnusableInput(f"{'--ddp' if recipe.ddp else 'a black or white list'} cannot be used with --plain")
+        reason = self._at_top("it needs autohalf's runtime, which --plain does without")
         if recipe.level in ("O2", "O3"):
             self._decline("configure", reason, f"O1 instead of {recipe.level}", level="O1")
-        for name in (name for name in _RUNTIME_ONLY if name in recipe.changes()):
-            self._decline("configure", reason, f"{name} is left out", **{name: defaults[name]})
+        self._leave_out(_RUNTIME_ONLY, reason)
+        self._change(takeover=False)
+        if recipe.compile == "off":
+            self._leave_out(("graphs",), self._at_top("with --plain, CUDA graphs come from torch.compile"))
         has_16_bits = analysis.drivers and self.recipe.level != "O0"
         if has_16_bits and (hazard := stock_hazard(analysis, code_under_autocast(analysis, []))):
             self._decline("framework-options", hazard, "the precision stays as it is", level="O0")
 
+    def _fit_to_framework(self) -> None:
+        analysis = self._analysis
+        source, call, kind, _ = analysis.drivers[0]
+        if self.recipe.ddp:
+            raise UnusableInput(f"--ddp cannot be used with {kind}, which runs on several GPUs by itself")
+        self._leave_out(("whole_step", "overlap"), Hazard(source, call, f"{kind} drives the loop"))
+        # A hand-written loop just gets no block around such a call. A framework's models are all cast, or none.
+        if self.recipe.level != "O0" and (hazard := next(iter(calls_that_need_fp32(analysis).values()), None)):
+            self._decline(
+                "framework-options",
+                hazard,
+                "the precision stays as it is",
+                level="O0",
+                black_list=(),
+                white_list=(),
+                channels_last=False,
+            )
+
     def _respect_own_precision(self, *, plain: bool) -> None:
         """Then `configure` should not name a level that nothing runs at."""
         sign, amp = self._analysis.existing_precision, self._analysis.own_amp
-        if sign and sign.is_framework and not sign.is_engine:
+        if sign and sign.is_driver:
             return
         if amp and not sign and not plain and self.recipe.takeover and self.recipe.level != "O0":
             if self.recipe.dtype != "auto" and (hazard := clipping_of_scaled_gradients(self._analysis.project)):

@@ -4,6 +4,7 @@ import ast
 
 from . import edits
 from .analysis import Analysis, trees
+from .analysis.backward_sites import BackwardSite
 from .analysis.patterns.own_amp import is_kept_in_fp32
 from .analysis.source import Function, Source
 from .findings import Finding, Options
@@ -27,11 +28,18 @@ def block_finding(
 
 def own_precision(analysis: Analysis, options: Options, source: Source, call: ast.Call) -> str | None:
     """Why this call gets no block. At O0 a block casts nothing, and only shows the runtime where the models are."""
-    if sign := analysis.existing_precision:
-        return sign.reason if sign.is_framework or options.precision else None
+    if (sign := analysis.existing_precision) and not sign.is_driver:
+        return sign.reason if sign.is_engine or options.precision else None
     if options.precision and analysis.own_amp and is_kept_in_fp32(analysis.project, source, call):
         return "the script switches autocast off here"
     return None
+
+
+def is_left_to_framework(analysis: Analysis, site: BackwardSite) -> bool:
+    """Whether this pass is a framework's, as against that of a hand-written loop beside it."""
+    if not (sign := analysis.existing_precision) or not sign.is_driver:
+        return False
+    return site.kind == "foreign" or (site.kind == "backward" and not site.converted and bool(site.call.args))
 
 
 def is_block(analysis: Analysis, source: Source, node: ast.AST) -> bool:

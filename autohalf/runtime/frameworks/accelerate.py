@@ -1,88 +1,95 @@
-"""Accelerate: `mixed_precision`, and workers and compiling for what the Accelerator prepares."""
+"""Accelerate: the models that it prepares are attached, and its backward pass and clipping go through the runtime."""
 
+import contextlib
 import copy
-import functools
 import os
 import sys
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
 
-from ..core import torch_private
-from ..core.refusals import FastPath, refuse
 from ..data import loading, worker_safety
+from ..entry.scope import attach
+from ..optim.clipping import clip_grad_norm_
+from . import levels
 from .construction import Call, construct
-from .request import Request, note_replaced_precision
+from .overrides import collect_predecessors, is_inherited, override
+from .stock_precision import StockPrecision
+from .training_calls import expect_call, in_block, routed_backward
 
 PACKAGES = ("accelerate",)
 DEEPSPEED_DECIDES = 'DeepSpeed sets it. Put "bf16": {"enabled": true} in its configuration'
-_SHARDING = ("DEEPSPEED", "FSDP", "MEGATRON_LM")
+SHARDED = "the framework shards it, or runs it on XLA"
+_SHARDING = ("DEEPSPEED", "FSDP", "MEGATRON_LM", "XLA")
+_SHARDING_ARGUMENTS = ("fsdp_plugin", "megatron_lm_plugin", "parallelism_config")
+_SHARDING_VARIABLES = ("FSDP", "MEGATRON_LM", "PARALLELISM_CONFIG")
 
 
-def make(request: Request, kind: Any, base: type, /, *args: Any, **kwargs: Any) -> Any:
-    has_own_compiler = False
+def make(stock: StockPrecision, kind: Any, base: type, /, *args: Any, **kwargs: Any) -> Any:
+    asked = None
 
     def adjust(call: Call) -> None:
-        nonlocal has_own_compiler
-        has_own_compiler = call.get("dynamo_backend") is not None or call.get("dynamo_plugin") is not None
-        if call.accepts("mixed_precision", "deepspeed_plugin"):
-            _set_precision(request, call)
-        else:
-            request.keep_precision(f"{kind.__name__} takes no mixed_precision, and calls its base in a way of its own")
+        nonlocal asked
+        asked = call.get("mixed_precision") or call.default("mixed_precision") or precision_from_launch()
+        if call.get("deepspeed_plugin") or call.get("deepspeed_plugins") or _is_set("ACCELERATE_USE_DEEPSPEED"):
+            stock.keep(DEEPSPEED_DECIDES)
+        elif any(map(call.get, _SHARDING_ARGUMENTS)) or is_launched_sharded():
+            _set_stock_precision(stock, call, asked)
 
     accelerator = construct(kind, base, adjust, args, kwargs)
-    if request.compiles and not has_own_compiler:
-        compile_prepared_models(accelerator)
-    if request.recipe.workers:
-        accelerator.prepare_data_loader = functools.partial(_prepare_with_workers, accelerator, request.recipe.workers)
+    collect_predecessors(accelerator)
+    connect(stock, accelerator, asked)
+    if stock.recipe.workers:
+        override(accelerator, "prepare_data_loader", _prepare_with_workers, stock.recipe.workers)
     return accelerator
 
 
-def _set_precision(request: Request, call: Call) -> None:
-    own = call.get("mixed_precision") or call.default("mixed_precision") or os.environ.get("ACCELERATE_MIXED_PRECISION")
-    on_cpu = bool(call.get("cpu")) or _is_set("ACCELERATE_USE_CPU")
-    if call.get("deepspeed_plugin") or call.get("deepspeed_plugins") or _is_set("ACCELERATE_USE_DEEPSPEED"):
-        request.keep_precision(DEEPSPEED_DECIDES)
-    elif (dtype := request.dtype(own, on_cpu=on_cpu)) and process_allows(request, dtype):
-        note_replaced_precision(own, dtype)
-        call.set("mixed_precision", dtype)
-
-
-def _is_set(variable: str) -> bool:
-    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
-
-
-def process_precision() -> str | None:
-    """All Accelerators of a process share the precision of the first, and raise if they are given another."""
-    state = sys.modules.get("accelerate.state")
-    return state.AcceleratorState().mixed_precision if state and state.is_initialized() else None
-
-
-def process_allows(request: Request, dtype: str) -> bool:
-    if process_precision() not in (None, dtype):
-        request.keep_precision("an earlier Accelerator has fixed it for this process")
+def connect(stock: StockPrecision, accelerator: Any, asked: Any) -> bool:
+    """Returns whether the recipe's level applies. `asked` is the precision that was spelled out, if any."""
+    if accelerator.distributed_type in _SHARDING or getattr(accelerator, "parallelism_config", None):
+        stock.refuse_fast_paths(SHARDED)
         return False
-    return True
+    own = accelerator.mixed_precision
+    if own == "fp8":
+        levels.keep("the script asks for fp8")
+        stock.refuse_fast_paths("the framework runs it in fp8")
+        return False
+    is_mixed = accelerator.native_amp  # on a CPU, Accelerate ignores fp16
+    at_our_level = levels.replaces(own if is_mixed else asked and "no", accelerator.device)
+    override(accelerator, "prepare_model", _prepare_model, at_our_level)
+    override(accelerator, "backward", routed_backward)
+    if at_our_level:
+        override(accelerator, "autocast", _autocast)
+    if is_inherited(accelerator, "clip_grad_norm_", PACKAGES):
+        override(accelerator, "clip_grad_norm_", _clip, accelerator)
+    return at_our_level
 
 
-def compile_prepared_models(accelerator: Any) -> None:
-    """In place. Accelerate's own option wraps the model, which puts `_orig_mod.` in the names of its parameters."""
-    if accelerator.state.dynamo_plugin.backend != "NO":
-        return
-    if accelerator.distributed_type in _SHARDING:
-        refuse(FastPath.COMPILE, "the model", "a sharded model is compiled by the framework's own option")
-    else:
-        accelerator.prepare_model = functools.partial(_prepare_compiled, accelerator)
+def _prepare_model(at_our_level: bool, prepare: Callable[..., Any], /, model: Any, *args: Any, **kwargs: Any) -> Any:
+    prepared = prepare(model, *args, **kwargs)
+    if isinstance(prepared, nn.Module):
+        attach(prepared)
+        attach(model)  # evaluation often goes round DistributedDataParallel
+        if at_our_level:
+            expect_call(model)
+    return prepared
 
 
-def _prepare_compiled(accelerator: Any, /, *args: Any, **kwargs: Any) -> nn.Module:
-    model = type(accelerator).prepare_model(accelerator, *args, **kwargs)
-    if isinstance(model, nn.Module) and not torch_private.is_compiled(model):
-        model.compile()
-    return model
+def _autocast(autocast: Callable[..., Any], /, autocast_handler: Any = None) -> Any:
+    if autocast_handler is not None and not autocast_handler.enabled:
+        return autocast(autocast_handler)
+    return in_block(contextlib.nullcontext, autocast, autocast_handler)
 
 
-def _prepare_with_workers(accelerator: Any, count: int, /, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+def _clip(accelerator: Any, _: Any, /, parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
+    accelerator.unscale_gradients()
+    return clip_grad_norm_(parameters, max_norm, norm_type)
+
+
+def _prepare_with_workers(
+    count: int, prepare: Callable[..., Any], /, data_loader: Any, *args: Any, **kwargs: Any
+) -> Any:
     """Accelerate builds a loader of its own from the options of this one, so it cannot be watched as it runs."""
     is_offered = isinstance(data_loader, loading.WatchfulLoader) and not data_loader.num_workers
     if is_offered and loading.suits_workers(data_loader.dataset, data_loader.collate_fn):
@@ -90,4 +97,34 @@ def _prepare_with_workers(accelerator: Any, count: int, /, data_loader: Any, *ar
         data_loader.num_workers, data_loader.prefetch_factor = count, 2
         data_loader.multiprocessing_context = worker_safety.start_method(data_loader)  # as in the trial
         data_loader.worker_init_fn = None  # without workers, the script never ran it
-    return type(accelerator).prepare_data_loader(accelerator, data_loader, *args, **kwargs)
+    return prepare(data_loader, *args, **kwargs)
+
+
+def precision_from_launch() -> str | None:
+    return os.environ.get("ACCELERATE_MIXED_PRECISION")
+
+
+def is_launched_sharded() -> bool:
+    return any(_is_set(f"ACCELERATE_USE_{name}") for name in _SHARDING_VARIABLES)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")
+
+
+def _set_stock_precision(stock: StockPrecision, call: Call, asked: Any) -> None:
+    if not call.accepts("mixed_precision", "deepspeed_plugin"):
+        stock.keep("the Accelerator's subclass takes no mixed_precision, and calls its base in a way of its own")
+    elif dtype := stock_dtype(stock, asked, on_cpu=bool(call.get("cpu")) or _is_set("ACCELERATE_USE_CPU")):
+        call.set("mixed_precision", dtype)
+
+
+def stock_dtype(stock: StockPrecision, asked: Any, *, on_cpu: bool) -> str | None:
+    """All Accelerators of a process share the precision of the first, and raise if they are given another."""
+    state = sys.modules.get("accelerate.state")
+    if state and state.is_initialized() and state.AcceleratorState().mixed_precision == "no":
+        stock.keep("an earlier Accelerator has fixed it for this process")
+        return None
+    if state and state.is_initialized():
+        return state.AcceleratorState().mixed_precision if asked in levels.FP32 else None
+    return stock.dtype(asked, on_cpu=on_cpu)

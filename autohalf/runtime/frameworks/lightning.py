@@ -1,4 +1,4 @@
-"""Lightning's Trainer, Fabric and LightningCLI: `precision`, and a callback that compiles."""
+"""Makes Lightning's Trainer or Fabric, also for LightningCLI and Hydra, and connects it to the runtime."""
 
 import functools
 import inspect
@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from ..core.refusals import FastPath, refuse
-from . import lightning_callbacks
 from .construction import Call, construct, library_base, target_of
-from .request import Request, note_replaced_precision
+from .lightning_precision import PACKAGES, connect_fabric, connect_trainer, is_sharding
+from .overrides import collect_predecessors
+from .stock_precision import StockPrecision
 
-PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 _VARIABLE_PREFIXES = {"Trainer": "PL_TRAINER_", "Fabric": "LT_"}
 
 
-def make(request: Request, build: Any, /, *args: Any, **kwargs: Any) -> Any:
+def make(stock: StockPrecision, build: Any, /, *args: Any, **kwargs: Any) -> Any:
     if base := library_base(build, PACKAGES, "LightningCLI"):
-        return construct(build, base, functools.partial(_adjust_cli, request, build), args, kwargs)
+        return construct(build, base, functools.partial(_adjust_cli, stock, build), args, kwargs)
     if _is_hydras_instantiate(build, args, kwargs):
         # The partial shows the class and its finished arguments. It is called as it is, so that Hydra's checks run.
         postponed = build(*args, **kwargs, _partial_=True)
         if not isinstance(postponed, functools.partial):
             return postponed
         build, args, kwargs = postponed, (), {}
-    return _make_trainer(request, build, args, kwargs)
+    return _make_trainer(stock, build, args, kwargs)
 
 
 def _is_hydras_instantiate(build: Any, args: tuple, kwargs: dict[str, Any]) -> bool:
@@ -37,12 +37,26 @@ def _is_hydras_instantiate(build: Any, args: tuple, kwargs: dict[str, Any]) -> b
     return not is_old and "_partial_" not in kwargs and not _setting(config, "_partial_")
 
 
-def _make_trainer(request: Request, build: Any, args: tuple, kwargs: dict[str, Any], *, is_open: bool = True) -> Any:
-    has_set_precision = False
+def _make_trainer(
+    stock: StockPrecision, build: Any, args: tuple, kwargs: dict[str, Any], *, is_firm: bool = False
+) -> Any:
+    """`is_firm`: the command line has asked for its precision."""
+    asked = None
 
     def adjust(call: Call) -> None:
-        nonlocal has_set_precision
-        has_set_precision = is_open and _set_precision(request, call, kind, base)
+        nonlocal asked, is_firm
+        given = functools.partial(_given, call, base)
+        if isinstance(call.get("plugins"), Iterator):
+            call.set("plugins", list(call.get("plugins")))
+        asked = given("precision")
+        is_firm |= _has_precision_plugin(given("plugins"), given("strategy"))
+        is_firm |= bool(base and base.__name__ == "Fabric" and "LT_PRECISION" in os.environ)
+        if not is_sharding(given("strategy")):
+            return
+        if is_firm or not call.accepts("precision", "plugins", "strategy"):
+            stock.keep("the model is sharded, and a plugin, the launch or a subclass has fixed its precision")
+        elif dtype := stock.dtype(asked, on_cpu=_is_cpu(given("accelerator"))):
+            call.set("precision", _spelled(dtype, base))
 
     kind = target_of(build)
     if base := library_base(kind, PACKAGES, "Trainer") or library_base(kind, PACKAGES, "Fabric"):
@@ -50,39 +64,20 @@ def _make_trainer(request: Request, build: Any, args: tuple, kwargs: dict[str, A
     else:  # such as `Trainer.from_argparse_args`
         adjust(call := Call(build, args, kwargs))
         made = build(*call.args, **call.kwargs)
-    if trainer_class := library_base(type(made), PACKAGES, "Trainer"):
-        hooks = [lightning_callbacks.compile_children] if request.compiles else []
-        hooks += [lightning_callbacks.allow_clipping] if has_set_precision and made.gradient_clip_val else []
-        made.callbacks = [*made.callbacks, *(lightning_callbacks.at_train_start(trainer_class, hook) for hook in hooks)]
-    elif request.compiles:
-        refuse(FastPath.COMPILE, type(made).__name__, "it has no option for it")
+    for name, connect in (("Trainer", connect_trainer), ("Fabric", connect_fabric)):
+        if library_base(type(made), PACKAGES, name):
+            collect_predecessors(made)
+            connect(stock, made, asked, is_firm=is_firm)
     return made
 
 
-def _set_precision(request: Request, call: Call, kind: Any, base: type | None) -> bool:
-    def given(name: str) -> Any:
-        if (passed := call.get(name)) is not None:
-            return passed
-        if base is None:
-            return _setting(call.kwargs.get("config", call.args[0] if call.args else None), name)
-        from_launch = os.environ.get(_VARIABLE_PREFIXES[base.__name__] + name.upper())
-        return from_launch or (None if call.instance is not None else call.default(name))
-
-    if isinstance(call.get("plugins"), Iterator):
-        call.set("plugins", list(call.get("plugins")))
-    own = given("precision")
-    if not call.accepts("precision", "plugins", "strategy"):
-        name = getattr(kind, "__name__", kind)
-        request.keep_precision(f"{name} takes no precision, and its call to Lightning is out of reach")
-    elif _has_precision_plugin(given("plugins"), given("strategy")):
-        request.keep_precision("the script gives Lightning a precision plugin")
-    elif base and base.__name__ == "Fabric" and "LT_PRECISION" in os.environ:
-        request.keep_precision("`fabric run` sets it, and Fabric refuses another")
-    elif dtype := request.dtype(own, on_cpu=_is_cpu(given("accelerator"))):
-        note_replaced_precision(own, dtype)
-        call.set("precision", _spelled(dtype, base))
-        return True
-    return False
+def _given(call: Call, base: type | None, name: str) -> Any:
+    if (passed := call.get(name)) is not None:
+        return passed
+    if base is None:
+        return _setting(call.kwargs.get("config", call.args[0] if call.args else None), name)
+    from_launch = os.environ.get(_VARIABLE_PREFIXES[base.__name__] + name.upper())
+    return from_launch or (None if call.instance is not None else call.default(name))
 
 
 def _setting(parsed: Any, name: str) -> Any:
@@ -108,23 +103,21 @@ def _spelled(dtype: str, base: type | None) -> str | int:
     return f"{dtype.removeprefix('fp')}-mixed"
 
 
-def _adjust_cli(request: Request, kind: type, call: Call) -> None:
+def _adjust_cli(stock: StockPrecision, kind: type, call: Call) -> None:
     """The Trainer's options are known only once the command line and its files have been read."""
     if (cli := call.instance) is None:
         refuse(FastPath.FRAMEWORK_OPTION, kind.__name__, "it calls its base in a way of its own")
     else:
-        cli.instantiate_trainer = functools.partial(_instantiate_trainer, request, cli)
+        cli.instantiate_trainer = functools.partial(_instantiate_trainer, stock, cli)
 
 
-def _instantiate_trainer(request: Request, cli: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _instantiate_trainer(stock: StockPrecision, cli: Any, /, *args: Any, **kwargs: Any) -> Any:
     trainer_class: Callable[..., Any] = cli.trainer_class
 
     @functools.wraps(trainer_class, updated=())
     def build(**options: Any) -> Any:
         usual = cli.trainer_defaults.get("precision", Call(trainer_class, (), {}).default("precision"))
-        if not (is_open := options.get("precision") in (None, usual)):
-            request.keep_precision(f"the command line or its configuration asks for {options['precision']}")
-        return _make_trainer(request, trainer_class, (), options, is_open=is_open)
+        return _make_trainer(stock, trainer_class, (), options, is_firm=options.get("precision") not in (None, usual))
 
     cli.trainer_class = build
     try:

@@ -1,11 +1,13 @@
-"""The Hugging Face Trainer and those built on it, such as TRL's: single fields of their TrainingArguments.
+"""The Hugging Face Trainer and those built on it, such as TRL's. They train through an Accelerator of their own.
 
-The arguments are changed in place, since the script goes on reading them. They are never built again: that would run
-a subclass's `__init__` and `__post_init__` on values that have been through them already.
+The script's TrainingArguments are never built again: that would run a subclass's `__init__` and `__post_init__` on
+values that have been through them already.
 """
 
+import contextlib
 import os
 import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -13,84 +15,99 @@ from torch import nn
 
 from ..core.refusals import FastPath, refuse
 from ..data import loading
+from ..optim.optimizers import fuse
 from . import accelerate
 from .construction import Call, construct
-from .request import Request
+from .overrides import collect_predecessors, is_inherited, is_overridden, override
+from .stock_precision import StockPrecision
+from .training_calls import in_block
 
 PACKAGES = ("transformers",)
+_LIBRARIES = ("transformers", "trl")
 _LOADER_METHODS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "_get_dataloader")
+_PRECISION_FLAGS = ("--bf16", "--fp16", "--no_bf16", "--no-bf16")
 
 
-def make(request: Request, kind: Any, base: type, /, *args: Any, **kwargs: Any) -> Any:
+def make(stock: StockPrecision, kind: Any, base: type, /, *args: Any, **kwargs: Any) -> Any:
     def adjust(call: Call) -> None:
-        if (options := _options_of(call)) is None:
-            request.keep_precision(f"{kind.__name__} gets no TrainingArguments, and calls its base in a way of its own")
-        else:
-            model = next((given for given in (call.get("model"), *call.args) if isinstance(given, nn.Module)), None)
-            _set_precision(request, options, model)
+        given = (*call.args, *call.kwargs.values())
+        options = next((one for one in given if isinstance(one, sys.modules["transformers"].TrainingArguments)), None)
+        if options is not None and (options.deepspeed or getattr(options, "deepspeed_plugin", None)):
+            stock.keep(accelerate.DEEPSPEED_DECIDES)
+        elif options is not None and (options.fsdp or accelerate.is_launched_sharded()):
+            _set_stock_precision(stock, options, next((one for one in given if isinstance(one, nn.Module)), None))
+        if call.instance is not None:  # TRL's constructors prepare and run their reference models
+            override(call.instance, "create_accelerator_and_postprocess", _create_accelerator, stock, call.instance)
 
     trainer = construct(kind, base, adjust, args, kwargs)
-    if hasattr(trainer, "accelerator"):
-        _fuse_optimizer(trainer)
-        if request.compiles:
-            _compile(trainer)
-        if request.recipe.workers and not trainer.args.dataloader_num_workers and _suits_workers(trainer):
-            vars(trainer.args)["dataloader_num_workers"] = request.recipe.workers
+    collect_predecessors(trainer)
+    if not hasattr(trainer, "accelerator"):
+        return trainer
+    if not is_overridden(trainer, "create_accelerator_and_postprocess"):
+        override(trainer, "create_accelerator_and_postprocess", _create_accelerator, stock, trainer)
+        _connect(stock, trainer)
+    if stock.recipe.workers and not trainer.args.dataloader_num_workers and _suits_workers(trainer):
+        vars(trainer.args)["dataloader_num_workers"] = stock.recipe.workers
     return trainer
 
 
-def _options_of(call: Call) -> Any:
-    options_class = sys.modules["transformers"].TrainingArguments
-    if call.instance is not None and call.get("args") is None:
-        call.set("args", options_class("tmp_trainer"))  # as the Trainer would
-    return next((given for given in (*call.args, *call.kwargs.values()) if isinstance(given, options_class)), None)
+def _create_accelerator(stock: StockPrecision, trainer: Any, create: Callable[[], None]) -> None:
+    """A search for hyperparameters makes one for each trial."""
+    create()
+    _connect(stock, trainer)
 
 
-def _set_precision(request: Request, options: Any, model: nn.Module | None) -> None:
-    if options.deepspeed or getattr(options, "deepspeed_plugin", None):
-        request.keep_precision(accelerate.DEEPSPEED_DECIDES)
-        return
-    from_launch = getattr(options, "mixed_precision", os.environ.get("ACCELERATE_MIXED_PRECISION"))
-    own = "bf16" if options.bf16 else "fp16" if options.fp16 else from_launch
-    on_cpu = options.device.type == "cpu"
-    if not (dtype := request.dtype(own, on_cpu=on_cpu)) or not accelerate.process_allows(request, dtype):
-        return
-    weight = None if model is None else next(model.parameters(), None)
-    if weight is not None and weight.dtype != torch.float32 and accelerate.process_precision() is None:
-        refuse(FastPath.FRAMEWORK_OPTION, "the Trainer", f"the script's own precision, {weight.dtype}, stays")
-        return
-    # Without `use_cpu`, a copy that the script makes of the arguments would refuse bf16 on a CPU.
-    vars(options).update({dtype: True, "use_cpu": True} if on_cpu else {dtype: True})
-    if hasattr(options, "mixed_precision"):
-        vars(options)["mixed_precision"] = dtype
-    else:
-        os.environ["ACCELERATE_MIXED_PRECISION"] = dtype  # how transformers 4 hands it to Accelerate
+def _connect(stock: StockPrecision, trainer: Any) -> None:
+    accelerator = trainer.accelerator
+    if accelerate.connect(stock, accelerator, _asked_fp32(trainer.args)):
+        # For the models that it does not prepare: DataParallel, and a teacher that a subclass calls.
+        override(trainer, "compute_loss_context_manager", in_block, contextlib.nullcontext)
+    if is_overridden(accelerator, "backward"):
+        counts: dict[tuple, Any] = {}
+        override(accelerator, "prepare_optimizer", _prepare_fused, counts)
+        if is_inherited(trainer, "floating_point_ops", _LIBRARIES):
+            override(trainer, "floating_point_ops", _count_once, counts)
 
 
-def _fuse_optimizer(trainer: Any) -> None:
-    options = trainer.args
-    if options.optim != "adamw_torch" or options.device.type not in ("cpu", "cuda"):
-        return
-    if any(weight.is_complex() for weight in trainer.model.parameters()):
-        refuse(FastPath.FUSED_OPTIMIZER, "AdamW", "a weight is complex")
-    elif trainer.accelerator.scaler is not None:
-        refuse(
-            FastPath.FUSED_OPTIMIZER, "AdamW", "fp16's GradScaler fails on one that has loaded an unfused checkpoint"
-        )
-    else:
-        vars(options)["optim"] = type(options.optim)("adamw_torch_fused")
+def _asked_fp32(options: Any) -> str | None:
+    """Its own default is fp32 too, which nobody has asked for. TRL's is bf16."""
+    is_launched = accelerate.precision_from_launch() or any(a.partition("=")[0] in _PRECISION_FLAGS for a in sys.argv)
+    return "no" if is_launched or type(options).bf16 is not False else None
 
 
-def _compile(trainer: Any) -> None:
-    if trainer.args.n_gpu > 1:
-        refuse(FastPath.COMPILE, "the model", "DataParallel's replicas would all run the first GPU's model")
-    else:
-        accelerate.compile_prepared_models(trainer.accelerator)
+def _prepare_fused(counts: dict, prepare: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+    counts.clear()  # a new run may have another model
+    is_prepared = type(optimizer).__module__.startswith("accelerate.")
+    return prepare(optimizer if is_prepared else fuse(optimizer), *args, **kwargs)
+
+
+def _count_once(counts: dict[tuple, Any], count: Callable[[Any], Any], inputs: Any) -> Any:
+    """The Trainer counts the model's parameters anew at each step, which takes long beside a replayed step."""
+    if not isinstance(inputs, Mapping):
+        return count(inputs)
+    shapes = tuple((name, value.numel()) for name, value in inputs.items() if isinstance(value, torch.Tensor))
+    if shapes not in counts:
+        counts[shapes] = count(inputs)
+    return counts[shapes]
+
+
+def _set_stock_precision(stock: StockPrecision, options: Any, model: nn.Module | None) -> None:
+    own = "bf16" if options.bf16 else "fp16" if options.fp16 else accelerate.precision_from_launch()
+    weight, on_cpu = model and next(model.parameters(), None), options.device.type == "cpu"
+    if isinstance(weight, torch.Tensor) and weight.dtype != torch.float32:
+        stock.keep(f"the script keeps its model in {weight.dtype}")
+    elif dtype := accelerate.stock_dtype(stock, own, on_cpu=on_cpu):
+        # Without `use_cpu`, a copy that the script makes of the arguments would refuse bf16 on a CPU.
+        vars(options).update({dtype: True, "use_cpu": True} if on_cpu else {dtype: True})
+        if hasattr(options, "mixed_precision"):
+            vars(options)["mixed_precision"] = dtype
+        else:
+            os.environ["ACCELERATE_MIXED_PRECISION"] = dtype  # how transformers 4 hands it to Accelerate
 
 
 def _suits_workers(trainer: Any) -> bool:
     """One option sets the workers of training and of evaluation."""
-    own = [kind for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] not in ("transformers", "trl")]
+    own = [kind for kind in type(trainer).__mro__ if kind.__module__.partition(".")[0] not in _LIBRARIES]
     if any(name in vars(kind) for kind in own for name in _LOADER_METHODS):
         refuse(FastPath.LOADER_WORKERS, type(trainer).__name__, "it builds loaders of its own")
         return False

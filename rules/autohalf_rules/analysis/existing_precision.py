@@ -33,10 +33,15 @@ class Sign(NamedTuple):
     is_framework: bool = False
     is_engine: bool = False  # it takes over the optimizer and the loaders too
 
+    @property
+    def is_driver(self) -> bool:
+        """Lightning, the Trainer or Accelerate, whose models and backward passes `autohalf.framework` finds."""
+        return self.is_framework and not self.is_engine
+
 
 def find_existing_precision(analysis: "Analysis") -> Sign | None:
     signs = [
-        Sign(source, call, f"{kind} casts and scales for this script ({source.path}:{call.lineno})", is_framework=True)
+        Sign(source, call, f"{kind} runs the models of this script ({source.path}:{call.lineno})", is_framework=True)
         for source, call, kind, _ in analysis.drivers
     ]
     signs += [sign for source, call in analysis.project.calls if (sign := _sign(analysis, source, call))]

@@ -17,6 +17,8 @@ from ..findings import Finding, Options, Rule
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
+    if (sign := analysis.existing_precision) and sign.is_driver:
+        return  # the framework's models are cast wherever it runs them, and the script's other models nowhere
     hazard = None if analysis.backward_sites else training_without_gradients(analysis.project)
     for source, call, is_inference in analysis.other_model_calls:
         if analysis.existing_precision and not is_inference:

@@ -9,14 +9,33 @@ keeps its own precision, unless --level is given: then the level takes over insi
 and GradScaler stay in the text.
 """
 
+import ast
 from collections.abc import Iterator
 
 from ..analysis import Analysis
+from ..analysis.patterns.hazards import Hazard
 from ..analysis.patterns.loss_forms import difference_quotient, finite_differences, weights_swapped_for_backward
-from ..blocks import block_finding, own_precision
+from ..blocks import block_finding, is_left_to_framework, own_precision
 from ..findings import Finding, Options, Rule
 from .fusion.fused_loss import lines_with_logits
 from .loss_scaling import is_unscaled
+
+
+def calls_that_need_fp32(analysis: Analysis) -> dict[ast.Call, Hazard]:
+    found: dict[ast.Call, Hazard] = {}
+    for site in finite_differences(analysis):
+        hazard = Hazard(site.source, site.call, "its gradient is subtracted from a nearby one")
+        calls, scope = analysis.training_calls[site], site.source.scope_of(site.call)
+        own = [call for source, call in calls if source.scope_of(call) is scope]
+        found |= dict.fromkeys(own or [call for _, call in calls], hazard)
+    for site, calls in analysis.training_calls.items():
+        if swap := weights_swapped_for_backward(analysis, site):
+            hazard = Hazard(site.source, swap, "its weights are replaced before the backward pass")
+            found |= {call: hazard for _, call in calls}
+    if quotient := difference_quotient(analysis):
+        hazard = Hazard(*quotient, "a result is subtracted from a nearby one")
+        found |= {call: hazard for calls in analysis.training_calls.values() for _, call in calls}
+    return found
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
@@ -28,23 +47,15 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         if options.may_be_fp16 and is_unscaled(analysis, site, options)
         for _, call in calls
     }
-    for site in finite_differences(analysis):
-        reason = f"its gradient is subtracted from a nearby one ({site.source.path}:{site.call.lineno})"
-        calls, scope = analysis.training_calls[site], site.source.scope_of(site.call)
-        own = [call for source, call in calls if source.scope_of(call) is scope]
-        refusals |= dict.fromkeys(own or [call for _, call in calls], reason)
-    for site, calls in analysis.training_calls.items():
-        if swap := weights_swapped_for_backward(analysis, site):
-            reason = f"its weights are replaced before the backward pass ({site.source.path}:{swap.lineno})"
-            refusals |= {call: reason for _, call in calls}
-    if quotient := difference_quotient(analysis):
-        reason = f"a result is subtracted from a nearby one ({quotient[0].path}:{quotient[1].lineno})"
-        refusals |= {call: reason for calls in analysis.training_calls.values() for _, call in calls}
+    refusals |= {call: str(hazard) for call, hazard in calls_that_need_fp32(analysis).items()}
     if options.takeover and (amp := analysis.own_amp):
         message += ", in place of the script's own autocast"
         yield Finding(amp.source, amp.node, f"taken over: {amp.what}; --keep-precision would leave it in charge")
     with_logits = lines_with_logits(analysis, options)
     for site, calls in analysis.training_calls.items():
+        # Lightning and Fabric run their models in a block already, and inside their own autocast.
+        if is_left_to_framework(analysis, site) or any(driver.kind == "Lightning" for driver in analysis.drivers):
+            continue
         for source, call in calls:
             logits = source.line_leader(call) in with_logits
             refusal = own_precision(analysis, options, source, call) or refusals.get(call)

@@ -15,6 +15,7 @@ from .. import edits
 from ..analysis import Analysis
 from ..analysis.backward_sites import TORCH_NAMES, BackwardSite
 from ..analysis.patterns.apex_uses import has_old_wrapper
+from ..blocks import is_left_to_framework
 from ..findings import Finding, Options, Rule
 
 
@@ -31,8 +32,10 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     for site in analysis.backward_sites:
         source, call = site.source, site.call
         undo = _undo(analysis, site) if site.converted else None
-        if analysis.existing_precision:
-            yield Finding(source, call, f"not scaled: {analysis.existing_precision.reason}", undo=undo, declined=True)
+        if (sign := analysis.existing_precision) and not sign.is_driver:
+            yield Finding(source, call, f"not scaled: {sign.reason}", undo=undo, declined=True)
+        elif is_left_to_framework(analysis, site):
+            yield Finding(source, call, f"{message}, with no edit")
         elif site.kind == "scaler":
             yield Finding(source, call, "the script's own GradScaler scales this loss")
         elif site.kind == "foreign" and not is_unscaled(analysis, site, options):

@@ -9,7 +9,7 @@ from ..catalog.transfers import non_blocking
 from ..engine import Rewrite, with_texts
 from ..findings import Finding, Note, Options
 from ..verify import RewriteError
-from . import attention, casting, frameworks, loaders, norms, optimizers, switches
+from . import attention, casting, compiling, frameworks, loaders, norms, optimizers, switches
 from .context import Context
 from .printed_code import PRINTED, is_printed
 
@@ -24,7 +24,7 @@ _FINDERS = {
     "non-blocking": lambda context: non_blocking.find(context.analysis, context.options),
     "tf32": switches.find_tf32,
     "convolutions": switches.find_cudnn_benchmark,
-    "compile": switches.find_compile,
+    "compile": compiling.find,
     "apex": switches.find_apex,
     "framework-options": frameworks.find,
 }

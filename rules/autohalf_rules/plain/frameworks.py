@@ -18,31 +18,51 @@ _READS_NAMES = re.compile(r"\b(named_(parameters|modules|buffers|children)|state
 
 
 def find(context: Context) -> Iterator[Finding]:
-    options = context.options
-    for driver in context.analysis.drivers if options.precision or options.compile != "off" else ():
+    for driver in context.analysis.drivers:
         source, call = _holder_of_options(context, driver)
-        given = {keyword.arg for keyword in call.keywords} if call else {None}
-        wanted = _options(context, driver, source) if call and context.is_on("framework-options", source, call) else {}
-        wanted = {name: value for name, value in wanted.items() if name not in given}
-        if "torch_compile" in wanted and _sees_wrapped_model(context, driver):
-            del wanted["torch_compile"]
-            reason = "the script would see `_orig_mod.` in the names of the parameters"
-            yield Finding(driver.source, driver.call, f"nothing is compiled: {reason}", declined=True)
-        if (
-            call is None
-            or given & _OWN
-            or (driver.kind == "Lightning" and last_name(call.func) not in ("Trainer", "Fabric"))
-        ):
-            reason = f"the precision of {driver.kind} is set already, or comes from parsed arguments; set it there"
-            yield Finding(driver.source, driver.call, f"left alone: {reason}", declined=True)
-        elif obstacle := _obstacle(context, driver, source, call):
-            yield Finding(source, call, f"left alone: {obstacle}", declined=True)
-        elif options.dtype == "fp16" and context.analysis.fp16_hazard:
-            yield Finding(source, call, f"stays in fp32: {context.analysis.fp16_hazard}", declined=True)
-        elif wanted:
-            yield Finding(
-                source, call, f"{driver.kind} gets {', '.join(wanted)}", edits.add_keywords(source, call, wanted)
-            )
+        is_on = call is not None and context.is_on("framework-options", source, call)
+        wanted: dict[str, str] = {}
+        if context.options.precision and (refusal := _why_precision_stays(context, driver, source, call)):
+            yield Finding(driver.source, driver.call, refusal, declined=True)
+        elif context.options.precision and is_on:
+            wanted |= _precision(context, driver, source)
+        if call and is_on and compiles_by_option(context, driver):
+            wanted["torch_compile"] = "True"
+            wanted |= {"torch_compile_mode": '"reduce-overhead"'} if context.options.graphs else {}
+        if call and (wanted := {name: value for name, value in wanted.items() if name not in _keywords(call)}):
+            edit = edits.add_keywords(source, call, wanted)
+            yield Finding(source, call, f"{driver.kind} gets {', '.join(wanted)}", edit)
+
+
+def compiles_by_option(context: Context, driver: Driver) -> bool:
+    if context.options.compile == "off" or driver.kind != "the Hugging Face Trainer":
+        return False
+    source, call = _holder_of_options(context, driver)
+    if call is None or None in _keywords(call) or _has_own_constructor(context, source, call.func):
+        return False
+    return not _sees_wrapped_model(context, driver)
+
+
+def is_method_of_a_trainer(context: Context, source: Source, call: ast.Call) -> bool:
+    made = [driver.call for driver in context.analysis.drivers]
+    owners = origins(context.project, source, call.func.value) if isinstance(call.func, ast.Attribute) else []
+    return any(owner in made for _, owner in owners)
+
+
+def _keywords(call: ast.Call) -> set[str | None]:
+    return {keyword.arg for keyword in call.keywords}
+
+
+def _why_precision_stays(context: Context, driver: Driver, source: Source, call: ast.Call | None) -> str | None:
+    is_made_indirectly = driver.kind == "Lightning" and call and last_name(call.func) not in ("Trainer", "Fabric")
+    if call is None or _keywords(call) & _OWN or is_made_indirectly:
+        return (
+            f"left alone: the precision of {driver.kind} is set already, or comes from parsed arguments; set it there"
+        )
+    if obstacle := _obstacle(context, driver, source, call):
+        return f"left alone: {obstacle}"
+    hazard = context.analysis.fp16_hazard if context.options.dtype == "fp16" else None
+    return hazard and f"stays in fp32: {hazard}"
 
 
 def lightning_may_clip(context: Context) -> bool:
@@ -115,17 +135,13 @@ def _holder_of_options(context: Context, driver: Driver) -> tuple[Source, ast.Ca
     return driver.source, None
 
 
-def _options(context: Context, driver: Driver, source: Source) -> dict[str, str]:
-    dtype, found = context.options.dtype, {}
+def _precision(context: Context, driver: Driver, source: Source) -> dict[str, str]:
+    dtype = context.options.dtype
     torch = context.torch(source) if dtype == "auto" else ""
     has_bf16 = f"{torch}.cuda.is_available() and {torch}.cuda.get_device_capability()[0] >= 8"
-    if context.options.precision and driver.kind == "Lightning":
+    if driver.kind == "Lightning":
         named = {"bf16": '"bf16-mixed"', "fp16": '"16-mixed"'}
-        found["precision"] = named.get(dtype) or f'"bf16-mixed" if {has_bf16} else "32-true"'
-    elif context.options.precision and driver.kind == "Accelerate":
-        found["mixed_precision"] = f'"bf16" if {has_bf16} else "no"' if dtype == "auto" else f'"{dtype}"'
-    elif context.options.precision:
-        found["fp16" if dtype == "fp16" else "bf16"] = has_bf16 if dtype == "auto" else "True"
-    if context.options.compile != "off" and driver.kind == "the Hugging Face Trainer":
-        found["torch_compile"] = "True"
-    return found
+        return {"precision": named.get(dtype) or f'"bf16-mixed" if {has_bf16} else "32-true"'}
+    if driver.kind == "Accelerate":
+        return {"mixed_precision": f'"bf16" if {has_bf16} else "no"' if dtype == "auto" else f'"{dtype}"'}
+    return {"fp16" if dtype == "fp16" else "bf16": has_bf16 if dtype == "auto" else "True"}

@@ -1,4 +1,4 @@
-"""Against the real packages."""
+"""Converting and tuning a framework's script. test_users_objects.py runs the cases of the runtime."""
 
 import subprocess
 import sys
@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from autohalf.recipe import Recipe
 from helpers import convert, declined, figures, run, user_environment, write
 
 DATA = """
@@ -68,37 +69,22 @@ SCRIPTS = {"lightning": LIGHTNING, "transformers": TRAINER, "accelerate": ACCELE
 
 
 @pytest.mark.parametrize("package", SCRIPTS)
-def test_the_frameworks_own_options_are_set(package, project):
-    pytest.importorskip(package)
+def test_every_level_and_fast_path_is_kept_and_can_be_taken_back(package, project):
     write({"train.py": DATA + SCRIPTS[package]})
-    convert(level="O2", dtype="bf16", workers=1)
-    assert not convert(level="O2", dtype="bf16", workers=1).changes
-    converted, original = run(), run(AUTOHALF="off")
-    assert converted.products[torch.bfloat16] > 100 and torch.bfloat16 not in original.products
-    found, expected = figures(converted), figures(original)
-    assert found.pop("loss") == pytest.approx(expected.pop("loss"), rel=0.03)
-    assert all(found.values()) and not any(expected.values())
+    settings = {"level": "O3", "dtype": "bf16", "graphs": True, "compile": "blocks", "black_list": ("gelu",)}
+    conversion = convert(whole_step=True, **settings)
+    assert conversion.recipe == Recipe(**settings) and "whole_step is left out" in declined(conversion)
+    assert not convert(**settings).changes
     convert(rules=())
     assert Path("train.py").read_text() == (DATA + SCRIPTS[package]).lstrip("\n")
 
 
-def test_a_precision_from_the_command_line_stays(project):
-    pytest.importorskip("lightning")
-    write({"train.py": (DATA + LIGHTNING).replace("report(task.net)", "")})
-    convert(dtype="bf16")
-    assert set(run("train.py", "--precision", "64-true").products) == {torch.float64}
-
-
-def test_code_that_stock_autocast_breaks_keeps_fp32(project):
-    write(
-        {
-            "train.py": (DATA + LIGHTNING).replace(
-                'batch["labels"])', 'batch["labels"]) + self.net(batch["x"]).detach().numpy().sum()'
-            )
-        }
-    )
-    conversion = convert(dtype="bf16")
-    assert conversion.recipe.level == "O0" and "NumPy cannot take bf16" in declined(conversion)
+def test_code_that_stock_autocast_breaks_gets_the_level_unless_it_is_sharded(project):
+    reads_result = 'batch["labels"]) + self.net(batch["x"]).detach().numpy().sum()'
+    write({"train.py": (DATA + LIGHTNING).replace('batch["labels"])', reads_result)})
+    assert "NumPy cannot take bf16" in declined(convert(plain=True, dtype="bf16"))
+    assert convert(dtype="bf16").recipe.level == "O1"
+    assert "autohalf.framework(L.Trainer, stock_autocast=False)" in Path("train.py").read_text()
 
 
 def test_plain_options_are_literal(project):
@@ -109,11 +95,26 @@ def test_plain_options_are_literal(project):
     assert "comes from parsed arguments" in declined(convert(plain=True, dtype="bf16"))
 
 
-def test_plain_compiles_in_place_under_accelerate(project):
-    write({"train.py": DATA + ACCELERATE})
-    convert(plain=True, dtype="bf16", compile="whole")
-    text = Path("train.py").read_text()
-    assert "net.compile()\nfor batch in loader" in text and "dynamo_backend" not in text
+FROM_LITERALS = TRAINER.replace(
+    "Own(model := Model(), options", "Own(model := Model(), transformers.TrainingArguments()"
+)
+
+
+@pytest.mark.parametrize(
+    ("script", "wanted"),
+    [
+        (ACCELERATE, 'net.compile(mode="reduce-overhead")\nfor batch in loader'),
+        (LIGHTNING, 'fit(torch.compile(task := Task(), mode="reduce-overhead"), '),
+        (TRAINER, '    trainer.model.compile(mode="reduce-overhead")\ntrainer.train()'),
+        (FROM_LITERALS, 'bf16=True, torch_compile=True, torch_compile_mode="reduce-overhead"'),
+    ],
+    ids=["accelerate", "lightning", "parsed arguments", "literal arguments"],
+)
+def test_plain_writes_the_stock_recipe(script, wanted, project):
+    write({"train.py": DATA + script})
+    stock = {"plain": True, "dtype": "bf16", "compile": "whole", "graphs": True}
+    assert convert(**stock).recipe.graphs and wanted in Path("train.py").read_text()
+    assert not convert(**stock).changes
 
 
 SPAWNING = """
@@ -143,4 +144,4 @@ def test_a_framework_is_tuned_through_its_own_batch_options(tune):
     write({"train.py": DATA + ACCELERATE})
     done = tune("--trials", "2", "--dtype", "bf16", "--run-steps", "1")
     assert [trial["status"] in ("ok", "pruned") for trial in done.trials] == [True] * 3
-    assert "O1 bf16 gradient_accumulation_steps=1 batch_size=16" in " ".join(trial["summary"] for trial in done.trials)
+    assert "bf16 gradient_accumulation_steps=1 batch_size=16" in " ".join(trial["summary"] for trial in done.trials)

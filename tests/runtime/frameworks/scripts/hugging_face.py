@@ -1,8 +1,10 @@
 import dataclasses
 import importlib
+import os
+import unittest.mock
 
 import datasets
-import tokenizers
+import hugging_face_training  # noqa: F401
 import torch
 import transformers
 import trl
@@ -12,11 +14,11 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import cases
-from cases import ROWS, build, loss_of
+from cases import ROWS, build, case, loss_of
 
 USUAL = {"output_dir": "out", "max_steps": 2, "report_to": "none", "save_strategy": "no", "disable_tqdm": True}
 IN_FP32 = USUAL | {"bf16": False, "per_device_train_batch_size": 2, "learning_rate": 1e-3}
-OURS = ("bf16", "mixed_precision", "use_cpu", "optim", "dataloader_num_workers", "distributed_state")
+OURS = ("dataloader_num_workers", "distributed_state")
 
 
 class Model(nn.Module):
@@ -33,7 +35,7 @@ def trained(trainer, *kept):
     values = {name: value for name, value in vars(trainer.args).items() if name not in OURS}
     classes = [str(type(trainer).__mro__), str(type(trainer.args))]
     kept = [values, classes, list(trainer.model.state_dict()), list(trainer.model_wrapped.state_dict()), *kept]
-    return {"precision": trainer.accelerator.mixed_precision, "loss": loss, "kept": kept}
+    return {"loss": loss, "kept": kept}
 
 
 class Distilling(transformers.TrainingArguments):
@@ -42,6 +44,7 @@ class Distilling(transformers.TrainingArguments):
         self.temperature = temperature
 
 
+@case()
 def arguments_with_own_init():
     options = Distilling(temperature=7, **USUAL)
     trainer = transformers.Trainer(Model(), options, train_dataset=ROWS)
@@ -55,6 +58,7 @@ class Scaling(transformers.TrainingArguments):
         self.learning_rate *= 100
 
 
+@case()
 def arguments_that_scale_the_rate():
     return trained(transformers.Trainer(Model(), Scaling(optim="adamw_torch", **USUAL), train_dataset=ROWS))
 
@@ -64,6 +68,7 @@ class Building(transformers.Trainer):
         super().__init__(model, transformers.TrainingArguments(learning_rate=rate, **USUAL), train_dataset=ROWS)
 
 
+@case()
 def subclass_that_builds_its_arguments():
     return trained(Building(0.01, Model()))
 
@@ -74,10 +79,12 @@ class ByName(transformers.Trainer):
         transformers.Trainer.__init__(self, Model(), options, train_dataset=ROWS)
 
 
+@case()
 def subclass_that_calls_its_base_by_name():
     return trained(ByName(transformers.TrainingArguments(**USUAL)))
 
 
+@case()
 def subclass_that_hides_its_arguments():
     return trained(ByName())
 
@@ -88,8 +95,9 @@ class Naming(transformers.Trainer):
         return super().training_step(model, *args, **kwargs)
 
 
+@case(compile="blocks")
 def names_seen_in_a_training_step():
-    trainer = Naming(Model(), transformers.TrainingArguments(**USUAL), train_dataset=ROWS)
+    trainer = Naming(Model(), transformers.TrainingArguments(**USUAL | {"max_steps": 6}), train_dataset=ROWS)
     trainer.seen = []
     return trained(trainer, trainer.seen)
 
@@ -99,21 +107,14 @@ class Stream(torch.utils.data.IterableDataset):
         return iter(ROWS)
 
 
+@case(workers=1)
 def iterable_evaluation_set():
     options = transformers.TrainingArguments(**USUAL)
     trainer = transformers.Trainer(Model(), options, train_dataset=ROWS, eval_dataset=Stream())
     return trained(trainer, options.dataloader_num_workers)
 
 
-def save_language_model():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate("?.abcdef")}, "?"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token=".", pad_token="?").save_pretrained("tiny")
-    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
-    config = transformers.LlamaConfig(vocab_size=8, bos_token_id=None, eos_token_id=1, pad_token_id=0, **sizes)
-    transformers.LlamaForCausalLM(config).save_pretrained("tiny")
-
-
+@case()
 def sft_from_a_name():
     texts = datasets.Dataset.from_dict({"text": ["a b c d", "c d e f"] * 2})
     return trained(trl.SFTTrainer(model="tiny", args=trl.SFTConfig(max_length=6, **IN_FP32), train_dataset=texts))
@@ -122,9 +123,10 @@ def sft_from_a_name():
 def workers_with(collator):
     trainer = transformers.Trainer(Model(), transformers.TrainingArguments(**USUAL), collator, [{"input_ids": [2, 3]}])
     workers = trainer.args.dataloader_num_workers
-    return {"precision": trainer.accelerator.mixed_precision, "loss": 0, "kept": [], "workers": workers}
+    return {"loss": 0, "kept": [], "workers": workers}
 
 
+@case(workers=1)
 def padding_collator():
     return workers_with(transformers.DataCollatorWithPadding(transformers.AutoTokenizer.from_pretrained("tiny")))
 
@@ -136,10 +138,12 @@ class Counting:
         self.calls += 1
 
 
+@case(workers=1)
 def collator_with_state():
     return workers_with(Counting())
 
 
+@case()
 def dpo_by_position():
     pairs = datasets.Dataset.from_dict({"prompt": ["a b"] * 4, "chosen": [" c d"] * 4, "rejected": [" e f"] * 4})
     model = transformers.AutoModelForCausalLM.from_pretrained("tiny")
@@ -151,6 +155,7 @@ def no_reward(completions, **columns):
     return [0.0] * len(completions)
 
 
+@case()
 def grpo():
     options = trl.GRPOConfig(num_generations=2, max_completion_length=3, **IN_FP32)
     prompts = datasets.Dataset.from_dict({"prompt": ["a b", "c d"] * 2})
@@ -171,9 +176,11 @@ def accelerated(accelerator):
         optimizer.zero_grad()
     names = [list(net.state_dict()), list(accelerator.get_state_dict(net)), list(dict(net.named_parameters()))]
     kept = [*names, str(type(net)), str(type(accelerator)), accelerator.gradient_accumulation_steps]
-    return {"precision": accelerator.mixed_precision, "loss": loss_of(net), "kept": kept, "workers": loader.num_workers}
+    kept.append(accelerator.mixed_precision)
+    return {"loss": loss_of(net), "kept": kept, "workers": loader.num_workers}
 
 
+@case(workers=1)
 def accelerator_by_position():
     return accelerated(Accelerator(True, False, "no", 2))
 
@@ -183,33 +190,28 @@ class Accumulating(Accelerator):
         super().__init__(gradient_accumulation_steps=steps)
 
 
+@case()
 def accelerator_subclass():
     return accelerated(Accumulating(2))
 
 
+@case()
 def accelerator_after_another():
     importlib.import_module("accelerate").Accelerator()  # as a library would, unconverted
     return accelerated(Accelerator())
 
 
-save_language_model()
-cases.run_all(
-    [
-        arguments_with_own_init,
-        arguments_that_scale_the_rate,
-        subclass_that_builds_its_arguments,
-        subclass_that_calls_its_base_by_name,
-        subclass_that_hides_its_arguments,
-        names_seen_in_a_training_step,
-        iterable_evaluation_set,
-        sft_from_a_name,
-        padding_collator,
-        collator_with_state,
-        dpo_by_position,
-        grpo,
-        accelerator_by_position,
-        accelerator_subclass,
-        accelerator_after_another,
-    ],
-    between=lambda: AcceleratorState._reset_state(True),
-)
+@case()
+def trainer_launched_in_fp32():
+    with unittest.mock.patch.dict(os.environ, ACCELERATE_MIXED_PRECISION="no"):
+        return trained(transformers.Trainer(Model(), transformers.TrainingArguments(**USUAL), train_dataset=ROWS))
+
+
+@case()
+def sharded_by_the_launch():
+    """One process on a CPU is not sharded after all, so only the option can be seen."""
+    with unittest.mock.patch.dict(os.environ, ACCELERATE_USE_FSDP="true"):
+        return {"loss": 0, "kept": [], "precision": Accelerator().mixed_precision}
+
+
+cases.run_all(between=lambda: AcceleratorState._reset_state(True))

@@ -4,6 +4,7 @@ import sys
 
 import hydra.utils
 import lightning as L
+import lightning_training  # noqa: F401
 import torch
 from lightning.pytorch.cli import LightningCLI
 from lightning.pytorch.plugins import Precision
@@ -12,7 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import cases
-from cases import ROWS, build, loss_of
+from cases import ROWS, build, case, loss_of
 
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
 USUAL = QUIET | {"max_epochs": 1}
@@ -44,7 +45,7 @@ def outcome(trainer, task):
     trainer.save_checkpoint("last.ckpt")
     saved = torch.load("last.ckpt", weights_only=False)
     kept = [str(type(trainer).__mro__), trainer.max_epochs, list(saved["state_dict"]), list(saved["callbacks"])]
-    return {"precision": trainer.precision, "loss": loss_of(task.net), "kept": kept}
+    return {"loss": loss_of(task.net), "kept": [*kept, trainer.precision]}
 
 
 class Short(L.Trainer):
@@ -52,6 +53,7 @@ class Short(L.Trainer):
         super().__init__(max_epochs=epochs, **QUIET)
 
 
+@case()
 def subclass_without_precision():
     return fitted(Short(2))
 
@@ -61,6 +63,7 @@ class Exact(L.Trainer):
         super().__init__(precision="64-true", **options)
 
 
+@case()
 def subclass_with_its_own_precision():
     return fitted(Exact(**USUAL))
 
@@ -70,18 +73,22 @@ class Dated(L.Trainer):
         super(self.__class__, self).__init__(**USUAL)
 
 
+@case()
 def subclass_that_uses_its_class():
     return fitted(Dated())
 
 
+@case()
 def precision_plugin():
     return fitted(L.Trainer(plugins=Precision(), **USUAL))
 
 
+@case()
 def plugin_in_a_strategy():
     return fitted(L.Trainer(strategy=SingleDeviceStrategy(precision_plugin=Precision()), accelerator="cpu", **USUAL))
 
 
+@case()
 def own_fused_optimizer_with_clipping():
     return fitted(L.Trainer(gradient_clip_val=0.1, **USUAL), Task(fused=True))
 
@@ -92,10 +99,12 @@ def from_hydra(**config):
     return outcome(trainer, task)
 
 
+@case()
 def made_by_hydra():
     return from_hydra(_target_="lightning.Trainer")
 
 
+@case()
 def subclass_made_by_hydra():
     return from_hydra(_target_="__main__.Exact")
 
@@ -105,10 +114,12 @@ class ByName(L.Trainer):
         L.Trainer.__init__(self, max_epochs=2, **options)
 
 
+@case()
 def subclass_that_calls_its_base_by_name():
     return fitted(ByName(**QUIET))
 
 
+@case()
 def plugin_made_by_hydra():
     return from_hydra(_target_="lightning.Trainer", plugins=[{"_target_": PLUGIN}])
 
@@ -121,7 +132,7 @@ def with_fabric(fabric):
         optimizer.step()
         optimizer.zero_grad()
     kept = [str(type(fabric)), list(net.state_dict())]
-    return {"precision": fabric.strategy.precision.precision, "loss": loss_of(net), "kept": kept}
+    return {"loss": loss_of(net), "kept": [*kept, fabric.strategy.precision.precision]}
 
 
 class OneDevice(L.Fabric):
@@ -129,10 +140,12 @@ class OneDevice(L.Fabric):
         super().__init__(accelerator=accelerator, devices=1)
 
 
+@case()
 def fabric_subclass():
     return with_fabric(OneDevice("cpu"))
 
 
+@case()
 def fabric_plugin():
     return with_fabric(L.Fabric(plugins=[L.fabric.plugins.Precision()], devices=1))
 
@@ -145,7 +158,7 @@ def launched(*flags):
 
 
 def command_line():
-    return launched()
+    return launched("--trainer.max_epochs", "2")
 
 
 def command_line_with_fp32():
@@ -156,21 +169,8 @@ def command_line_with_a_plugin():
     return launched("--trainer.plugins", PLUGIN)
 
 
-WITH_COMMAND_LINE = [command_line, command_line_with_fp32, command_line_with_a_plugin]
-cases.run_all(
-    [
-        subclass_without_precision,
-        subclass_with_its_own_precision,
-        subclass_that_uses_its_class,
-        precision_plugin,
-        plugin_in_a_strategy,
-        own_fused_optimizer_with_clipping,
-        made_by_hydra,
-        subclass_made_by_hydra,
-        subclass_that_calls_its_base_by_name,
-        plugin_made_by_hydra,
-        fabric_subclass,
-        fabric_plugin,
-        *(WITH_COMMAND_LINE if importlib.util.find_spec("jsonargparse") else []),
-    ]
-)
+if importlib.util.find_spec("jsonargparse"):  # LightningCLI needs it
+    case(compile="blocks")(command_line)
+    case()(command_line_with_fp32)
+    case()(command_line_with_a_plugin)
+cases.run_all()
