@@ -17,7 +17,7 @@ from ..common.errors import CommandError
 from ..recipe import Recipe
 from .deep_stack import with_deep_stack
 from .fitting import Fitting
-from .idle_paths import without_idle_paths
+from .idle_paths import IdlePaths
 from .kept_settings import differences, joined
 from .list_names import check_list_names
 from .name_clashes import require_our_name
@@ -53,8 +53,17 @@ class Converter:
     ) -> None:
         self.rules, self.plain = rules, plain
         self.project: ProjectFiles = with_deep_stack(lambda: load_project(script, is_module=is_module, also=also))
-        texts = {name: file.text for name, file in self.project.files.items()}
-        self.analysis: Analysis = with_deep_stack(lambda: analyse(texts, self.project.entry, self.project.links))
+        self._analysis: Analysis | None = with_deep_stack(self._analyse)
+
+    @property
+    def analysis(self) -> Analysis:
+        self._analysis = self._analysis or with_deep_stack(self._analyse)
+        return self._analysis
+
+    def _analyse(self) -> Analysis:
+        parsed, self.project.parsed = self.project.parsed, {}
+        texts = {name: file.text for name, file in self.project.files.items() if name not in parsed}
+        return analyse(texts, self.project.entry, self.project.links, parsed)
 
     @property
     def trains(self) -> bool:
@@ -100,9 +109,12 @@ class Converter:
             return {"level": "O0"} if own and not (sign and sign.is_framework) else {}
         return {"takeover": bool(own) and stated["level"] != "O0"} if "level" in stated else {}
 
-    def convert(self, recipe: Recipe, constants: Mapping[str, int] | None = None) -> Conversion:
-        """`constants` are new values for the project's named integers, by their keys."""
-        return with_deep_stack(lambda: self._convert(recipe, constants or {}))
+    def convert(self, recipe: Recipe, constants: Mapping[str, int] | None = None, *, last: bool = False) -> Conversion:
+        """`constants` are new values for the project's named integers, by their keys.
+
+        The `last` conversion needs half the memory, since it does not keep the analysis for another.
+        """
+        return with_deep_stack(lambda: self._convert(recipe, constants or {}, last))
 
     def undo(self) -> Conversion:
         """Takes our edits out of the files as they are now."""
@@ -125,22 +137,26 @@ class Converter:
     def _fitted(self, recipe: Recipe) -> Fitting:
         return Fitting(self.analysis, self.rules, recipe, plain=self.plain)
 
-    def _convert(self, wanted: Recipe, constants: Mapping[str, int]) -> Conversion:
+    def _convert(self, wanted: Recipe, constants: Mapping[str, int], last: bool) -> Conversion:
         self._require_something_to_convert()
         if not self.plain:
             require_our_name(self.project, self.analysis)
         recipe, notes = (fitting := self._fitted(wanted)).recipe, fitting.notes
         check_list_names(recipe.black_list + recipe.white_list, self.analysis, self.project.packages)
-        result = self._rewrite(recipe)
-        texts = dict(result.texts)
+        with_constants = set()
         for source in self.analysis.project.sources.values() if constants else ():
             for constant in (found for found in named_integers(source) if found.key in constants):
-                texts[source.path] = with_values(source.path, texts.get(source.path, source.text), constants)
+                with_constants.add(source.path)
                 message = f"{constant.name} is {constants[constant.key]} instead of {constant.value}"
                 notes.append(Note("batch-split", source.path, constant.node.lineno, True, message))
-        notes += self._changed_settings(recipe) + without_idle_paths(self.analysis, recipe, result.notes)
+        notes += self._changed_settings(recipe)
+        idle, general_notes = IdlePaths(self.analysis, recipe), self._general_notes()
+        result = self._rewrite(recipe, consume=last)
+        texts = dict(result.texts)
+        for name in with_constants:
+            texts[name] = with_values(name, texts.get(name, self.project.files[name].text), constants)
         changes = [self._change(name, texts[name]) for name in sorted(texts)]
-        notes = [*map(self._in_its_cell, self.project.notes + notes + self._general_notes())]
+        notes = [*map(self._in_its_cell, self.project.notes + notes + idle.corrected(result.notes) + general_notes)]
         return Conversion(recipe, changes, notes + self._unread_cells())
 
     def _changed_settings(self, recipe: Recipe) -> list[Note]:
@@ -153,12 +169,14 @@ class Converter:
         message = f"of the earlier settings, this changes {', '.join(changed)}"
         return [Note("configure", self.project.entry, configure_anchor(self.analysis).lineno, True, message)]
 
-    def _rewrite(self, recipe: Recipe) -> Rewrite:
+    def _rewrite(self, recipe: Recipe, *, consume: bool = False) -> Rewrite:
+        analysis = self.analysis
         try:
             if not self.plain:
-                return rewrite(self.analysis, _options(recipe, self.rules))
-            undone = rewrite(self.analysis, _options(Recipe(), frozenset())).texts
-            result = rewrite_plainly(with_texts(self.analysis, undone), _options(recipe, self.rules))
+                self._analysis = None if consume else analysis
+                return rewrite(analysis, _options(recipe, self.rules), consume=consume)
+            undone = rewrite(analysis, _options(Recipe(), frozenset())).texts
+            result = rewrite_plainly(with_texts(analysis, undone), _options(recipe, self.rules))
             return Rewrite(undone | result.texts, result.notes)
         except RewriteError as error:
             raise CommandError(f"{error}. This is a fault in autohalf; no file was changed") from error
@@ -185,8 +203,8 @@ class Converter:
 
     def _unread_cells(self) -> list[Note]:
         entry = self.project.files[self.project.entry]
-        numbers = entry.notebook.unread if entry.notebook else []
-        return [Note("notebook", entry.name, 1, False, "left alone: this cell is not valid Python", n) for n in numbers]
+        reasons = entry.notebook.unread if entry.notebook else {}
+        return [Note("notebook", entry.name, 1, False, f"left alone: {why}", cell) for cell, why in reasons.items()]
 
     def _require_something_to_convert(self) -> None:
         if not self.trains and not self.analysis.other_model_calls:

@@ -11,10 +11,13 @@ from .sources.source_files import MAX_DEPTH
 
 Result = TypeVar("Result")
 
+_THREAD_NAME = "autohalf-deep-stack"
 _one_at_a_time = threading.Lock()  # the limits belong to the process, and an analysis fills its caches as it goes
 
 
 def with_deep_stack(work: Callable[[], Result]) -> Result:
+    if threading.current_thread().name == _THREAD_NAME:
+        return work()
     with _one_at_a_time:
         return _in_own_thread(work)
 
@@ -33,7 +36,7 @@ def _in_own_thread(work: Callable[[], Result]) -> Result:
     limit, size = sys.getrecursionlimit(), threading.stack_size(128 << 20)
     sys.setrecursionlimit(max(limit, 20 * MAX_DEPTH))
     try:
-        (thread := threading.Thread(target=run, daemon=True)).start()
+        (thread := threading.Thread(target=run, name=_THREAD_NAME, daemon=True)).start()
         thread.join()
         return outcome.result()
     finally:

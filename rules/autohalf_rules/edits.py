@@ -5,6 +5,7 @@ does not grow with the file.
 """
 
 import ast
+import functools
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
@@ -214,6 +215,7 @@ def _has_comment(space: cst.BaseParenthesizableWhitespace) -> bool:
     return "#" in cst.Module([]).code_for_node(space)
 
 
+@functools.lru_cache
 def keyword(name: str, value: str) -> cst.Arg:
     tight = cst.AssignEqual(cst.SimpleWhitespace(""), cst.SimpleWhitespace(""))
     return cst.Arg(cst.parse_expression(value), keyword=cst.Name(name), equal=tight)

@@ -12,7 +12,7 @@ from .analysis.project import ImportLinks, Project
 from .analysis.source import Source
 from .catalog import RULES
 from .findings import Finding, Note, Options, Rule
-from .undo.remembering import reminder_edits
+from .undo.remembering import Earlier, reminder_edits
 from .verify import RewriteError, check_compiles, check_same_program
 
 # Taking an earlier conversion's block back frees its statements for the next pass, and the header follows last.
@@ -25,58 +25,85 @@ class Rewrite:
     notes: list[Note]
 
 
-def rewrite(analysis: Analysis, options: Options) -> Rewrite:
-    given = analysis.project.sources
-    renamed = _edited(analysis, header.renamings)
-    flat = _lowered(renamed)
-    settled, notes = _settled(flat, options)
-    final = _finished(flat, settled, options)
-    texts = {path: text for path, text in final.items() if text != given[path].text}
-    flat_sources, on_given_lines = flat.project.sources, renamed.project.sources
-    return Rewrite(texts, [_on_given_line(note, flat_sources[note.path], on_given_lines[note.path]) for note in notes])
+def rewrite(analysis: Analysis, options: Options, *, consume: bool = False) -> Rewrite:
+    """With `consume`, the analysis and its sources are of no use afterwards, and half as much memory is needed."""
+    given = {path: source.text for path, source in analysis.project.sources.items()}
+    draft = _Draft(analysis, consume)
+    draft.edit(header.renamings)
+    given_lines = {path: source.lines for path, source in draft.sources.items()}
+    draft.edit(lifting.lowerings)
+    lowered = {path: s.lines for path, s in draft.sources.items() if s.lines is not given_lines[path]}
+    places = {path: _given_line_numbers(lines, given_lines[path]) for path, lines in lowered.items()}
+    notes, earlier = _settle(draft, options)
+    texts = {path: text for path, text in _finished(draft.analysis, earlier, options).items() if text != given[path]}
+    return Rewrite(
+        texts, [dataclasses.replace(n, line=places[n.path][n.line]) if n.path in places else n for n in notes]
+    )
 
 
-def _settled(analysis: Analysis, options: Options) -> tuple[Analysis, list[Note]]:
+class _Draft:
+    """The project as it stands between passes. Syntax trees are large, so each goes as soon as it is outdated."""
+
+    def __init__(self, analysis: Analysis, consume: bool) -> None:
+        self.analysis, self.sources = analysis, analysis.project.sources
+        self._callers_own = set() if consume else {analysis, *self.sources.values()}
+
+    def edit(self, plan: Callable[[Source], Iterable[edits.Edit]]) -> None:
+        planned = {source: list(plan(source)) for source in self.sources.values()}
+        self.change({source.path: edits.apply(source, found) for source, found in planned.items() if found})
+
+    def change(self, texts: dict[str, str], check: Callable[[Source, Source], None] | None = None) -> None:
+        if not texts:
+            return
+        project, sources = self.analysis.project, dict(self.sources)
+        entry, links = project.entry.path, project.links
+        if self.analysis not in self._callers_own:
+            _empty(self.analysis.models, self.analysis, project)
+        for path, text in texts.items():
+            check_compiles(path, text)
+            outdated, sources[path] = sources[path], _parsed(path, text)
+            if check:
+                check(outdated, sources[path])
+            if outdated not in self._callers_own:
+                _empty(outdated)
+        self.analysis = analyse({}, entry, links, sources)
+        self.sources = self.analysis.project.sources
+
+
+def _empty(*holders: object) -> None:
+    """Frees what they hold, whoever still refers to them."""
+    for holder in holders:
+        vars(holder).clear()
+
+
+def _settle(draft: _Draft, options: Options) -> tuple[list[Note], dict[str, Earlier]]:
     """The last pass changes nothing, which shows that converting again would not either."""
-    before = analysis.project.sources
-    changed, notes = _one_pass(analysis, options)
+    earlier: dict[str, Earlier] = {}
+    changed, notes = _one_pass(draft.analysis, options)
     for _ in range(MAX_PASSES):
         if not changed:
-            return analysis, notes
-        analysis = with_texts(analysis, changed)
-        for path in changed:
-            check_same_program(before[path], analysis.project.sources[path])
-        changed, _ = _one_pass(analysis, options)
+            return notes, earlier
+        earlier |= {path: Earlier(draft.analysis, draft.sources[path]) for path in changed if path not in earlier}
+        draft.change(changed, check_same_program)
+        changed, _ = _one_pass(draft.analysis, options)
     raise RewriteError(f"converting {', '.join(changed)} does not settle")
 
 
 def with_texts(analysis: Analysis, changed: dict[str, str]) -> Analysis:
-    for path, text in changed.items():
-        check_compiles(path, text)
-    project = analysis.project
-    return analyse(changed, project.entry.path, project.links, project.sources) if changed else analysis
+    (draft := _Draft(analysis, consume=False)).change(changed)
+    return draft.analysis
 
 
-def _lowered(analysis: Analysis) -> Analysis:
-    return _edited(analysis, lifting.lowerings)
-
-
-def _edited(analysis: Analysis, plan: Callable[[Source], Iterable[edits.Edit]]) -> Analysis:
-    planned = {source: list(plan(source)) for source in analysis.project.sources.values()}
-    return with_texts(analysis, {source.path: edits.apply(source, found) for source, found in planned.items() if found})
-
-
-def _finished(before: Analysis, analysis: Analysis, options: Options) -> dict[str, str]:
+def _finished(analysis: Analysis, earlier: dict[str, Earlier], options: Options) -> dict[str, str]:
     """With the edits that come last, and the reminders for `undo`."""
     planned = defaultdict(list)
     for rule in (rule for rule in RULES.values() if rule.comes_last):
         for finding in rule.find(analysis, options):
-            uses_runtime = header.runtime_uses(analysis, finding.source)
-            if finding.edit and uses_runtime and not _why_off(rule, finding, options):
+            if finding.edit and not _why_off(rule, finding, options) and header.runtime_uses(analysis, finding.source):
                 planned[finding.source].append(finding.edit)
     lifting_in, texts = list(planned), {}
     for path, source in analysis.project.sources.items():
-        found = [*planned[source], *reminder_edits(before, analysis, path)]
+        found = [*planned[source], *(reminder_edits(earlier[path], analysis, source) if path in earlier else ())]
         texts[path] = edits.apply(source, found) if found else source.text
         if texts[path] != source.text:
             check_compiles(path, texts[path])
@@ -92,15 +119,14 @@ def _parsed(path: str, text: str) -> Source:
         return Source(path, text)
 
 
-def _on_given_line(note: Note, flat: Source, given: Source) -> Note:
-    if flat is given:
-        return note
-    # Lowering only removes lines, and changes indentation.
-    remaining = iter(enumerate(given.lines, 1))
-    for line in flat.lines[: note.line]:
-        number = next((number for number, text in remaining if text.strip() == line.strip()), note.line)
-        note = dataclasses.replace(note, line=number)
-    return note
+def _given_line_numbers(flat: list[str], given: list[str]) -> list[int]:
+    """By the number of each flat line. Lowering only removes lines, and changes indentation."""
+    numbers = [0]
+    for line in map(str.strip, flat):
+        later = range(numbers[-1], len(given))
+        matches = (n + 1 for n in later if given[n].strip() == line or (line[:1] == "#" and line in given[n]))
+        numbers.append(next(matches, numbers[-1]))
+    return numbers
 
 
 def analyse(

@@ -27,7 +27,7 @@ def runtime_uses(analysis: Analysis, source: Source) -> list[ast.Name]:
         return []
     configure = configure_call(analysis)
     own = {configure.func.value} if configure and isinstance(configure.func, ast.Attribute) else set()
-    return [name for name in source.all(ast.Name) if name.id == source.runtime_alias and name not in own]
+    return [name for name in source.names.get(source.runtime_alias, ()) if name not in own]
 
 
 def renamings(source: Source) -> Iterator[edits.Edit]:

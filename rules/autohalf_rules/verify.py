@@ -25,17 +25,19 @@ def check_compiles(path: str, text: str) -> None:
 
 def check_same_program(before: Source, after: Source) -> None:
     """Apart from autohalf's own constructs."""
-    if not _Comparison(before.runtime_alias).same(before.tree, after.tree):
+    if not _Comparison(before, after).same(before.tree, after.tree):
         raise RewriteError(f"converting {before.path} would change more than it should")
 
 
 class _Comparison:
-    def __init__(self, alias: str) -> None:
-        self.alias = alias
+    def __init__(self, before: Source, after: Source) -> None:
+        self.alias, self._before, self._after = before.runtime_alias, before, after
 
     def same(self, left: Any, right: Any) -> bool:
         if type(left) is ast.Name and type(right) is ast.Name:  # by far the commonest node
             return left.id == right.id
+        if isinstance(left, ast.stmt) and type(left) is type(right) and self._is_untouched(left, right):
+            return True
         left, right = self._unwrapped(left), self._unwrapped(right)
         if type(left) is list and type(right) is list:
             left, right = self._own_items(left), self._own_items(right)
@@ -47,6 +49,15 @@ class _Comparison:
         if not isinstance(left, ast.AST) or type(left) is not type(right):
             return bool(left == right)
         return all(self.same(getattr(left, name, None), getattr(right, name, None)) for name in left._fields)
+
+    def _is_untouched(self, left: ast.stmt, right: ast.stmt) -> bool:
+        """A statement's span leaves out its decorators, and its indentation matters only if it has a block."""
+        if hasattr(left, "body") and left.col_offset != right.col_offset:
+            return False
+        is_alike = (
+            self._before.text[slice(*self._before.span(left))] == self._after.text[slice(*self._after.span(right))]
+        )
+        return is_alike and self.same(getattr(left, "decorator_list", None), getattr(right, "decorator_list", None))
 
     def _ours(self, node: ast.AST) -> str | None:
         match node:

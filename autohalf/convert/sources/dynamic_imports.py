@@ -7,22 +7,16 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from autohalf_rules.analysis import trees
-from autohalf_rules.analysis.source import last_name
+from autohalf_rules.analysis.source import Source, last_name
 
 MOST_CONFIGURATIONS, LARGEST_CONFIGURATION = 300, 100_000
 _TARGET = re.compile(rb"""^[ \t-]*(?:_target_|class_path):[ \t]*["']?([\w.]+)""", re.MULTILINE)
 
 
-def computed_modules(tree: ast.Module) -> Iterator[tuple[str, int]]:
+def computed_modules(source: Source) -> Iterator[tuple[str, int]]:
     """Patterns such as `models.*_model`, with their lines. One without a fixed package could be anything."""
-    nodes = trees.walk(tree)
-    calls = [n for n in nodes if isinstance(n, ast.Call) and last_name(n.func) in ("import_module", "__import__")]
-    assigned = (
-        {n.targets[0].id: n.value for n in nodes if isinstance(n, ast.Assign) and isinstance(n.targets[0], ast.Name)}
-        if calls
-        else {}
-    )
+    calls = [call for call in source.all(ast.Call) if last_name(call.func) in ("import_module", "__import__")]
+    assigned = {n.targets[0].id: n.value for n in source.all(ast.Assign) if isinstance(n.targets[0], ast.Name)}
     for call in (call for call in calls if call.args):
         given = call.args[0]
         pattern = re.sub(r"\*+", "*", _pattern(assigned.get(given.id, given) if isinstance(given, ast.Name) else given))

@@ -1,20 +1,25 @@
 """Collects a script and the local files that it imports."""
 
 import ast
+import collections
+import dataclasses
 import glob
 import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from autohalf_rules import Note
-from autohalf_rules.analysis import trees
 from autohalf_rules.analysis.project import DYNAMIC
+from autohalf_rules.analysis.source import Source
 
 from ...common.errors import UnusableInput
 from .dynamic_imports import computed_modules, configured_modules
-from .source_files import SourceFile, read_source
+from .lazy_packages import LazyPackages
+from .source_files import MAX_BYTES, SourceFile, read_source
+
+MAX_FILES, MAX_PROJECT_BYTES = 5_000, 16_000_000
 
 # A copy of a framework in the project is still the framework, and is not edited.
 _LIBRARIES = (
@@ -29,6 +34,7 @@ class ProjectFiles:
     entry: str
     command: list[str]  # what follows `python`
     files: dict[str, SourceFile] = field(default_factory=dict)
+    parsed: dict[str, Source] = field(default_factory=dict)  # until an analysis takes them over
     links: dict[tuple[str, str], str] = field(default_factory=dict)
     packages: set[str] = field(default_factory=set)  # imported from elsewhere
     followed: set[tuple[str, int]] = field(default_factory=set)  # the imports by a computed name that led to files
@@ -57,8 +63,9 @@ def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = 
             dict.fromkeys([*[path.parent] * (not is_module), *listed, *above[:: -1 if is_module else 1], root / "src"])
         ),
     )
+    loader.add(path, first.name)
     for named in (file for pattern in also for file in _named_files(pattern, root)):
-        project.files.setdefault(name := _name(named), read_source(named, name))
+        loader.add(named, name := _name(named))
         project.links[first.name, f"{DYNAMIC}{name}"] = name
     for package in itertools.accumulate(script.split(".")[:-1], lambda a, b: f"{a}.{b}") if is_module else ():
         loader.follow(first, package, 1)
@@ -67,6 +74,7 @@ def load_project(script: str, *, is_module: bool = False, also: Sequence[str] = 
         for module in sorted(configured_modules(root)):
             loader.follow(first, module, 1, is_dynamic=True)
         loader.follow_imports()
+    project.notes += loader.notes_on_choices()
     return project
 
 
@@ -76,26 +84,91 @@ def locate_module(project: ProjectFiles, module: str) -> Path | None:
 
 def directly_imported(project: ProjectFiles, path: Path) -> set[str]:
     """The names of a file, which need not be among the project's, and of the local files that it imports."""
-    modules = _imported_modules(read_source(path, _name(path)).tree)
+    script = read_source(path, _name(path))
+    modules = _imported_modules(Source(script.name, script.text, script.tree))
     found = (_locate(module, path, [project.root, project.root / "src"]) for module, _ in modules)
     return {_name(file) for file in (path, *found) if file}
 
 
 class _Loader:
+    """Files are counted when they are found and read later, so that a project past the limits is refused early."""
+
     def __init__(self, project: ProjectFiles, search_path: list[Path]) -> None:
         self._project, self._search_path = project, search_path
-        self._done: set[str] = set()
+        self._found: set[str] = set()
+        self._bytes = 0
+        self._unread: collections.deque[tuple[Path, str, str | None, int]] = collections.deque()
+        self._located: dict[tuple[str, Path], tuple[Path, str] | None] = {}
+        self._lazy = LazyPackages(lambda module, importer: (self._locate(module, importer) or [None])[0])
+
+    def add(self, path: Path, name: str, importer: str | None = None, line: int = 1) -> None:
+        """A file without an `importer` was named by the user, so it has to be readable."""
+        if name in self._found:
+            return
+        self._found.add(name)
+        self._unread.append((path, name, importer, line))
+        if path.is_relative_to(self._project.root) and (size := path.stat().st_size) <= MAX_BYTES:
+            self._bytes += size
+        if self._bytes > MAX_PROJECT_BYTES or len(self._found) > MAX_FILES:
+            folders = collections.Counter(found.rpartition("/")[0].partition("/")[0] or "." for found in self._found)
+            raise UnusableInput(
+                f"{self._project.entry} reaches too much code: the limits are {MAX_FILES:,} files and "
+                f"{MAX_PROJECT_BYTES // 10**6} MB, and most files are in {folders.most_common(1)[0][0]}/. "
+                "A library that is installed, or that lies outside the current folder, is not read"
+            )
 
     def follow_imports(self) -> None:
-        while pending := [file for name, file in self._project.files.items() if name not in self._done]:
-            for importer in pending:
-                self._done.add(importer.name)
-                for module, line in _imported_modules(importer.tree):
-                    self.follow(importer, module, line)
-                for pattern, line in computed_modules(importer.tree) if "import_" in importer.text else ():
-                    for module in self._matching(pattern, importer.path):
-                        if self.follow(importer, module, line, is_dynamic=True):
-                            self._project.followed.add((importer.name, line))
+        while self._unread:
+            while self._unread:
+                if file := self._read(*self._unread.popleft()):
+                    self._follow_imports_of(file)
+            while not self._unread and (due := self._lazy.due()):
+                for found in due:
+                    for module in _modules_loaded(found.module, found.name):
+                        self.follow(self._project.files[found.importer], module, found.line)
+
+    def notes_on_choices(self) -> list[Note]:
+        choices = self._lazy.choices()
+        first = next(
+            (found for found, names in self._lazy.waiting.items() if not choices.keys().isdisjoint(names)), None
+        )
+        if first is None:
+            return []
+        message = (
+            f"left alone: the script may pick {min(choices)} or {len(choices) - 1:,} other names of this package as it "
+            "runs. Their files show no work on gradients or raw memory, and are not analysed; --include names yours"
+        )
+        return [Note("imports", first.importer, first.line, False, message)]
+
+    def _read(self, path: Path, name: str, importer: str | None, line: int) -> SourceFile | None:
+        project = self._project
+        try:
+            if not path.is_relative_to(project.root):
+                raise UnusableInput(f"{name} is outside the current folder")
+            file = project.files.get(name) or read_source(path, name)
+        except UnusableInput as problem:
+            if importer is None:
+                raise
+            project.notes.append(Note("imports", importer, line, False, f"left alone: {problem}"))
+            return None
+        project.parsed[name] = Source(name, file.text, file.tree)
+        project.files[name] = dataclasses.replace(file, tree=None)
+        return file
+
+    def _follow_imports_of(self, importer: SourceFile) -> None:
+        source = self._project.parsed[importer.name]
+        for module, line in _imported_modules(source, self._lazy.hold_back(importer.path, source)):
+            self.follow(importer, module, line)
+        for pattern, line in computed_modules(source) if "import_" in importer.text else ():
+            for module in self._matching(pattern, importer.path):
+                if self.follow(importer, module, line, is_dynamic=True):
+                    self._project.followed.add((importer.name, line))
+
+    def _locate(self, module: str, importer: Path) -> tuple[Path, str] | None:
+        if (key := (module, importer.parent)) not in self._located:
+            found = None if module.partition(".")[0] in _LIBRARIES else _locate(module, importer, self._search_path)
+            self._located[key] = (found, _name(found)) if found else None
+        return self._located[key]
 
     def _matching(self, pattern: str, importer: Path) -> list[str]:
         dotted = pattern.lstrip(".")
@@ -106,20 +179,13 @@ class _Loader:
         return []
 
     def follow(self, importer: SourceFile, module: str, line: int, *, is_dynamic: bool = False) -> bool:
-        project, is_library = self._project, module.partition(".")[0] in _LIBRARIES
-        found = None if is_library else _locate(module, importer.path, self._search_path)
-        if found is None:
+        project = self._project
+        if (found := self._locate(module, importer.path)) is None:
             if not module.startswith((".", "autohalf")) and ("." not in module or module.endswith(".cli")):
                 project.packages.add(module)
             return False
-        if (name := _name(found)) not in project.files and name not in self._done:
-            try:
-                if not found.is_relative_to(project.root):
-                    raise UnusableInput(f"{name} is outside the current folder")
-                project.files[name] = read_source(found, name)
-            except UnusableInput as problem:
-                self._done.add(name)
-                project.notes.append(Note("imports", importer.name, line, False, f"left alone: {problem}"))
+        path, name = found
+        self.add(path, name, importer.name, line)
         project.links[importer.name, f"{DYNAMIC}{name}" if is_dynamic else module] = name
         return True
 
@@ -153,18 +219,20 @@ def _name(path: Path) -> str:
     return Path(os.path.relpath(path)).as_posix()
 
 
-def _imported_modules(tree: ast.Module) -> Iterator[tuple[str, int]]:
-    """Each module that an import may load, with the packages above it."""
-    for node in trees.walk(tree):
-        if isinstance(node, ast.Import):
-            written = [("", alias.name) for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            written = [("." * node.level, f"{node.module or ''}.{alias.name}".lstrip(".")) for alias in node.names]
-        else:
-            continue
-        for dots, dotted in written:
-            parts = dotted.removesuffix("*").rstrip(".").split(".")
-            yield from ((dots + ".".join(parts[:n]), node.lineno) for n in range(not dots, len(parts) + 1))
+def _imported_modules(source: Source, skipped: Collection[ast.AST] = ()) -> Iterator[tuple[str, int]]:
+    for alias in source.all(ast.alias):
+        if isinstance(statement := source.parent[alias], ast.Import):
+            yield from ((module, statement.lineno) for module in _modules_loaded("", alias.name))
+        elif isinstance(statement, ast.ImportFrom) and statement not in skipped:
+            package = "." * statement.level + (statement.module or "")
+            yield from ((module, statement.lineno) for module in _modules_loaded(package, alias.name))
+
+
+def _modules_loaded(package: str, name: str) -> list[str]:
+    """Each module that importing `name` from the package may load, with the packages above it."""
+    dots = package[: len(package) - len(package.lstrip("."))]
+    parts = f"{package}.{name}".removesuffix("*").strip(".").split(".")
+    return [dots + ".".join(parts[:n]) for n in range(not dots, len(parts) + 1)]
 
 
 def _locate(module: str, importer: Path, search_path: list[Path]) -> Path | None:

@@ -3,6 +3,7 @@
 import ast
 import codecs
 import io
+import itertools
 import re
 import tokenize
 import warnings
@@ -29,7 +30,7 @@ class SourceFile:
     data: bytes
     encoding: str
     text: str  # with its own line ends
-    tree: ast.Module
+    tree: ast.Module | None  # a project hands it on to its analysis
     notebook: Notebook | None = None  # then `text` is its code
 
     def encoded(self, text: str) -> bytes:
@@ -92,7 +93,7 @@ def _parse(text: str, name: str) -> ast.Module:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
             tree = ast.parse(text, name)
-            if _depth(tree) > MAX_DEPTH:
+            if _is_too_deep(tree, text):
                 raise too_deep
             compile(text, name, "exec", dont_inherit=True)
     except (RecursionError, MemoryError) as error:
@@ -108,8 +109,17 @@ def _parse(text: str, name: str) -> ast.Module:
     return tree
 
 
-def _depth(tree: ast.AST) -> int:
-    depth, level = 0, [tree]
-    while level:
-        depth, level = depth + 1, [child for node in level for child in trees.children(node)]
-    return depth
+def _is_too_deep(tree: ast.AST, text: str) -> bool:
+    """A node with n characters has fewer than 2n levels, so short ones need not be entered."""
+    starts = [0, *itertools.accumulate(map(len, text.encode().splitlines(keepends=True)))]
+
+    def may_reach(node: ast.AST, levels: int) -> bool:
+        first, last = getattr(node, "lineno", None), getattr(node, "end_lineno", None)
+        has_span = first and last and last < len(starts) and not getattr(node, "decorator_list", None)
+        return not has_span or 2 * (starts[last] - starts[first - 1]) >= levels  # type: ignore[index, operator]
+
+    level = [tree]
+    for remaining in range(MAX_DEPTH, 0, -1):
+        if not (level := [child for node in level if may_reach(node, remaining) for child in trees.children(node)]):
+            return False
+    return True

@@ -2,19 +2,21 @@
 
 import ast
 import builtins
+import functools
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from .reachability import dormant_calls
 from .runtime_names import current_name
-from .source import Function, Source, last_name
+from .source import Function, Result, Source, last_name
 
 # (importing file, module as written, with its leading dots) -> imported file
 ImportLinks = Mapping[tuple[str, str], str]
 DYNAMIC = "?"  # starts the "module" of a file that is loaded by a computed name
 
+_NO_NAMES: list[str] = []  # shared, since most callees have none
 MAX_HOPS = 6
 MAX_FAN_OUT = 24  # keeps the analysis linear where a name such as `model` is bound all over a large project
 
@@ -44,6 +46,8 @@ class Project:
         self._declared_outside: set[tuple[ast.AST, str]] = set()
         self._meanings: dict[ast.AST, list[Meaning]] = {}
         self._variable_meanings: dict[int, list[Meaning]] = {}
+        self._full_names: dict[ast.AST, list[str]] = {}
+        self._derived: dict[tuple, Any] = {}
         self._stars: dict[Source, list[str]] = defaultdict(list)
         self.calls: list[tuple[Source, ast.Call]] = []  # without those that this script never reaches
         loaded = {path for (_, module), path in links.items() if module.startswith(DYNAMIC)}
@@ -136,13 +140,35 @@ class Project:
         return self._meanings[expression]
 
     def full_names(self, source: Source, expression: ast.expr) -> list[str]:
-        return [current_name(meaning) for meaning in self.meanings(source, expression) if isinstance(meaning, str)]
+        if (names := self._full_names.get(expression)) is None:
+            names = [current_name(meaning) for meaning in self.meanings(source, expression) if isinstance(meaning, str)]
+            names = self._full_names[expression] = names or _NO_NAMES
+        return names
 
     def is_call_to(self, source: Source, node: ast.AST | None, *names: str) -> bool:
-        return isinstance(node, ast.Call) and any(name in names for name in self.full_names(source, node.func))
+        return (
+            isinstance(node, ast.Call)
+            and bool(found := self.full_names(source, node.func))
+            and any(map(names.__contains__, found))
+        )
 
     def calls_to(self, *names: str) -> Iterator[tuple[Source, ast.Call]]:
-        return ((source, call) for source, call in self.calls if self.is_call_to(source, call, *names))
+        return (self.calls[place] for place in sorted({p for name in names for p in self._places.get(name, ())}))
+
+    @functools.cached_property
+    def _places(self) -> dict[str, list[int]]:
+        """Among the `calls`, by the full name of what is called."""
+        found = defaultdict(list)
+        for place, (source, call) in enumerate(self.calls):
+            for name in self.full_names(source, call.func):
+                found[name].append(place)
+        return found
+
+    def derived(self, compute: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`compute(self, *arguments)`, worked out once."""
+        if (key := (compute, *arguments)) not in self._derived:
+            self._derived[key] = compute(self, *arguments)
+        return self._derived[key]
 
     def _resolve(self, source: Source, expression: ast.expr) -> Iterator[Meaning]:
         if isinstance(expression, ast.Name):

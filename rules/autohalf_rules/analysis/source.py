@@ -7,24 +7,26 @@ import itertools
 import re
 import tokenize
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import TypeVar
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, TypeVar
 
 from . import trees
 
 Node = TypeVar("Node", bound=ast.AST)
+Result = TypeVar("Result")
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Located = ast.stmt | ast.expr
 
+_SCOPES = frozenset({ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef})
 _LINE = re.compile(r"[^\r\n]*(?:\r\n|\r|\n)|[^\r\n]+")  # str.splitlines also splits at form feeds; Python does not
 _IGNORE = re.compile(r"#\s*autohalf:\s*(?:ignore|off|skip)(?:\s*\[([^\]]*)\])?")
 REMINDER = "# For autohalf undo: "
 
 
 class Source:
-    def __init__(self, path: str, text: str) -> None:
+    def __init__(self, path: str, text: str, tree: ast.Module | None = None) -> None:
         self.path, self.text = path, text
-        self.tree = ast.parse(text, path)
+        self.tree = tree or ast.parse(text, path)
         self.lines = _LINE.findall(text)
         self._starts = [0, *itertools.accumulate(map(len, self.lines))]
         ending = re.search(r"\r\n|\r|\n", text)
@@ -34,15 +36,23 @@ class Source:
         self._owner: dict[ast.AST, ast.AST] = {self.tree: self.tree}
         self._by_type: dict[type, list] = defaultdict(list)
         self._places: dict[ast.stmt, tuple[list[ast.stmt], int]] = {}
+        self._derived: dict[tuple, Any] = {}
         pending: list[ast.AST] = [self.tree]
+        by_type, parents, owners = self._by_type, self.parent, self._owner
         while pending:
             node = pending.pop()
-            self._by_type[type(node)].append(node)
-            owner = node if isinstance(node, Function | ast.ClassDef) else self._owner[node]
-            children = trees.children(node)
-            for child in children:
-                self.parent[child], self._owner[child] = node, owner
-            pending += reversed(children)
+            by_type[kind := type(node)].append(node)
+            if kind is not ast.Name and kind is not ast.Constant:
+                owner = node if kind in _SCOPES else owners[node]
+                for child in reversed(trees.children(node)):
+                    parents[child], owners[child] = node, owner
+                    pending.append(child)
+
+    def derived(self, compute: Callable[..., Result], *arguments: Hashable) -> Result:
+        """`compute(self, *arguments)`, worked out once. Most files pass unchanged from one analysis to the next."""
+        if (key := (compute, *arguments)) not in self._derived:
+            self._derived[key] = compute(self, *arguments)
+        return self._derived[key]
 
     def all(self, kind: type[Node]) -> list[Node]:
         return self._by_type.get(kind, [])
@@ -59,16 +69,18 @@ class Source:
     def enclosing(self, node: ast.AST) -> Iterator[ast.AST]:
         """Ancestors up to, and including, the node's scope."""
         scope = self.scope_of(node)
-        for ancestor in self.ancestors(node):
-            yield ancestor
-            if ancestor is scope:
-                return
+        while node is not scope:
+            node = self.parent[node]
+            yield node
 
     def statement_of(self, node: ast.AST) -> ast.stmt:
-        return next(item for item in itertools.chain([node], self.ancestors(node)) if isinstance(item, ast.stmt))
+        while not isinstance(node, ast.stmt):
+            node = self.parent[node]
+        return node
 
     def _offset(self, line: int, byte_column: int) -> int:
-        return self._starts[line - 1] + len(self.lines[line - 1].encode()[:byte_column].decode())
+        text = self.lines[line - 1]
+        return self._starts[line - 1] + (byte_column if text.isascii() else len(text.encode()[:byte_column].decode()))
 
     def span(self, node: Located) -> tuple[int, int]:
         assert node.end_lineno is not None and node.end_col_offset is not None

@@ -10,43 +10,60 @@ from ..constructs import FUNCTIONS
 from ..spellings import earlier_spelling, reminder_line, usual_spelling
 from . import copies
 
-_OTHER_NAMES = {"clip_grad_norm_": ["torch.nn.utils.clip_grad.clip_grad_norm_"]}
+_KIND_OF = {name: kind for kind, torchs in FUNCTIONS.items() for name in (torchs, f"autohalf.{kind}")}
+_KIND_OF["torch.nn.utils.clip_grad.clip_grad_norm_"] = "clip_grad_norm_"
+_KINDS = (*FUNCTIONS, "zero_grad")
 
 
-def reminder_edits(before: Analysis, after: Analysis, path: str) -> Iterator[edits.Edit]:
-    old, new = before.project.sources[path], after.project.sources[path]
-    if old is new:
-        return
-    found = {kind: _unusual_spellings(before, after, path, kind) for kind in (*FUNCTIONS, "zero_grad")}
-    found[copies.KIND] = _origins_of_keywords(before, after, path)
+class Earlier:
+    """How a file's calls are written before a conversion, each kind in the order of the text."""
+
+    def __init__(self, analysis: Analysis, source: Source) -> None:
+        self.imports_runtime = source.imports_runtime
+        self.spellings = {
+            kind: [_spelling(analysis, source, call, kind) for call in calls]
+            for kind, calls in _calls_by_kind(analysis, source).items()
+        }
+        own = set(copies.without_waiting(source)) - set(copies.ours(analysis, source))
+        self.has_own_keyword = [call in own for call in copies.copies(source)]
+
+
+def reminder_edits(earlier: Earlier, analysis: Analysis, source: Source) -> Iterator[edits.Edit]:
+    calls = _calls_by_kind(analysis, source)
+    found = {kind: _unusual_spellings(earlier, analysis, source, kind, calls[kind]) for kind in _KINDS}
+    found[copies.KIND] = _origins_of_keywords(earlier, analysis, source)
     wanted = [reminder_line(kind, spellings) for kind, spellings in found.items() if spellings]
-    present = [number for number, _ in new.reminders.values()]
-    if wanted == [new.lines[n - 1].rstrip("\r\n") for n in present] and old.imports_runtime == new.imports_runtime:
+    present = [number for number, _ in source.reminders.values()]
+    is_in_place = earlier.imports_runtime == source.imports_runtime
+    if is_in_place and wanted == [source.lines[number - 1].rstrip("\r\n") for number in present]:
         return
-    yield from (edits.remove_lines(new, number, number) for number in present)
+    yield from (edits.remove_lines(source, number, number) for number in present)
     if wanted:
-        yield header.above_our_import(after, new, wanted)
+        yield header.above_our_import(analysis, source, wanted)
 
 
-def _unusual_spellings(before: Analysis, after: Analysis, path: str, kind: str) -> list[str]:
-    old, new = before.project.sources[path], after.project.sources[path]
-    if f"{new.runtime_alias}.{kind}" not in new.text:
-        return []
-    pairs = zip(_calls(before, old, kind), _calls(after, new, kind), strict=False)
-    found = [_spelling(before, old, was, kind) for was, now in pairs if _is_ours(after, new, now, kind)]
-    return found if set(found) - {usual_spelling(after.project, new, kind), ""} else []
+def _unusual_spellings(
+    earlier: Earlier, analysis: Analysis, source: Source, kind: str, calls: list[ast.Call]
+) -> list[str]:
+    pairs = zip(earlier.spellings[kind], calls, strict=False)
+    found = [spelling for spelling, call in pairs if _is_ours(analysis, source, call, kind)]
+    return found if found and set(found) - {usual_spelling(analysis.project, source, kind), ""} else []
 
 
 def _is_ours(analysis: Analysis, source: Source, call: ast.Call, kind: str) -> bool:
     return analysis.project.is_call_to(source, call, f"autohalf.{kind}")
 
 
-def _calls(analysis: Analysis, source: Source, kind: str) -> list[ast.Call]:
+def _calls_by_kind(analysis: Analysis, source: Source) -> dict[str, list[ast.Call]]:
     """Converted or not."""
-    if kind not in FUNCTIONS:
-        return [call for call in source.all(ast.Call) if getattr(call.func, "attr", None) == kind]
-    names = FUNCTIONS[kind], f"autohalf.{kind}", *_OTHER_NAMES.get(kind, ())
-    return [call for call in source.all(ast.Call) if analysis.project.is_call_to(source, call, *names)]
+    found: dict[str, list[ast.Call]] = {kind: [] for kind in _KINDS}
+    for call in source.all(ast.Call):
+        if getattr(call.func, "attr", None) == "zero_grad":
+            found["zero_grad"].append(call)
+        elif names := analysis.project.full_names(source, call.func):
+            for kind in {_KIND_OF[name] for name in names if name in _KIND_OF}:
+                found[kind].append(call)
+    return found
 
 
 def _spelling(analysis: Analysis, source: Source, call: ast.Call, kind: str) -> str:
@@ -56,14 +73,12 @@ def _spelling(analysis: Analysis, source: Source, call: ast.Call, kind: str) -> 
     return source.text[start:end] if kind in FUNCTIONS else source.text[end - len(kind) : source.span(call)[1]]
 
 
-def _origins_of_keywords(before: Analysis, after: Analysis, path: str) -> list[str]:
+def _origins_of_keywords(earlier: Earlier, analysis: Analysis, source: Source) -> list[str]:
     """Empty if `undo` would come to the right answer without them."""
-    old, new = before.project.sources[path], after.project.sources[path]
-    own = set(copies.without_waiting(old)) - set(copies.ours(before, old))
-    earlier = dict(zip(copies.copies(new), copies.copies(old), strict=False))
-    is_own = {call: earlier[call] in own for call in copies.without_waiting(new)}
-    if new.imports_runtime:
-        misleads = any(copies.seems_ours(after, new, call) for call in is_own if is_own[call])
+    had_it = dict(zip(copies.copies(source), earlier.has_own_keyword, strict=False))
+    is_own = {call: had_it[call] for call in copies.without_waiting(source)}
+    if source.imports_runtime:
+        misleads = any(copies.seems_ours(analysis, source, call) for call in is_own if is_own[call])
     else:
         misleads = not all(is_own.values())
     return [copies.OWN if flag else copies.ADDED for flag in is_own.values()] if misleads else []
