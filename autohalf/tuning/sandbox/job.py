@@ -1,11 +1,14 @@
 """What the tuner hands to a supervisor."""
 
 import os
+import shutil
 import sys
 from dataclasses import dataclass, field
 
 SETUP_FAILED = 97  # the supervisor's exit status when the protection could not be put in place
 DEVICES = ("/dev", "/proc")  # always writable: the GPU, and the shared memory of loader workers
+NO_SPACE = "autohalf: no space is left in the temporary folder"
+LEAST_SPACE = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,10 @@ class Job:
 
 def copy_root(scratch: str) -> str:
     return os.path.join(scratch, "copy")
+
+
+def is_full(folder: str) -> bool:
+    return shutil.disk_usage(folder).free < LEAST_SPACE
 
 
 def python_module(name: str) -> list[str]:

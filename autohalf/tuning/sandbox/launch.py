@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from .job import Job, python_module
+from ...common.errors import CommandError
+from .job import NO_SPACE, SETUP_FAILED, Job, is_full, python_module
 from .preloaded import Forked, Launcher
 
 KEPT_OUTPUT = 64_000  # bytes, from the end
@@ -22,7 +23,16 @@ class Outcome:
     output: str
 
 
+def lack_of_space() -> str:
+    return (
+        f"the temporary folder {tempfile.gettempdir()}, which holds what a trial writes, ran out of space. "
+        "Set TMPDIR to a folder with more room"
+    )
+
+
 def new_scratch() -> str:
+    if is_full(tempfile.gettempdir()):
+        raise CommandError(lack_of_space())
     return os.path.realpath(tempfile.mkdtemp(prefix="autohalf-"))
 
 
@@ -55,7 +65,10 @@ def run_job(job: Job, environment: Mapping[str, str], timeout: float, *, warm: b
         os.close(held)
         process.wait()
     reader.join(5)
-    return Outcome(status, tail.decode(errors="replace"))
+    text = tail.decode(errors="replace")
+    if status == SETUP_FAILED and NO_SPACE in text:
+        raise CommandError(lack_of_space())
+    return Outcome(status, text)
 
 
 def _keep_tail(stream: int, tail: bytearray) -> None:

@@ -43,6 +43,13 @@ def signal_when_orphaned(number: int) -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, *_words(number, 0, 0, 0))
 
 
+def listen_to_filter(seccomp: int, program: bytes) -> int:
+    """Installs a seccomp filter, given the number of that system call. Returns the descriptor of its notifications."""
+    steps, set_filter, new_listener = ctypes.create_string_buffer(program), 1, 8
+    described = struct.pack("HP", len(program) // 8, ctypes.addressof(steps))
+    return _checked(_libc.syscall(*_words(seccomp, set_filter, new_listener), described), "seccomp")
+
+
 def deny_writes_outside(folders: Iterable[str]) -> None:
     """Landlock: binds this process and all that it starts."""
     version = _checked(_libc.syscall(*_words(_LANDLOCK_CREATE, 0, 0, 1)), "Landlock")

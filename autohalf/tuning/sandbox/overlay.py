@@ -72,18 +72,20 @@ class _Layers:
         if folder in _KERNEL or is_system or os.path.islink(folder) or not os.path.isdir(folder):
             return []
         if folder != folder.parent and not any(point != folder and point.is_relative_to(folder) for point in mounts):
-            return [folder] if self._mount(folder) else []
+            return [folder] if self._mount(folder, project) else []
         with contextlib.suppress(OSError):
             return [done for child in sorted(folder.iterdir()) for done in self.cover(child, mounts, project)]
         return []
 
-    def _mount(self, folder: Path) -> bool:
+    def _mount(self, folder: Path, project: Path) -> bool:
         self.count += 1
         upper, work = f"{self.scratch}/upper{self.count}", f"{self.scratch}/work{self.count}"
         try:
-            os.mkdir(upper)
             os.mkdir(work)
-            os.chmod(upper, folder.stat().st_mode | 0o700)
+            # Without root, the kernel cannot copy another user's folder up, such as /data/users above the project.
+            for path in [folder, *(above for above in reversed(project.parents) if folder in above.parents)]:
+                (made := Path(upper, path.relative_to(folder))).mkdir()
+                made.chmod(path.stat().st_mode | 0o700)
             lower = os.open(folder, os.O_PATH)  # by number, because a comma or a colon in a path would end the option
         except OSError as error:
             self.failure = str(error)

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import functools
+import io
 import os
 import pkgutil
 import shutil
@@ -10,21 +11,25 @@ import sys
 import tempfile
 from collections.abc import Callable
 from typing import Any
+from urllib.parse import quote
 
 from ...common.after_import import after_import
 from .shadow import Access, View
+from .write_guard import database_in, path_of
 
 Parameter = tuple[int, str, Access]  # position, keyword, and what is done to the path
 
 _OS: dict[str, list[Parameter]] = {
     **{name: [(0, "path", "read")] for name in ("stat", "access", "listdir", "listxattr", "getxattr")},
     **{name: [(0, "path", "look")] for name in ("lstat", "readlink")},
-    **{name: [(0, "path", "entry")] for name in ("mkdir", "remove", "unlink", "mkfifo")},
-    **{name: [(0, "path", "change")] for name in ("chmod", "chown", "utime", "truncate", "chdir", "rmdir", "setxattr")},
+    **{name: [(0, "path", "entry")] for name in ("mkdir", "remove", "unlink", "mkfifo", "mknod")},
+    **{name: [(0, "path", "change")] for name in ("truncate", "chdir", "rmdir", "lchmod", "lchown", "chflags")},
     **{name: [(0, "src", "entry"), (1, "dst", "entry")] for name in ("rename", "replace")},
     "link": [(0, "src", "change"), (1, "dst", "entry")],
     "symlink": [(1, "dst", "entry")],
 }
+_ATTRIBUTE_SETTERS = ("chmod", "chown", "utime", "setxattr", "removexattr")  # they take a path or a descriptor
+_FOLDER_KEYWORDS = {"path": "dir_fd", "src": "src_dir_fd", "dst": "dst_dir_fd"}
 # These open their files from C, C++ or Rust, or with an `open` that they keep out of reach.
 _LIBRARIES: dict[str, dict[str, Parameter]] = {
     "torch": {"save": (1, "f", "replace"), "load": (0, "f", "read")},
@@ -45,13 +50,18 @@ class _Redirected:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         given = list(args)
-        if not self.view.is_busy and not any(v is not None for k, v in kwargs.items() if k.endswith("dir_fd")):
-            for position, keyword, access in self.parameters(args, kwargs):
-                access = "look" if access == "read" and kwargs.get("follow_symlinks") is False else access
-                if position < len(given):
-                    given[position] = self._moved(given[position], access)
-                elif keyword in kwargs:
-                    kwargs[keyword] = self._moved(kwargs[keyword], access)
+        for position, keyword, access in () if self.view.is_busy else self.parameters(args, kwargs):
+            access = "look" if access == "read" and kwargs.get("follow_symlinks") is False else access
+            path = given[position] if position < len(given) else kwargs.get(keyword)
+            folder = kwargs.get(_FOLDER_KEYWORDS.get(keyword, ""), kwargs.get("dir_fd"))
+            if path is None or (folder is not None and access in ("read", "look")):
+                continue
+            # The moved path is absolute, so the call then ignores the folder's descriptor.
+            path = self._moved(path if folder is None else os.path.join(path_of(folder), os.fsdecode(path)), access)
+            if position < len(given):
+                given[position] = path
+            else:
+                kwargs[keyword] = path
         return self.function(*given, **kwargs)
 
     def __reduce__(self) -> Any:
@@ -64,6 +74,37 @@ class _Redirected:
             return path
         moved = self.view.path(text, access)
         return path if moved == text else os.fsencode(moved) if isinstance(path, bytes) else moved
+
+
+class _RedirectedSetter(_Redirected):
+    """A descriptor that was opened for reading may belong to the real file."""
+
+    def _moved(self, path: Any, access: Access) -> Any:
+        if isinstance(path, int) and os.path.exists(named := path_of(path)) and not named.startswith(self.view.root):
+            path = named
+        return super()._moved(path, access)
+
+
+class _RedirectedDatabase(_Redirected):
+    def _moved(self, path: Any, access: Access) -> Any:
+        if not (isinstance(path, str | bytes | os.PathLike) and (text := os.fsdecode(path)).startswith("file:")):
+            return super()._moved(path, access)
+        file, options, is_written = database_in(text)
+        return f"file:{quote(os.fsencode(super()._moved(file, access if is_written else 'read')))}?{options}"
+
+
+def _redirected_file_class(view: View) -> type:
+    real = io.FileIO
+
+    class StandsForReal(type):
+        def __instancecheck__(cls, instance: Any) -> bool:
+            return isinstance(instance, real) if cls is FileIO else super().__instancecheck__(instance)
+
+    class FileIO(io.FileIO, metaclass=StandsForReal):  # type: ignore[metaclass]
+        def __init__(self, *args: Any, **kwargs: Any) -> None:
+            _Redirected(view, super().__init__, _for_open)(*args, **kwargs)
+
+    return FileIO
 
 
 class _Entry:
@@ -138,10 +179,16 @@ def _always(*parameters: Parameter) -> Callable[[tuple, dict], list[Parameter]]:
 def install(view: View, project: str) -> None:
     wrappers = [_Redirected(view, builtins.open, _for_open), _Redirected(view, os.open, _for_os_open)]
     wrappers += [_Redirected(view, getattr(os, name), _always(*on)) for name, on in _OS.items() if hasattr(os, name)]
-    wrappers.append(_Redirected(view, shutil.rmtree, _always((0, "path", "change"))))
+    changes = _always((0, "path", "change"))
+    setters = {
+        name: _RedirectedSetter(view, getattr(os, name), changes) for name in _ATTRIBUTE_SETTERS if name in dir(os)
+    }
+    wrappers += [*setters.values(), _Redirected(view, shutil.rmtree, changes)]
     wrappers.append(_RedirectedScan(view, os.scandir, _always((0, "path", "read"))))
     _replace_everywhere(wrappers)
     _replace_defaults(tempfile, wrappers)
+    vars(os).update(fchmod=setters["chmod"], fchown=setters["chown"])
+    vars(io).update(FileIO=_redirected_file_class(view))
     for abilities in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks, os.supports_effective_ids):
         abilities.update([wrapper for wrapper in wrappers if wrapper.function in abilities])
     for name, functions in _LIBRARIES.items():
@@ -151,7 +198,8 @@ def install(view: View, project: str) -> None:
 
 def _redirect_library(view: View, functions: dict[str, Parameter], module: Any) -> None:
     found = [(getattr(module, name), parameter) for name, parameter in functions.items() if hasattr(module, name)]
-    _replace_everywhere([_Redirected(view, function, _always(parameter)) for function, parameter in found])
+    kind = _RedirectedDatabase if module.__name__.startswith("sqlite3") else _Redirected
+    _replace_everywhere([kind(view, function, _always(parameter)) for function, parameter in found])
 
 
 def _replace_everywhere(wrappers: list[_Redirected]) -> None:
@@ -176,7 +224,8 @@ def _replace_defaults(module: Any, wrappers: list[_Redirected]) -> None:
 
 def _finder_in_copy(view: View, project: str, entry: str) -> Any:
     """`sys.path.append("/the/project")` has to find the converted files."""
-    if os.path.join(entry, "").startswith(os.path.join(project, "")):
+    # The copy itself lies in the project if the temporary folder does.
+    if os.path.join(entry, "").startswith(os.path.join(project, "")) and not entry.startswith(view.root):
         for hook in sys.path_hooks if (moved := view.path(entry, "read")).startswith(view.root) else ():
             with contextlib.suppress(ImportError):
                 return hook(moved)

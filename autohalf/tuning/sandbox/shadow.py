@@ -10,7 +10,7 @@ import errno
 import os
 import shutil
 import threading
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Literal
 
@@ -18,7 +18,7 @@ LARGEST_COPY = 64 << 20
 MOST_ENTRIES = 500  # of a folder
 PROJECT_BUDGET, NEIGHBOUR_BUDGET = (512 << 20, 5000), (64 << 20, 1000)  # bytes and files
 MOST_LINK_HOPS = 40
-_NEVER_COPIED = {".git", ".autohalf", "__pycache__", "site-packages", "node_modules"}
+NEVER_COPIED = {".git", ".autohalf", "__pycache__", "site-packages", "node_modules"}
 _STAND_IN = "/."  # before a link's target, this changes nothing and tells our links from the user's
 
 # "look" reads and "entry" changes a name in its folder. The others follow a link: "replace" needs no old content.
@@ -139,7 +139,7 @@ class _Copier:
                 path, copy = Path(entry.path), inside(self.shadow, Path(entry.path))
                 if path == skip:
                     continue
-                with contextlib.suppress(OSError):
+                with _skipping_what_cannot_be_read():
                     if os.path.lexists(copy):
                         folders += [path] if descends and copy.is_dir() and not copy.is_symlink() else []
                     elif entry.is_symlink() or path in self.kept:
@@ -155,6 +155,15 @@ class _Copier:
                         link(copy, path)
 
 
+@contextlib.contextmanager
+def _skipping_what_cannot_be_read() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):  # the script would fail on half a file, and get the blame
+            raise
+
+
 def _entries(folder: Path) -> list[os.DirEntry]:
     try:
         with os.scandir(folder) as entries:
@@ -164,7 +173,7 @@ def _entries(folder: Path) -> list[os.DirEntry]:
 
 
 def _is_worth_entering(folder: Path) -> bool:
-    if folder.name in _NEVER_COPIED or folder.name.startswith("autohalf-") or (folder / "pyvenv.cfg").exists():
+    if folder.name in NEVER_COPIED or folder.name.startswith("autohalf-") or (folder / "pyvenv.cfg").exists():
         return False
     with os.scandir(folder) as entries:
         return all(count < MOST_ENTRIES for count, _ in enumerate(entries))

@@ -10,6 +10,7 @@ import re
 import select
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -17,8 +18,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from . import linux, macos, overlay, shadow
-from .job import DEVICES, SETUP_FAILED, Job, copy_root
+from . import attribute_guard, linux, macos, overlay, shadow
+from .job import DEVICES, NO_SPACE, SETUP_FAILED, Job, copy_root, is_full
+from .uploads import policy, processes
 
 Start = Callable[[list[str]], NoReturn]  # becomes the given command
 
@@ -31,18 +33,48 @@ def supervise(description: str, start: Start = _execute) -> int:
     job = Job(**json.loads(Path(description).read_text()))
     if sys.platform == "linux":
         linux.adopt_orphans()
+    ours, theirs = socket.socketpair()
     if (child := os.fork()) == 0:
-        _become_job(job, start)
+        ours.close()
+        _become_job(job, start, theirs)
+    theirs.close()
     signal.signal(signal.SIGTERM, lambda *_: os.kill(child, signal.SIGKILL))
     try:
-        while not select.select([0], [], [], 0.02)[0]:
-            finished, status = os.waitpid(child, os.WNOHANG)
-            if finished:
-                return exit_status(status)
-        return 1
+        return _wait(job, child, ours)
     finally:
         _kill_descendants(child)
+        _print_notes(job)
         remove_tree(Path(job.scratch))
+
+
+def _wait(job: Job, child: int, channel: socket.socket) -> int:
+    """The job sends through the `channel` where its changes of attributes wait for an answer, if it has any."""
+    watched = [0, channel.fileno()]
+    while 0 not in (ready := select.select(watched, [], [], 0.02)[0]):
+        finished, status = os.waitpid(child, os.WNOHANG)
+        if finished:
+            return exit_status(status)
+        if ready == [channel.fileno()]:
+            watched[1:] = socket.recv_fds(channel, 1, 1)[1]
+        elif ready:
+            attribute_guard.answer(ready[0], _writable(job))
+    return 1
+
+
+def _writable(job: Job) -> list[str]:
+    return [job.scratch, *job.kept, *DEVICES]
+
+
+def _uploads_folder(job: Job) -> str:
+    return os.path.join(job.scratch, "uploads")
+
+
+def _print_notes(job: Job) -> None:
+    """Last, since only the end of the output is kept."""
+    notes = [policy.NOTE_PREFIX + note for note in policy.read_notes(_uploads_folder(job))]
+    with contextlib.suppress(OSError):  # the tuner may be gone
+        if notes := notes + [NO_SPACE] * is_full(job.scratch):
+            os.write(2, "\n".join(["", *notes, ""]).encode(errors="replace"))
 
 
 def exit_status(waited: int) -> int:
@@ -51,12 +83,16 @@ def exit_status(waited: int) -> int:
     return code if code >= 0 else 128 - code
 
 
-def _become_job(job: Job, start: Start) -> NoReturn:
+def _become_job(job: Job, start: Start, channel: socket.socket) -> NoReturn:
     try:
         os.setsid()
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         os.environ.update(job.variables)
         command = _protected(job)
+        with channel:
+            if job.protection == "copy" and sys.platform == "linux" and (listener := attribute_guard.hand_over_calls()):
+                socket.send_fds(channel, [b"."], [listener])
+                os.close(listener)
         if sys.platform == "linux":
             linux.signal_when_orphaned(signal.SIGKILL)
         start(command)
@@ -70,15 +106,17 @@ def _protected(job: Job) -> list[str]:
     scratch, project, arguments = Path(job.scratch), Path(job.project), job.arguments
     root = Path("/") if job.protection == "overlay" else Path(copy_root(job.scratch))
     converted = {Path(path): Path(holder).read_bytes() for path, holder in job.replacements.items()}
+    os.mkdir(uploads := _uploads_folder(job))
     if job.protection == "overlay":
-        overlay.enter(project, scratch, map(Path, job.kept))
+        overlay.enter(project, scratch, map(Path, [*job.kept, uploads]))
     else:
         shadow.build(root, project, Path(job.folder), [Path(path) for path in job.sources], set(map(Path, job.kept)))
         (scratch / "tmp").mkdir()
         os.environ["TMPDIR"] = str(scratch / "tmp")
         _import_from_copy(root, project)
         arguments = [_moved_into_copy(argument, root, project) for argument in arguments]
-    command, writable = job.command + arguments, [job.scratch, *job.kept, *DEVICES]
+    processes.prepare(uploads)
+    command, writable = job.command + arguments, _writable(job)
     if job.protection == "copy" and sys.platform == "darwin":
         command = macos.confined(command, writable)
     elif job.protection == "copy":

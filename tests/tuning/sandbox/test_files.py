@@ -1,5 +1,6 @@
 """What real trials may do to files, under each protection."""
 
+import contextlib
 import http.server
 import os
 import threading
@@ -27,6 +28,14 @@ assert sorted(os.listdir(out / "c")) == ["b", "log.txt", "y.txt"]
 sqlite3.connect(out / "runs.db").execute("create table t (a)")
 with tarfile.open(out / "all.tar", "w") as archive: archive.add(out / "c")
 tempfile.NamedTemporaryFile(dir=out).close()
+import io; io.FileIO(out / "raw.bin", "w").write(b"raw"); assert (out / "raw.bin").read_bytes() == b"raw"
+assert isinstance(open(out / "raw.bin", "rb", buffering=0), io.FileIO)
+sqlite3.connect(f"file:{{out}}/by%20uri.db?mode=rwc", uri=True).execute("create table t (a)")
+assert sqlite3.connect(f"file:{{out}}/by%20uri.db?mode=ro", uri=True).execute("select * from t").fetchall() == []
+sqlite3.connect("file::memory:", uri=True).execute("create table t (a)"); assert not os.path.exists(":memory:")
+os.fchmod(os.open(out.parent / "marked", os.O_RDONLY), 0o600); os.utime(out.parent / "marked", (0, 0))
+for name in os.listxattr(out.parent / "marked") if sys.platform == "linux" else (): os.removexattr(out.parent / "marked", name)
+assert os.stat(out.parent / "marked").st_mode & 0o777 == 0o600
 assert __import__("copy").deepcopy([torch.load, open, os.listdir]) == [torch.load, open, os.listdir]
 assert os.path.getsize("large.pt") > 1000; torch.save(1, "large.pt"); assert os.path.getsize(project / "large.pt") < 9000
 os.rename("data/many/0.txt", "data/many/moved"); open("data/many/cache", "w").close(); open("link.pt", "w").close()
@@ -42,9 +51,12 @@ def test_pythons_writes_are_thrown_away_wherever_they_go(protection, project, tm
     with open("large.pt", "wb") as file:
         file.truncate(shadow.LARGEST_COPY + 1)
     write_loop(before=EVERY_KIND_OF_WRITE.format(out=str(out), project=str(project), many=many))
-    before = snapshot(tmp_path), snapshot(out)
+    (marked := out.parent / "marked").touch()
+    with contextlib.suppress(OSError, AttributeError):  # not every system has them
+        os.setxattr(marked, "user.origin", b"mine")
+    before = snapshot(tmp_path), snapshot(out), marked.stat().st_ctime_ns
     done = tune("--trials", "1", "--protection", protection)
-    assert (snapshot(tmp_path), snapshot(out)) == before and done.trials[1]["step_ms"]
+    assert (snapshot(tmp_path), snapshot(out), marked.stat().st_ctime_ns) == before and done.trials[1]["step_ms"]
 
 
 def test_an_absolute_import_path_finds_the_converted_files(protection, project, tune):

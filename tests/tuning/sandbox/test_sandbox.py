@@ -3,6 +3,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -49,6 +50,67 @@ def test_absolute_paths_links_and_large_files_do_not_lead_out(enforced, project,
     )
     assert elsewhere.read_text() == "only" and os.path.getsize("large.pt") == shadow.LARGEST_COPY + 1
     assert sorted(os.listdir()) == ["large.pt", "link.pt"]
+
+
+def test_another_program_changes_no_real_files_mode_or_times(enforced, project, tmp_path_factory):
+    (elsewhere := tmp_path_factory.mktemp("elsewhere") / "only.pt").write_text("only")
+    write({"own.txt": ""})
+    Path("link.pt").symlink_to(elsewhere)
+    before = [path.stat().st_ctime_ns for path in (elsewhere, project / "own.txt")]
+    changes = f"chmod 600 {elsewhere} link.pt {project}/own.txt; touch -d 2001-01-01 {elsewhere} link.pt"
+    outcome = shell(enforced, f"{changes}; chmod 751 own.txt; ls -l own.txt")
+    assert [path.stat().st_ctime_ns for path in (elsewhere, project / "own.txt")] == before
+    assert "-rwxr-x--x" in outcome.output
+
+
+def test_the_temporary_folder_may_lie_in_the_project(protection, project, monkeypatch):
+    write({"tmp/mine.txt": "mine"})
+    monkeypatch.setattr(tempfile, "tempdir", str(project / "tmp"))
+    assert shell(protection, "cat tmp/mine.txt; rm tmp/mine.txt").output == "mine"
+    assert os.listdir("tmp") == ["mine.txt"]
+
+
+@pytest.fixture
+def as_root():
+    if sys.platform != "linux" or subprocess.run(["unshare", "-m", "true"], capture_output=True).returncode:
+        pytest.skip("needs the right to mount a file system and to become another user")
+
+
+def test_a_full_temporary_folder_is_not_blamed_on_the_script(as_root, project, tmp_path):
+    code = """
+import os
+from autohalf.tuning.sandbox.launch import CommandError, Job, new_scratch, run_job
+from autohalf.tuning.sandbox.protection import refused_write
+def run(script):
+    try: print(refused_write(run_job(Job("unenforced", os.getcwd(), os.getcwd(), new_scratch(), ["/bin/sh", "-c", script]), os.environ, 60).output))
+    except CommandError as error: print(error)
+run("true"); run("head -c 9000000 /dev/zero > out 2> /dev/null")
+open("too large to copy", "wb").write(bytes(9_000_000)); run("true")
+"""
+    (small := tmp_path / "small").mkdir()
+    mounted = f'mount -t tmpfs -o size=4m none {small} && TMPDIR={small} "$0" -c "$1"'
+    said = subprocess.check_output(["unshare", "-m", "sh", "-c", mounted, sys.executable, code], text=True).splitlines()
+    assert ["Set TMPDIR to a folder with more room" in line for line in said] == [False, True, True]
+
+
+@pytest.mark.parametrize("shared", [".", "runs"])
+def test_a_project_of_another_group_gets_a_protection_under_which_it_can_write(shared, as_root):
+    """Without root, an overlay answers EOVERFLOW there. The user keeps only the right to read this Python."""
+    code = """
+import os
+from pathlib import Path
+from autohalf.tuning.sandbox.protection import Job, choose_protection, new_scratch, run_job
+kind = choose_protection("auto", Path.cwd(), True)
+print(run_job(Job(kind, os.getcwd(), os.getcwd(), new_scratch(), ["/bin/sh", "-c", "echo written > runs/new; cat runs/new"]), os.environ, 60).output)
+"""
+    user = ["--reuid=4320", "--regid=4320", "--groups=4321", "--inh-caps=+dac_read_search", "--ambient-caps=+dac_read_search"]  # fmt: skip
+    with tempfile.TemporaryDirectory() as folder:
+        os.mkdir(runs := Path(folder, "runs"))
+        for path in (Path(folder), runs):
+            os.chown(path, 4320, 4321 if path == Path(folder, shared) else 4320)
+            path.chmod(0o2775)
+        output = subprocess.check_output(["setpriv", *user, sys.executable, "-c", code], cwd=folder, text=True)
+        assert output.strip() == "written" and not os.listdir(runs)
 
 
 def test_without_the_kernels_help_python_refuses_what_it_can_see(tmp_path):
@@ -102,7 +164,7 @@ def test_without_enforcement_it_takes_a_yes(answer, goes_on, project, monkeypatc
 
 
 def test_a_protection_that_lets_a_write_through_is_not_believed(project, monkeypatch):
-    monkeypatch.setattr("autohalf.tuning.sandbox.protection.Job", lambda _, *rest: Job("unenforced", *rest))
+    monkeypatch.setattr("autohalf.tuning.sandbox.protection.Job", lambda _, *a, **k: Job("unenforced", *a, **k))
     with pytest.raises(CommandError, match="copy: it let a write through"):
         choose_protection("auto", project, False)
 
