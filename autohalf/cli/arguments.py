@@ -1,14 +1,13 @@
 """The command line's grammar. An option that was left out is None, so that pyproject.toml can give it."""
 
 import argparse
-import math
-import os
-import re
 from typing import Any, NoReturn
 
 from .. import __version__
 from ..common.passwords import without_passwords
 from ..recipe import COMPILE, DTYPES, KERNELS
+from . import values
+from .run_arguments import USAGE, add_explain_options, add_tune_options
 from .undo import add_undo_parser
 
 
@@ -23,14 +22,25 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     commands = parser.add_subparsers(required=True, metavar="COMMAND", dest="command")
     convert = commands.add_parser("convert", help="print a diff with every rewrite that is safe without a measurement")
     _add_shared_options(convert)
+    _add_output_options(convert)
     _add_convert_options(convert)
     tune = commands.add_parser(
         "tune",
         help="time short trials of the script and print the fastest diff that trains the same",
-        usage="autohalf tune (SCRIPT | -m MODULE) [options] [-- script arguments]",
+        usage=USAGE.format("tune"),
     )
     _add_shared_options(tune)
-    _add_tune_options(tune)
+    _add_output_options(tune)
+    add_tune_options(tune)
+    _add_settings(tune.add_argument_group("settings to pin", "Those that are left out are searched."))
+    explain = commands.add_parser(
+        "explain",
+        help="run the script briefly, and show where its time goes and why each fast path is active or not",
+        usage=USAGE.format("explain"),
+    )
+    _add_shared_options(explain)
+    add_explain_options(explain)
+    _add_settings(explain.add_argument_group("settings", "By default the script's own, or else the fastest."))
 
     report = commands.add_parser("report", help="show a finished study again, and write it as one HTML page")
     _completes_files(report.add_argument("study", nargs="?", metavar="STUDY", help="its folder (default: the latest)"))
@@ -41,24 +51,25 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     rules.add_argument("names", nargs="*", metavar="RULE")
     completion = commands.add_parser("completion", help="print a shell's completion script")
     completion.add_argument("shell", choices=("bash", "zsh", "tcsh"))
-    return parser, {"convert": convert, "tune": tune, "undo": undo}
+    return parser, {"convert": convert, "tune": tune, "explain": explain, "undo": undo}
+
+
+def searched_options() -> set[str]:
+    """The settings of `convert` that `tune` searches, by their names in the parsed arguments."""
+    _add_settings(parser := argparse.ArgumentParser())
+    return set(vars(parser.parse_args([])))
 
 
 def _completes_files(action: Any) -> None:
     action.complete = {"bash": "_shtab_compgen_files", "zsh": "_files", "tcsh": "f"}
 
 
-def _add_switches(command: argparse.ArgumentParser, meanings: dict[str, str]) -> None:
-    for flag, meaning in meanings.items():
-        command.add_argument(flag, action="store_true", default=None, help=meaning)
-
-
 def _add_shared_options(command: argparse.ArgumentParser) -> None:
-    names: dict[str, Any] = {"type": _names, "action": "extend", "metavar": "NAME,..."}
+    names: dict[str, Any] = {"type": values.names, "action": "extend", "metavar": "NAME,..."}
     _completes_files(command.add_argument("scripts", nargs="*", metavar="SCRIPT", help="a .py file or a notebook"))
     command.add_argument("-m", "--module", metavar="MODULE", help="in place of SCRIPT, as for python -m")
     command.add_argument(
-        "--include", help="files that the script loads by name", type=_names, action="extend", metavar="PATH,..."
+        "--include", help="files that the script loads by name", type=values.names, action="extend", metavar="PATH,..."
     )
     command.add_argument("--dtype", choices=DTYPES, help="auto: bf16 or fp16 to suit the GPU, fp32 on a CPU")
     command.add_argument("--black-list", help="ops, module classes or module paths to keep in fp32", **names)
@@ -78,16 +89,19 @@ def _add_shared_options(command: argparse.ArgumentParser) -> None:
         action=argparse.BooleanOptionalAction,
         help="leave the script's own autocast and GradScaler in charge",
     )
+
+
+def _add_output_options(command: argparse.ArgumentParser) -> None:
     destination = command.add_mutually_exclusive_group()
     destination.add_argument("--write", action="store_true", help="change the files, and keep the diff for undoing")
     destination.add_argument("-o", "--output", metavar="PATH", help="write a converted copy: a file, or a folder/")
     command.add_argument("--json", action="store_true", help="print one JSON object instead of the diff")
 
 
-def _add_convert_options(convert: argparse.ArgumentParser) -> None:
-    add = convert.add_argument
+def _add_settings(command: Any) -> None:
+    add = command.add_argument
     add("--level", metavar="O0|O1|O2|O3", help="fp32; products in 16 bits (default); activations too; weights too")
-    add("--loss-scale", type=_scale, metavar="N|dynamic", help="a fixed loss scale for fp16 (default: dynamic)")
+    add("--loss-scale", type=values.scale, metavar="N|dynamic", help="a fixed loss scale for fp16 (default: dynamic)")
     switches = {
         "--tf32": "let fp32 products use TF32",
         "--graphs": "replay forward and backward passes from CUDA graphs",
@@ -108,76 +122,12 @@ def _add_convert_options(convert: argparse.ArgumentParser) -> None:
     )
     add("--compile", choices=COMPILE, help="torch.compile repeated blocks or all (default: off)")
     add("--kernels", choices=KERNELS, help="whose fused norm, loss and Adam kernels run (default: auto)")
-    add("--workers", type=_workers, metavar="N|auto", help="loader workers (default: decided as the script runs)")
-    add("--micro-batches", type=_count, metavar="N", help="split each batch, to save memory")
+    add("--workers", type=values.workers, metavar="N|auto", help="loader workers (default: decided as the script runs)")
+    add("--micro-batches", type=values.count, metavar="N", help="split each batch, to save memory")
+
+
+def _add_convert_options(convert: argparse.ArgumentParser) -> None:
+    _add_settings(convert)
+    add = convert.add_argument
     add("--reset", action="store_true", default=None, help="start from the defaults, not the script's earlier settings")
     add("--check", action="store_true", help="exit with 1 if a script would change; takes several scripts")
-
-
-def _add_tune_options(tune: argparse.ArgumentParser) -> None:
-    add = tune.add_argument
-    add("--trials", type=_count, metavar="N", help="recipes to try (default: 20)")
-    add("--trial-timeout", type=_positive, metavar="SECONDS", help="default: 300")
-    add("--run-steps", type=_count, metavar="N", help="updates in the real run, so that start-up time counts too")
-    add("--max-memory", type=_size, metavar="SIZE", help="such as 16GB; a tenth of it is kept free")
-    add("--verify-steps", type=_count, metavar="N", help="compare the winner's losses over N steps")
-    add(
-        "--protection",
-        choices=("auto", "overlay", "copy", "unenforced"),
-        help="how trials are kept from your files (default: the best that this machine allows)",
-    )
-    add("--allow-write", type=_folder, action="append", metavar="FOLDER", help="let trials really change this folder")
-    add("--allow-upload", type=_names, action="extend", metavar="HOST,...", help="let trials send data to these hosts")
-    switches = {
-        "--allow-unprotected": "go on where the kernel cannot enforce a protection",
-        "--allow-batch-change": "also try a larger effective batch",
-        "--fresh": "start a new study instead of resuming one",
-    }
-    _add_switches(tune, switches)
-    add("--nproc-per-node", type=_count, metavar="N", help="run each trial under torchrun, with N ranks")
-    add("--gpus", type=_names, action="extend", metavar="ID,...", help="run trials side by side, one on each card")
-    add("--storage", metavar="URL", help="share the study through this database (default: $AUTOHALF_STORAGE)")
-    add("--study-name", metavar="NAME", help="in that database (default: from the script and its arguments)")
-
-
-def _names(text: str) -> list[str]:
-    return [name.strip() for name in text.split(",") if name.strip()]
-
-
-def _positive(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number")
-
-
-def _scale(text: str) -> float | str:
-    return text if text == "dynamic" else _positive(text)
-
-
-def _workers(text: str) -> int | str:
-    try:
-        return text if text == "auto" else int(text)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"{text!r} is neither a whole number nor auto") from None
-
-
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
-    return int(text)
-
-
-def _size(text: str) -> int:
-    match = re.fullmatch(r"(\d{1,9}(?:\.\d+)?) ?([MGT])(i?)B?", text.strip(), re.IGNORECASE | re.ASCII)
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a size such as 16GB, 16GiB or 800MB")
-    return int(float(match[1]) * (1024 if match[3] else 1000) ** (2 + "MGT".index(match[2].upper())))
-
-
-def _folder(text: str) -> str:
-    if not os.path.isdir(path := os.path.realpath(text)):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a folder")
-    return path

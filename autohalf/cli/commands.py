@@ -1,8 +1,6 @@
 """The commands."""
 
 import argparse
-import dataclasses
-import os
 import sys
 from collections.abc import Sequence
 from typing import Any
@@ -11,10 +9,9 @@ from autohalf_rules import RULES
 
 from ..common.errors import CommandError
 from ..convert.output.terminal import reader_may_leave, replace_closed_streams, say
-from ..recipe import Recipe
 from .arguments import parsers
 from .configuration import apply_defaults
-from .convert import checked_rules, convert, converter_for, deliver_conversion, named_scripts, stated_settings
+from .convert import checked_rules, convert, deliver_conversion
 from .undo import undo
 
 
@@ -46,21 +43,32 @@ def _run(words: list[str]) -> int:
 
 
 def _tune(arguments: argparse.Namespace) -> None:
-    from .tune import Request, tune  # Optuna and rich take longer to import than `convert` takes to run
+    _require_posix("tune")
+    from .target import target_of  # Optuna and rich take longer to import than `convert` takes to run
+    from .tune import tune
 
-    stated, converter = stated_settings(arguments), converter_for(named_scripts(arguments)[0], arguments)
-    options = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Request)}
-    options["storage"] = options["storage"] or os.environ.get("AUTOHALF_STORAGE")
-    given: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in options.items() if v}
-    earlier = converter.earlier_recipe()
-    conversion, fields = tune(converter, Request(base=Recipe(**stated, ddp=bool(earlier and earlier.ddp)), **given))
+    converter, request, protection, budget = target_of(arguments)
+    conversion, fields = tune(converter, request, protection, budget)
     deliver_conversion(converter, conversion, arguments, **fields)
 
 
+def _explain(arguments: argparse.Namespace) -> None:
+    _require_posix("explain")
+    from .explain import explain
+
+    explain(arguments)
+
+
 def _report(arguments: argparse.Namespace) -> None:
+    _require_posix("report")
     from .tune import report
 
     report(arguments.study, arguments.output)
+
+
+def _require_posix(command: str) -> None:
+    if sys.platform == "win32":
+        raise CommandError(f"{command} needs Linux or macOS; on Windows, run it in WSL. `autohalf convert` works here")
 
 
 def _doctor(arguments: argparse.Namespace) -> None:
@@ -88,6 +96,7 @@ _COMMANDS: dict[str, Any] = {
     "convert": convert,
     "undo": undo,
     "tune": _tune,
+    "explain": _explain,
     "report": _report,
     "doctor": _doctor,
     "rules": _rules,

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from ..common.errors import UnusableInput
+from .arguments import searched_options
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,7 +19,7 @@ else:
 # A file that comes with a cloned project must not decide what gets written or exposed.
 _ONLY_ON_THE_COMMAND_LINE = {
     "write", "output", "check", "json", "fresh", "allow-unprotected", "allow-write", "allow-upload", "storage",
-    "module", "help",
+    "module", "help", "as-is",
 }  # fmt: skip
 LARGEST_FILE = 1_000_000
 
@@ -41,7 +42,9 @@ def apply_defaults(commands: Mapping[str, argparse.ArgumentParser], chosen: str,
             raise UnusableInput(f"{where}: {error}") from error
         if key == "include":
             parsed = [os.path.join(os.path.dirname(path), pattern) for pattern in parsed]
-        if key in options[chosen] and getattr(arguments, known[key].dest) is None:
+        # A project's level for `convert` should not narrow the search, or replace a converted script's in `explain`.
+        is_taken = key in options[chosen] and (chosen == "convert" or known[key].dest not in searched_options())
+        if is_taken and getattr(arguments, known[key].dest) is None:
             setattr(arguments, known[key].dest, parsed)
 
 

@@ -6,8 +6,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-from autohalf_rules.analysis.patterns.division import own_process_group
-
 from ..common.errors import CommandError, UnusableInput
 from ..convert.conversion import Conversion, Converter
 from ..convert.output.diffs import readable_diff, unified_diff
@@ -18,7 +16,8 @@ from ..tuning.report import explanation
 from ..tuning.report.display import LiveProgress, new_console, show, trial_table
 from ..tuning.report.page import page
 from ..tuning.request import Request
-from ..tuning.sandbox.protection import choose_protection
+from ..tuning.search.budget import Budget, OutOfTime
+from ..tuning.search.compiled_code import hand_over
 from ..tuning.search.dispatch import Dispatch
 from ..tuning.search.finals import Finals
 from ..tuning.search.runner import TrialRunner
@@ -27,39 +26,40 @@ from ..tuning.storage import record
 from ..tuning.storage.database import Database, SharedLedger
 from ..tuning.storage.ledger import Ledger
 from ..tuning.storage.store import FORMAT_VERSION, Store, write_json
+from .target import require_runnable
 
-_IN_JSON = ("speedup", "speedup_range", "payback_steps", "device", "reference", "contributions", "findings", "trials")
+_IN_JSON = (
+    "speedup", "speedup_range", "speedup_over_stock", "speedup_limit", "payback_steps", "device", "reference",
+    "contributions", "fast_paths", "findings", "trials",
+)  # fmt: skip
 
 
-def tune(converter: Converter, request: Request) -> tuple[Conversion, dict[str, Any]]:
+def tune(
+    converter: Converter, request: Request, protection: str | None = None, budget: Budget | None = None
+) -> tuple[Conversion, dict[str, Any]]:
     """The winner's changes, and the fields that `--json` adds."""
-    converter.convert(request.base)  # what cannot be converted should fail before anything runs
-    if not converter.trains:
-        raise CommandError("tune times training steps, and the script has no backward call; use convert for inference")
-    for file in converter.project.files.values():
-        # The converted text is written over the source, inside the protection.
-        if folder := next(filter(file.path.is_relative_to, request.allow_write), None):
-            raise UnusableInput(f"--allow-write {folder} would let trials replace {file.name}; name a smaller folder")
-    protection = choose_protection(request.protection, converter.project.root, request.allow_unprotected)
-    if request.nproc_per_node and not (
-        request.base.ddp or converter.analysis.drivers or own_process_group(converter.analysis)
-    ):
-        raise CommandError("the script runs as one process; `autohalf convert --ddp --write` prepares it for torchrun")
+    protection = require_runnable(converter, request, protection)
     if request.storage and request.fresh:
         raise UnusableInput("a shared study is never thrown away; --study-name starts another")
     database = Database(request.storage) if request.storage else None
     progress = LiveProgress(console := new_console())
     with Store() as store:
         with progress.bar:
-            study = Study(TrialRunner(converter, request, protection, store.folder, store.cache), store, progress)
+            runner = TrialRunner(converter, request, protection, store.folder, store.cache)
+            runner.budget = budget or runner.budget
+            try:
+                study = Study(runner, store, progress)
+            except OutOfTime:
+                raise CommandError("the time budget ended before the original was measured") from None
             _search(study, database)
             try:
                 best = (finals := Finals(study)).winner()
             except CommandError:
                 console.print(trial_table([trial.as_dict() for trial in study.trials], 0, None))
                 raise
-        recipe, constants = best.candidate.recipe, dict(best.candidate.batching.constants)
-        conversion = converter.convert(recipe, constants) if recipe else Conversion(request.base, [], [])
+            if hand_over(finals.compiled_code(best), request):
+                study.remarks.append("Its compiled code is now in torch's own cache, so your run starts sooner.")
+        conversion = runner.conversion(best.candidate)
         found = _record(study, best) | {"verified": finals.verified, "diff": readable_diff(conversion.changes)}
         (store.folder / "best.diff").write_bytes(unified_diff(conversion.changes))
         write_json(store.folder / record.NAME, found)
@@ -78,10 +78,15 @@ def _search(study: Study, database: Database | None) -> None:
         study.remarks.append(f"The trials are shared as {ledger.name} in {database.shown}.")
     else:
         ledger = Ledger(store, request.trials)
-    with contextlib.closing(ledger):
+    dispatch = None
+    with contextlib.closing(ledger), contextlib.suppress(OutOfTime):
         (dispatch := Dispatch(study, ledger)).run()
-    if dispatch.is_exhausted:
-        study.remarks.append(f"There were only {sum(t.number > 0 for t in study.trials)} different recipes to try.")
+    count = sum(trial.number > 0 for trial in study.trials)
+    if dispatch is None or dispatch.is_out_of_time:
+        study.remarks.append(f"The time budget allowed {count} of {request.trials} trials; the same command goes on.")
+    elif dispatch.is_exhausted:
+        recipes = "was only 1 recipe" if count == 1 else f"were only {count} different recipes"
+        study.remarks.append(f"There {recipes} to try: {'; '.join(dispatch.why_exhausted())}.")
 
 
 def _record(study: Study, best: Trial) -> record.Record:
@@ -91,12 +96,16 @@ def _record(study: Study, best: Trial) -> record.Record:
         "finished": time.strftime("%Y-%m-%d %H:%M"),
         "script": study.runner.converter.project.entry,
         **{name: identity[name] for name in ("args", "sources", "device", "torch")},
+        "command": study.request.launch and list(study.request.launch.command),
         "protection": study.runner.protection,
         "trials": [trial.as_dict() for trial in study.trials],
         "reference": study.trials.index(reference),
         "best": study.trials.index(best),
         "speedup": speedup(reference, best),
         "speedup_range": speedup_interval(reference, best),
+        "speedup_over_stock": explanation.speedup_over_stock(study.trials, best),
+        "speedup_limit": explanation.speedup_limit(reference, best),
+        "fast_paths": explanation.fast_paths(study, best),
         "payback_steps": explanation.payback_steps(reference, best),
         "contributions": explanation.contributions(study.trials, best),
         "findings": list(explanation.findings(study, best)),
@@ -104,9 +113,16 @@ def _record(study: Study, best: Trial) -> record.Record:
 
 
 def report(study: str | None, output: str | None) -> None:
-    found = record.load(folder := record.find(study))
-    show(new_console(), found)
-    (path := Path(output) if output else folder / "report.html").write_text(page(found), "utf-8", "replace")
+    folder = record.find(study)
+    try:
+        text = page(found := record.load(folder))
+        show(new_console(), found)
+    except (LookupError, TypeError, ValueError, AttributeError, ArithmeticError) as error:
+        fault = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
+        raise CommandError(
+            f"{folder / record.NAME} is damaged ({fault}); the same `autohalf tune` command writes it again"
+        ) from error
+    (path := Path(output) if output else folder / "report.html").write_text(text, "utf-8", "replace")
     diff = folder / "best.diff"
     show_diff(found["diff"], diff.read_bytes() if diff.exists() else found["diff"].encode(errors="replace"))
     say(f"The page is {os.path.relpath(path)}")

@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NoReturn
 
+_JOB, _RANK = "AUTOHALF_TRIAL_JOB", "AUTOHALF_TRIAL_RANK"
+
 
 @dataclass(frozen=True)
 class Plan:
-    folder: str  # for the results
-    project: str
+    folder: str = ""  # for the results
+    project: str = ""
     # The first steps run with the script's own loader settings, and their losses are compared.
     compared_steps: int | None = None  # None: as many as fit in a few seconds
     timed_steps: int | None = None  # 0: none
@@ -29,6 +31,18 @@ class Plan:
     survey: str | None = None  # note which files the script reads, and keep its downloads in this folder
     copy: str | None = None  # where the trial runs in a copy: its root
     writable: list[str] = field(default_factory=list)  # beside the copy
+    profile_below_ms: float | None = None  # a slower run is not worth its profile
+    in_fp32: bool = False  # without the script's own autocast and GradScaler
+    lowers_first_scale: bool = True  # so that a GradScaler does not skip the first steps, which are those compared
+    leader: int | None = None  # the seat of the process that is measured; None: the first to train
+    compiled_code: str | None = None  # the file in which to keep what torch.compile has made
+    # For a launch command: what follows `python` in the process to watch. None while that is being found.
+    started: list[str] | None = None
+    more_arguments: list[str] = field(default_factory=list)  # for that process
+
+    @classmethod
+    def read(cls, path: str) -> "Plan":
+        return cls(**json.loads(Path(path).read_text()))
 
     def result_path(self, rank: int) -> Path:
         return Path(self.folder, f"measurement{f'-{rank}' if rank else ''}.json")
@@ -73,6 +87,22 @@ class Measurement:
     pruned: bool = False
     out_of_memory: bool = False
     error: str | None = None
+    seat: int = 0  # 0 for the script's own process, and n for the n-th that it started
+    is_configured: bool | None = None  # autohalf.configure was called. None in this and the next two: not recorded
+    runtime_dtype: str | None = None  # "bf16" or "fp16" if the level cast a model, else empty
+    own_dtype: str | None = None  # the same for torch's autocast, and for weights in 16 bits
+    timed_replays: int | None = None  # of CUDA graphs
+    device_memory: int | None = None  # all that the GPU has
+    is_compiled: bool = False  # torch.compile traced a module
+    has_fused_optimizer: bool = False  # by its own option
+    has_grad_scaler: bool = False
+    has_checkpointing: bool = False
+    lengths_vary: bool = False  # of the batches of tokens
+    libraries: list[str] = field(default_factory=list)  # of those that later trials can find loaded
+
+    @property
+    def on_cuda(self) -> bool:
+        return self.device not in ("cpu", "mps")
 
     @property
     def passes_per_step(self) -> int:
@@ -93,9 +123,25 @@ class Measurement:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        if _is_under_torchrun() and (self.error or own_rank() == 0):
-            os.kill(os.getppid(), signal.SIGKILL)  # the other ranks would wait for this one
+        if self.error or own_rank() == 0:
+            if _is_under_torchrun():
+                os.kill(os.getppid(), signal.SIGKILL)  # the other ranks would wait for this one
+            end_job()
         os._exit(0)
+
+
+def note_job() -> None:
+    """In a job's first process, so that those which it starts can end it."""
+    if os.getsid(0) == os.getpid():
+        os.environ.setdefault(_JOB, str(os.getpid()))
+
+
+def end_job() -> None:
+    """Before this process exits: a shell that saw that would go on to its next line, which may be an upload."""
+    if (job := int(os.environ.get(_JOB) or os.getpid())) != os.getpid():
+        for group in (job, os.getpgrp()):
+            with contextlib.suppress(OSError):
+                os.killpg(group, signal.SIGKILL)
 
 
 def _is_under_torchrun() -> bool:
@@ -103,4 +149,8 @@ def _is_under_torchrun() -> bool:
 
 
 def own_rank() -> int:
-    return int(os.environ.get("RANK", "0")) if _is_under_torchrun() else 0
+    return int(os.environ.get(_RANK) or (os.environ.get("RANK", "0") if _is_under_torchrun() else 0))
+
+
+def set_own_rank(rank: int) -> None:
+    os.environ[_RANK] = str(rank)

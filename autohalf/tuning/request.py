@@ -8,6 +8,15 @@ MEMORY_HEADROOM = 0.1  # for the CUDA context, longer batches and fragmentation
 
 
 @dataclass(frozen=True)
+class Launch:
+    """A command such as `bash run.sh`, and the Python process of it that trains."""
+
+    command: tuple[str, ...]
+    python: str
+    program: tuple[str, ...]  # a file, or -m or -c with what follows it
+
+
+@dataclass(frozen=True)
 class Request:
     base: Recipe = Recipe()  # the settings that the user has fixed
     script_arguments: tuple[str, ...] = ()
@@ -26,6 +35,9 @@ class Request:
     gpus: tuple[str, ...] = ()
     storage: str | None = field(default=None, repr=False)  # it may hold a password
     study_name: str | None = None
+    pinned: tuple[str, ...] = ()  # the settings of `base` that are not searched, beside its dtype and its lists
+    time_budget: float | None = None  # seconds
+    launch: Launch | None = None
 
     @property
     def memory_limit(self) -> float | None:

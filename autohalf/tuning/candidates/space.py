@@ -1,6 +1,7 @@
 """The settings that are worth trying on one script and machine."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,6 +9,8 @@ from ...common.cores import available_cores
 from ...convert.conversion import Converter
 from ...recipe import Recipe
 from ..measurement import Measurement
+from .abilities import Abilities
+from .effects import settled
 from .trials import Batching, Candidate
 
 Values = dict[str, Any]
@@ -23,7 +26,7 @@ _BLACK_LIST_OPS = ("softmax", "layer_norm", "matmul", "linear")
 _SPELLINGS = {"layer_norm": "layernorm", "matmul": " @ "}
 _PLAIN_SETTINGS = (
     "level", "graphs", "compile", "whole_step", "overlap", "channels_last", "cudnn_benchmark", "kernels", "workers",
-    "compress_gradients",
+    "compress_gradients", "takeover", "pad_lengths", "checkpointing", "micro_batches",
 )  # fmt: skip
 
 
@@ -33,48 +36,34 @@ class Space:
     choices: dict[str, list[Any]]  # the first of each is its default
     splits: dict[int, Batching]
     needed: dict[str, list[str]] = field(default_factory=dict)  # by dtype, the black list that diagnoses have found
+    abilities: Abilities | None = None
+    pins: Values = field(default_factory=dict)
+    casts_itself: bool = False  # the original ran in 16 bits, which only a takeover replaces
 
     @classmethod
     def of(
-        cls, base: Recipe, original: Measurement, converter: Converter, splits: dict[int, Batching], *, is_tight: bool
+        cls,
+        base: Recipe,
+        original: Measurement,
+        converter: Converter,
+        splits: dict[int, Batching],
+        *,
+        is_tight: bool,
+        pinned: Sequence[str] = (),
     ) -> "Space":
         """`is_tight`: memory may decide."""
-        text = "\n".join(file.text for file in converter.project.files.values()).lower()
-        rules = _applicable_rules(base, converter)
-        on_gpu, is_stock = original.device != "cpu", converter.is_stock
-        dtypes = ["fp16"] if on_gpu and not original.native_bf16 else ["bf16", "fp16"]
-
-        def entries(ops: tuple[str, ...]) -> list[str]:
-            used = [op for op in ops if op in text or _SPELLINGS.get(op, op) in text]
-            return [op for op in used if op not in base.black_list + base.white_list]
-
-        def switch(rule: str, *, useful: bool = True) -> list[bool]:
-            return [True, False] if on_gpu and useful and rule in rules else [False]
-
-        levels = ["O3", "O2", "O1", "O0"] if original.has_adam and "stored-weights" in rules else ["O2", "O1", "O0"]
-        # A convolutional network's blocks differ in shape, so compiling them one by one saves no time.
-        units = ["whole", "blocks"] if original.has_convolutions else ["blocks", "whole"]
-        last_layer = [f"module:{original.last_layer}"] if original.last_layer else []
-        parts = [count for count in PARTS if count <= (original.batch_size or PARTS[-1])]
-        choices = {
-            "level": (["O1", "O0"] if is_stock else levels) if "cast-training" in rules else ["O0"],
-            "dtype": dtypes if base.dtype == "auto" else [base.dtype],
-            "tf32": switch("tf32", useful=original.native_bf16),
-            "graphs": switch("cuda-graphs"),
-            "compile": [*(["whole"] if is_stock else units), "off"] if on_gpu and "compile" in rules else ["off"],
-            "whole_step": switch("whole-step"),
-            "overlap": switch("overlapped-copies"),
-            "channels_last": switch("convolutions", useful=original.has_convolutions and not is_stock),
-            "cudnn_benchmark": switch("convolutions", useful=original.has_convolutions),
-            "kernels": ["autohalf", "torch"] if on_gpu and not converter.plain else ["auto"],
-            "workers": _worker_choices(original) if "loader-workers" in rules else [None],
-            "compress_gradients": [False, True] if original.ranks > 1 and "ddp" in rules else [False],
-            "accumulation": [original.passes_per_step, *splits],
-            "micro_batches": [1, *parts] if is_tight and {"batch-split", "cast-training"} <= rules else [1],
-            "black": [NO_ENTRY, *entries(_BLACK_LIST_OPS), *last_layer] if "precision-lists" in rules else [NO_ENTRY],
-            "white": [NO_ENTRY, *entries(_WHITE_LIST_OPS)] if "precision-lists" in rules else [NO_ENTRY],
-        }
-        return cls(base, choices, splits)  # type: ignore[arg-type]
+        abilities, pins = Abilities(converter, base), {name: getattr(base, name) for name in pinned}
+        choices = _precision_choices(base, original, abilities) | _execution_choices(original, abilities, is_tight)
+        choices["accumulation"] = [original.passes_per_step, *splits]
+        casts_itself = bool(original.own_dtype) and True in choices["takeover"]
+        if "level" in pins:  # which has to apply
+            choices["takeover"] = choices["takeover"][:1]
+        if pins.get("level") == "O3":
+            choices |= {"dtype": choices["dtype"][:1], "kernels": choices["kernels"][:1]}
+        if pins.get("level") == "O3" or base.graphs or base.whole_step or base.compile != "off":
+            choices["micro_batches"] = [1]
+        choices |= {name: [value] for name, value in pins.items() if name in choices}
+        return cls(base, choices, splits, {}, abilities, pins, casts_itself)
 
     def defaults(self) -> Values:
         return {name: options[0] for name, options in self.choices.items()}
@@ -82,26 +71,30 @@ class Space:
     def holds(self, values: Values) -> bool:
         return all(value in self.choices.get(name, ()) for name, value in values.items())
 
+    def within(self, values: Values) -> Values:
+        """A value that is not among the choices, as when the user has pinned another, gives way to the default."""
+        return self.defaults() | {name: value for name, value in values.items() if self.holds({name: value})}
+
     def candidate(self, values: Values) -> Candidate:
-        """Settings that a level makes meaningless are dropped, so that equal programs compare equal."""
+        """With the recipe as the converter will write it, so that equal programs compare equal."""
         settings = {name: values[name] for name in _PLAIN_SETTINGS}
         if values["micro_batches"] > 1:
-            settings |= {"graphs": False, "compile": "off", "micro_batches": values["micro_batches"]}
-        if not settings["graphs"] and settings["compile"] != "whole":
-            settings["whole_step"] = False
+            settings |= {"graphs": False, "compile": "off", "whole_step": False}
         lacks_o3 = values["dtype"] == "fp16" or values["kernels"] == "torch" or values["micro_batches"] > 1
         if settings["level"] == "O3" and lacks_o3:
             settings["level"] = "O2"
-        if settings["level"] == "O0":
-            settings |= {"dtype": "auto", "tf32": values["tf32"], "black_list": (), "white_list": ()}
-            settings |= {"channels_last": False, "compile": "off" if settings["compile"] == "off" else "whole"}
-        else:
-            black = (*self.base.black_list, *self.needed.get(values["dtype"], ()), *filter(None, [values["black"]]))
-            white = [values["white"]] if values["white"] not in (NO_ENTRY, *black) else []
-            settings |= {"dtype": values["dtype"], "black_list": black, "white_list": (*self.base.white_list, *white)}
-        return Candidate(
-            dataclasses.replace(self.base, **settings), self.splits.get(values["accumulation"], Batching())
-        )
+        if self.casts_itself and not values["takeover"]:
+            settings["level"] = "O0"
+        black = (*self.base.black_list, *self.needed.get(values["dtype"], ()), *filter(None, [values["black"]]))
+        white = [values["white"]] if values["white"] not in (NO_ENTRY, *black) else []
+        settings |= {"dtype": values["dtype"], "black_list": black, "white_list": (*self.base.white_list, *white)}
+        recipe = self._fitted(settled(dataclasses.replace(self.base, **settings | self.pins)))
+        tf32 = values["tf32"] and recipe.level == "O0"  # at other levels, few products are left in fp32
+        recipe = self._fitted(dataclasses.replace(settled(recipe), **{"tf32": tf32} | self.pins))
+        return Candidate(recipe, self.splits.get(values["accumulation"], Batching()))
+
+    def _fitted(self, recipe: Recipe) -> Recipe:
+        return self.abilities.fitted(recipe) if self.abilities else recipe
 
     def usually_fastest(self) -> Values:
         return self.defaults() | {"accumulation": min(self.choices["accumulation"])}
@@ -110,34 +103,75 @@ class Space:
         """To try one at a time on the best recipe so far, the weightiest first."""
         changes: list[Values] = [{"accumulation": self.choices["accumulation"][0]}, {"compress_gradients": True}]
         changes += [{"workers": count} for count in self.choices["workers"][1:]]
-        plain: list[Values] = [{"graphs": False}, {"cudnn_benchmark": False}, {"level": "O2"}]
+        plain: list[Values] = [{"pad_lengths": False}, {"graphs": False}, {"cudnn_benchmark": False}, {"level": "O2"}]
         plain += [{"channels_last": False}, {"kernels": "torch"}, {"level": "O1"}, {"level": "O0"}, {"dtype": "fp16"}]
         plain += [{"white": op} for op in self.choices["white"][1:3]]
-        return list(filter(self.holds, changes + [UNCOMPILED | change for change in plain]))
+        return list(filter(self.holds, changes)) + [UNCOMPILED | change for change in plain if self.holds(change)]
 
     def leaner(self, values: Values, excess: float) -> Values | None:
         """The cheapest change that may bring the peak down by this factor."""
         passes = values["accumulation"]
         if more := [count for count in sorted(self.choices["accumulation"]) if count > passes]:
             return values | {"accumulation": next((count for count in more if count >= excess * passes), more[-1])}
-        if values["graphs"] and values["micro_batches"] == 1:
+        if not values["checkpointing"] and self.holds({"checkpointing": True}):
+            return values | {"checkpointing": True}
+        if values["graphs"] and values["micro_batches"] == 1 and self.holds({"graphs": False}):
             return values | {"graphs": False}  # a graph holds on to its own memory
         parts = [count for count in self.choices["micro_batches"] if count > values["micro_batches"]]
         wanted = excess * values["micro_batches"]
         return values | {"micro_batches": next((n for n in parts if n >= wanted), parts[-1])} if parts else None
 
 
-def _applicable_rules(base: Recipe, converter: Converter) -> frozenset[str]:
-    """Without those that would change nothing in this project, whatever a trial asks for."""
-    settings = {"level": "O3", "dtype": "bf16", "graphs": True, "whole_step": True, "overlap": True, "compile": "whole"}
-    conversion = converter.convert(dataclasses.replace(base, **settings))  # type: ignore[arg-type]
-    applied = {note.rule for note in conversion.notes if note.applied}
-    idle = {"stored-weights", "whole-step", "overlapped-copies", "cuda-graphs", "compile"} - applied
-    if "framework-options" in applied and conversion.recipe.compile != "off":
-        idle.discard("compile")
-    if conversion.recipe.level == "O0" or (converter.is_stock and not applied & {"cast-training", "framework-options"}):
-        idle |= {"cast-training", "precision-lists"}
-    return converter.rules - idle - ({"precision-lists", "batch-split", "ddp"} if converter.is_stock else set())
+def _precision_choices(base: Recipe, original: Measurement, abilities: Abilities) -> dict[str, list[Any]]:
+    converter, rules = abilities.converter, abilities.rules
+    text = "\n".join(file.text for file in converter.project.files.values()).lower()
+
+    def entries(ops: tuple[str, ...]) -> list[str]:
+        used = [op for op in ops if op in text or _SPELLINGS.get(op, op) in text]
+        return [op for op in used if op not in base.black_list + base.white_list]
+
+    levels = ["O3", "O2", "O1"] if original.has_adam and "stored-weights" in rules else ["O2", "O1"]
+    levels = [level for level in levels if "cast-training" in rules and abilities.keeps("level", level)]
+    dtypes = ["fp16"] if original.on_cuda and not original.native_bf16 else ["bf16", "fp16"]
+    has_own = bool(original.own_dtype and converter.analysis.existing_precision)
+    may_take_over = levels and abilities.keeps("takeover", True)
+    needs_takeover = may_take_over and (has_own or not abilities.keeps("level", levels[0], takeover=False))
+    last_layer = [f"module:{original.last_layer}"] if original.last_layer else []
+    has_lists = "precision-lists" in rules
+    return {
+        "level": [*levels, "O0"],
+        "dtype": dtypes if base.dtype == "auto" else [base.dtype],
+        "takeover": [True, False] if needs_takeover else [False],
+        "tf32": [True, False] if original.on_cuda and original.native_bf16 and "tf32" in rules else [False],
+        "black": [NO_ENTRY, *entries(_BLACK_LIST_OPS), *last_layer] if has_lists else [NO_ENTRY],
+        "white": [NO_ENTRY, *entries(_WHITE_LIST_OPS)] if has_lists else [NO_ENTRY],
+    }
+
+
+def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bool) -> dict[str, list[Any]]:
+    rules, on_gpu, is_stock = abilities.rules, original.on_cuda, abilities.converter.is_stock
+
+    def switch(name: str, is_useful: bool) -> list[bool]:
+        return [True, False] if on_gpu and is_useful and abilities.keeps(name, True) else [False]
+
+    # A convolutional network's blocks differ in shape, so compiling them one by one saves no time.
+    units = ["whole"] if is_stock else ["whole", "blocks"] if original.has_convolutions else ["blocks", "whole"]
+    units = [unit for unit in units if on_gpu and "compile" in rules and abilities.keeps("compile", unit)]
+    parts = [count for count in PARTS if count <= (original.batch_size or PARTS[-1])]
+    return {
+        "graphs": switch("graphs", "cuda-graphs" in rules),
+        "compile": [*units, "off"],
+        "whole_step": switch("whole_step", "whole-step" in rules),
+        "overlap": switch("overlap", "overlapped-copies" in rules),
+        "channels_last": switch("channels_last", original.has_convolutions),
+        "cudnn_benchmark": switch("cudnn_benchmark", original.has_convolutions),
+        "pad_lengths": [False],
+        "checkpointing": [True],
+        "kernels": ["autohalf", "torch"] if on_gpu and not abilities.converter.plain else ["auto"],
+        "workers": _worker_choices(original) if "loader-workers" in rules else [None],
+        "compress_gradients": [False, True] if original.ranks > 1 and "ddp" in rules else [False],
+        "micro_batches": [1, *parts] if is_tight and {"batch-split", "cast-training"} <= rules else [1],
+    }
 
 
 def _worker_choices(original: Measurement) -> list[int | None]:

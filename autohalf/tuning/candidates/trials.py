@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from ...recipe import Recipe
 from ..measurement import Measurement
+from .effects import as_it_ran, idle_words, stock_parts
 
 Status = Literal["ok", "diverged", "out-of-memory", "crashed", "timed-out", "pruned"]
 
@@ -29,15 +30,18 @@ class Batching:
 class Candidate:
     recipe: Recipe | None  # None: the untouched original
     batching: Batching = Batching()
+    is_stock: bool = False  # PyTorch's own recipe, written without autohalf's runtime
 
     def summary(self) -> str:
+        if self.is_stock:
+            return "stock recipe"
         return " ".join([self.recipe.summary() if self.recipe else "original", *self.batching.words()])
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Candidate":
         recipe, given = stored["recipe"], stored["batching"]
         batching = Batching(tuple(given["arguments"]), tuple(map(tuple, given["constants"])), given["factor"])
-        return cls(recipe and Recipe.from_dict(recipe), batching)
+        return cls(recipe and Recipe.from_dict(recipe), batching, stored.get("is_stock", False))
 
 
 @dataclass(eq=False)  # two runs with equal figures are still two trials
@@ -55,6 +59,18 @@ class Trial:
     faults: list[dict[str, Any]] = field(default_factory=list)  # that a diagnosis of it found
     diff_lines: int = 0
     number: int = 0  # in the ledger
+    idle: dict[str, Any] = field(default_factory=dict)  # the settings that did not apply, and what they ran as
+    seconds: float = 0.0  # that its run took
+    asked: Recipe | None = None  # of a finalist whose idle settings were then taken out of its candidate
+
+    def summary(self) -> str:
+        """What really ran."""
+        if (asked := self.asked or self.candidate.recipe) is None:
+            return self.candidate.summary()
+        if self.candidate.is_stock:
+            return f"stock recipe: {stock_parts(asked, self.measurement)}"
+        ran = dataclasses.replace(self.candidate, recipe=as_it_ran(asked, self.idle)).summary()
+        return f"{ran} [not applied: {', '.join(idle_words(asked, self.idle))}]" if self.idle else ran
 
     @property
     def step_ms(self) -> float | None:
@@ -70,7 +86,7 @@ class Trial:
     def time_split(self) -> dict[str, float] | None:
         """Of a step, in milliseconds. Waiting and the host's work count only while the GPU is idle."""
         measured = self.measurement
-        if not self.step_ms or not measured.step_ms or (measured.device != "cpu" and measured.gpu_ms is None):
+        if not self.step_ms or not measured.step_ms or (measured.on_cuda and measured.gpu_ms is None):
             return None
         gpu = min(self.step_ms, measured.gpu_ms or 0.0)
         data = min(measured.data_share * self.step_ms, self.step_ms - gpu)
@@ -91,7 +107,9 @@ class Trial:
             "args": list(self.arguments),
             "constants": dict(self.candidate.batching.constants),
             "batch_factor": self.candidate.batching.factor,
-            "summary": self.candidate.summary(),
+            "summary": self.summary(),
+            "stock": self.candidate.is_stock,
+            "not_applied": self.idle,
             "status": self.status,
             "reason": self.reason,
             "step_ms": self.step_ms,
@@ -109,7 +127,7 @@ class Trial:
         }
 
     def stored(self) -> dict[str, Any]:
-        return dataclasses.asdict(dataclasses.replace(self, log=None))
+        return dataclasses.asdict(dataclasses.replace(self, log=None, asked=None))
 
     @classmethod
     def from_stored(cls, stored: dict[str, Any]) -> "Trial":

@@ -16,9 +16,11 @@ class Mark:
     unusual: bool  # the step also evaluated, saved or captured a graph
 
     @classmethod
-    def now(cls, waited_for_data_s: float, unusual: bool) -> "Mark":
+    def now(cls, waited_for_data_s: float, unusual: bool, device_type: str = "") -> "Mark":
         event = None
-        if torch.cuda.is_initialized():
+        if device_type == "mps":
+            torch.mps.synchronize()  # otherwise only the time to queue the work is seen
+        elif torch.cuda.is_initialized():
             event = torch.cuda.Event(enable_timing=True)
             event.record()
         return cls(time.perf_counter(), event, waited_for_data_s, unusual)

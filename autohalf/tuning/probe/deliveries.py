@@ -24,6 +24,7 @@ class Deliveries:
         self._watched: set[type] = set()
         self._epochs: dict[int, _Epoch] = {}
         self._later: list[_Epoch] = []
+        self._lengths: dict[int, int] = {}  # of each loader's first batch of tokens
         patch(DataLoader, "__iter__", self._on_iter)
         patch(WatchfulLoader, "__iter__", self._on_iter)
 
@@ -38,7 +39,7 @@ class Deliveries:
         if type(iterator) not in self._watched:
             self._watched.add(type(iterator))
             patch(type(iterator), "__next__", self._on_next)
-        self._epochs[id(iterator)] = _Epoch()
+        self._epochs[id(iterator)] = _Epoch(id(loader))
         return iterator
 
     def _on_next(self, original: Callable[..., Any], iterator: Any) -> Any:
@@ -56,6 +57,10 @@ class Deliveries:
         tensors = [tensor for tensor in _tensors(batch) if tensor.dim() and tensor.numel()][:MOST_TENSORS]
         epoch.size += len(tensors[0]) if tensors else 1
         if self._is_comparing():
+            if tokens := [t for t in tensors if t.dim() == 2 and not t.is_floating_point()]:
+                self._found.lengths_vary |= (
+                    self._lengths.setdefault(epoch.loader, tokens[0].shape[1]) != tokens[0].shape[1]
+                )
             self.checksum += sum(float(t.double().nan_to_num(0, 0, 0).abs().sum()) for t in tensors)
         elif tensors and len(epoch.picks) < RECENT_BATCHES:
             self._later += [] if epoch.picks else [epoch]
@@ -73,8 +78,8 @@ class Deliveries:
 
 
 class _Epoch:
-    def __init__(self) -> None:
-        self.size = 0
+    def __init__(self, loader: int) -> None:
+        self.loader, self.size = loader, 0
         self.picks: list[list[Tensor]] = []
 
 

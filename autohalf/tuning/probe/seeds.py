@@ -12,14 +12,20 @@ from ..measurement import own_rank
 class Seeds:
     """The n-th seeding of a run gets what the original's n-th had, and a fixed number if that had none."""
 
-    def __init__(self, replayed: list[int | None], chosen: list[int | None]) -> None:
+    def __init__(self, replayed: list[int | None], chosen: list[int | None], seat: int = 0) -> None:
         self._replayed, self._chosen, self._process = replayed, chosen, os.getpid()
-        self._first = self._latest = 1000 * own_rank()
+        self._first = self._latest = 1000 * (own_rank() + seat)
         self.is_open = True
         random.seed(self._first)
         patch(random, "seed", self._seed)
         after_import("numpy.random", self._on_numpy)
         after_import("torch", self._on_torch)
+
+    def go_on_in_child(self, seat: int, *, replays: bool) -> None:
+        """Each child draws numbers of its own, and the same in every run."""
+        self._process, self._replayed = os.getpid(), self._replayed if replays else []
+        self._latest += 1000 * seat
+        random.seed()  # Python has seeded it anew in a fork
 
     def _on_numpy(self, module: Any) -> None:
         module.seed(self._first)

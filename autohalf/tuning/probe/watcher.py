@@ -2,11 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import os
 import resource
 import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
@@ -22,11 +24,12 @@ from ...runtime.core.state import runtime
 from ...runtime.core.thread_state import thread
 from ...runtime.data import loading
 from ..measurement import Measurement, Plan, own_rank
-from . import dropout
+from . import children, dropout
 from .clock import GpuProfile, Mark, mean_step
 from .deliveries import Deliveries
 from .frames import scripts_frame
-from .models import Models
+from .models import DTYPE_NAMES, Models
+from .preloading import PRELOADED
 from .seeds import Seeds
 from .sketches import sketch
 
@@ -35,6 +38,7 @@ FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S = 6, 40, 400, 3.0
 WARM_UP_STEPS = 3
 QUIET_STEPS, LONGEST_SETTLING_S = 8, 15.0  # varying shapes go on being captured long after the compared steps
 PROFILED_STEPS, MEMORY_EVERY = 3, 16
+FIRST_LOSS_SCALE = 1024.0
 
 
 def _outside_compiler(method: Callable[..., Any]) -> Callable[..., Any]:
@@ -55,6 +59,7 @@ class Watcher:
         self.seeds, self.on_start = seeds, on_start
         self.compared, self.timed = plan.compared_steps, plan.timed_steps
         self.marks: list[Mark] = []
+        self.replays: list[int] = []  # so far, at each mark
         self.losses: list[dict[int, list[Tensor]]] = [{}]
         self.later_losses: list[Tensor] = []
         self.sites: dict[tuple, int] = {}
@@ -73,6 +78,7 @@ class Watcher:
         register_optimizer_step_post_hook(self.after_update)
         patch(torch.autograd, "backward", self.on_backward)
         patch(Optimizer, "__init__", self.on_optimizer)
+        patch(torch.amp.GradScaler, "__init__", self.on_scaler)
         patch(torch.amp.GradScaler, "scale", self.on_scale)
         patch(torch.amp.GradScaler, "update", self.on_scale_update)
         patch(torch, "save", self.on_unusual)
@@ -81,6 +87,9 @@ class Watcher:
             dropout.draw_other_masks()
         if plan.without_dropout:
             dropout.switch_off()
+        if plan.in_fp32:
+            patch(torch.autocast, "__init__", _switched_off)
+            torch.compiler.set_stance("force_eager")  # compiled code would enter the autocast all the same
         if plan.diagnose:
             from . import diagnosis  # it brings the runtime, which the original must run without
 
@@ -111,6 +120,8 @@ class Watcher:
         # Reentrant checkpointing calls backward within backward.
         if os.getpid() != self.process or self.in_backward or thread.in_trial_run:
             return original(tensors, *args, **kwargs)
+        if not self.sites:
+            children.take_rank(self.plan, self.found)
         site = self.sites.setdefault((frame.f_code, frame.f_lineno), len(self.sites))
         loss, self.scaled = (self.scaled[0] if outputs[0] is self.scaled[1] else outputs[0]).detach(), (None, None)
         if self.comparing:
@@ -146,6 +157,7 @@ class Watcher:
         if self.leader == (len(params), params[0].shape, params[-1].shape):
             if self.comparing and optimizer.param_groups[0].get("lr") is not None:
                 self.found.learning_rates.append(float(optimizer.param_groups[0]["lr"]))
+            self.found.has_fused_optimizer = bool(optimizer.param_groups[0].get("fused"))
             self.end_step(params)
 
     def end_step(self, params: list[Tensor]) -> None:
@@ -153,6 +165,7 @@ class Watcher:
             return self.continue_profile(*self.profile)
         if not self.marks:
             self.models.stop_watching()
+            self.note_level()
             self.first_seed = torch.initial_seed()  # ranks that draw alike go on doing so
             self.found.gradients = _sketch_gradients(params, self.models.weight_names)
         if self.comparing:
@@ -163,7 +176,8 @@ class Watcher:
         captures, self.captures = self.captures, activity.total(Event.GRAPH_CAPTURE, Event.COMPILATION)
         audits, self.audits = self.audits, activity.total(Event.AUDIT)  # they are rare in a real run
         is_unusual = self.unusual or captures != self.captures or audits != self.audits
-        self.marks.append(Mark.now(self.deliveries.waited_s, is_unusual))
+        self.marks.append(Mark.now(self.deliveries.waited_s, is_unusual, self.models.device_type))
+        self.replays.append(activity.total(Event.GRAPH_REPLAY))
         self.deliveries.waited_s, self.deliveries.checksum, self.unusual = 0.0, 0.0, False
         if self.compared is None and _enough(self.marks, FEWEST_COMPARED, MOST_COMPARED, COMPARING_S):
             self.compared = len(self.marks)
@@ -183,16 +197,39 @@ class Watcher:
         if self.timed is None and _enough(window[1:], FEWEST_TIMED, USUAL_TIMED, TIMING_S):
             self.timed = len(window) - 1
         if self.timed and len(window) > self.timed and _enough(window, 0, MOST_TIMED, self.plan.shortest_timing_s):
-            return self.start_profile() if self.plan.profile and torch.cuda.is_initialized() else self.stop()
+            return self.start_profile() if self.is_worth_a_profile(window) else self.stop()
         limit = self.plan.give_up_above_ms
         if limit and len(window) == FEWEST_TIMED + 1 and mean_step(window)[0] > limit:
             self.found.pruned = True
             self.stop()
         return None
 
+    def is_worth_a_profile(self, window: list[Mark]) -> bool:
+        bar = self.plan.profile_below_ms
+        return self.plan.profile and torch.cuda.is_initialized() and (not bar or mean_step(window)[0] < bar)
+
+    def note_level(self) -> None:
+        """After the first step, since a script that ends takes its models with it."""
+        refusals = activity.report()["refusals"]
+        refused = {refusal["region"] for refusal in refusals if refusal["path"] == "mixed_precision"}
+        policies = [model.policy for model in runtime.models.values() if model.name not in refused]
+        policies += runtime.traced_policies.values()
+        self.found.runtime_dtype = next((DTYPE_NAMES[policy.low] for policy in policies if policy), "")
+        self.found.is_configured = runtime.recipe is not None
+
     def note_memory(self) -> None:
         self._describe_device()
         Measurement(peak_memory=self.found.peak_memory).write(self.plan)
+
+    def on_scaler(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+        """Steps that are skipped while the scale comes down would put this run's batches out of step with others'."""
+        given = inspect.signature(original).bind(*args, **kwargs)
+        given.apply_defaults()
+        if self.plan.lowers_first_scale:
+            given.arguments["init_scale"] = min(given.arguments["init_scale"], FIRST_LOSS_SCALE)
+        given.arguments["enabled"] = given.arguments["enabled"] and not self.plan.in_fp32
+        original(*given.args, **given.kwargs)
+        self.found.has_grad_scaler |= args[0].is_enabled()
 
     def on_scale(self, original: Callable[..., Any], scaler: Any, outputs: Any) -> Any:
         self.scaled = outputs, original(scaler, outputs)
@@ -234,11 +271,19 @@ class Watcher:
         self.finish()
         self.found.deliver(self.plan)
 
+    def keep_compiled_code(self, path: str) -> None:
+        with contextlib.suppress(Exception):  # the real run then compiles for itself
+            if saved := torch.compiler.save_cache_artifacts():
+                Path(path).write_bytes(saved[0])
+
     def finish(self) -> None:
         found = self.found
         if self.profile:
             return
         found.steps, found.runtime, found.torch_version = len(self.marks), activity.report(), str(torch.__version__)
+        found.libraries = [name for name in PRELOADED if name in sys.modules]
+        if self.plan.compiled_code and (found.is_compiled or self.captures) and not own_rank():
+            self.keep_compiled_code(self.plan.compiled_code)
         try:
             found.losses = [
                 [float(sum(step.get(site, [0.0]))) for site in range(max(step, default=0) + 1)]
@@ -249,7 +294,7 @@ class Watcher:
             # A script that ends early is timed on what there is after its warm-up.
             window = self.marks[max(WARM_UP_STEPS - 1, min(self.first_timed, len(self.marks) - FEWEST_TIMED - 1)) :]
             if len(window) > WARM_UP_STEPS:
-                found.timed_steps = len(window) - 1
+                found.timed_steps, found.timed_replays = len(window) - 1, self.replays[-1] - self.replays[-len(window)]
                 found.step_ms, found.data_share = mean_step(window)
                 elapsed_s = self.marks[-1].host_s - (self.started_s or self.marks[0].host_s)
                 found.startup_s = max(0.0, elapsed_s - len(self.marks) * found.step_ms / 1000)
@@ -263,10 +308,19 @@ class Watcher:
             # Reserved, because a CUDA graph's activations do not count as allocated between replays.
             found.device, found.peak_memory = torch.cuda.get_device_name(), torch.cuda.max_memory_reserved()
             found.native_bf16 = torch.cuda.get_device_capability()[0] >= 8
+            found.device_memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+        elif self.models.device_type == "mps":
+            found.device, found.peak_memory = "mps", torch.mps.driver_allocated_memory()
         else:
             found.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
                 1 if sys.platform == "darwin" else 1024
             )
+
+
+def _switched_off(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    given = inspect.signature(original).bind(*args, **kwargs)
+    given.arguments["enabled"] = False
+    original(*given.args, **given.kwargs)
 
 
 def _enough(marks: list[Mark], fewest: int, most: int, seconds: float) -> bool:

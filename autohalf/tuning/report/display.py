@@ -8,6 +8,7 @@ from rich.text import Text
 from ...convert.output.terminal import printable, say
 from ..candidates.trials import Trial
 from ..storage.record import Record
+from .fast_paths import as_lines
 
 _STYLES = {"ok": "green", "pruned": "dim"}
 LONGEST_REASON = 300
@@ -74,12 +75,19 @@ def trial_table(trials: list[Record], reference: int, best: int | None) -> Table
     return table
 
 
+def fast_paths_heading(record: Record) -> str:
+    best = record["trials"][record["best"]]
+    return f"Fast paths of {'the winner' if best['recipe'] and not best.get('stock') else 'our fastest recipe'}"
+
+
 def show(console: Console, record: Record) -> None:
     console.print("", trial_table(record["trials"], record["reference"], record["best"]), "")
     for finding in record["findings"]:
         say(finding)
     if record["verified"]:
         say(f"Its losses follow the original's over {len(record['verified']['best']):,} steps.")
+    if shown := [row for row in record["fast_paths"] if row["state"] in ("active", "refused")]:
+        say("\n".join([f"{fast_paths_heading(record)}:", *as_lines(shown)]))
     if record["contributions"]:
         say("What each setting contributed, from single runs of two trials that differ in nothing else:")
     for row in record["contributions"]:

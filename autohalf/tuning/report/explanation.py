@@ -5,9 +5,12 @@ import shlex
 from collections.abc import Iterator
 from typing import Any
 
+from ..candidates.abilities import Abilities
+from ..candidates.effects import as_it_ran
 from ..candidates.intervals import speedup, speedup_interval
 from ..candidates.trials import Trial
 from ..search.study import Study
+from .fast_paths import FastPaths, Row
 
 UNSTEADY = 1.25
 _PLACES = {"data": "waiting for data", "host": "on the host", "gpu": "on the GPU"}
@@ -20,19 +23,25 @@ def payback_steps(before: Trial, after: Trial) -> int | None:
 
 
 def _settings(trial: Trial) -> dict[str, Any]:
-    recipe = trial.candidate.recipe
+    recipe = trial.candidate.recipe and as_it_ran(trial.candidate.recipe, trial.idle)
     settings = (recipe.as_dict() if recipe else {}) | {"batch": " ".join(trial.candidate.batching.words())}
     if recipe and recipe.level == "O0":  # these mean nothing there, so they do not tell it from another level
-        return {name: value for name, value in settings.items() if name not in ("dtype", "black_list", "white_list")}
+        return {
+            name: value
+            for name, value in settings.items()
+            if name not in ("dtype", "black_list", "white_list", "takeover")
+        }
     return settings
 
 
 def contributions(trials: list[Trial], best: Trial) -> list[dict[str, Any]]:
     """For each setting of the winner, from the nearest two trials that differ in nothing else."""
-    timed = [(t, _settings(t)) for t in trials if t.status in ("ok", "pruned") and t.step_ms and t.candidate.recipe]
-    winning = _settings(best)
+    ours_only = [trial for trial in trials if trial.candidate.recipe and not trial.candidate.is_stock]
+    timed = [(t, _settings(t)) for t in ours_only if t.status in ("ok", "pruned") and t.step_ms]
+    winning = {} if best.candidate.is_stock else _settings(best)
     # What the winner leaves alone has contributed nothing, however bad the alternative.
-    chosen = {name for name, value in winning.items() if value and value != "off"}
+    chosen = {name for name, value in winning.items() if value not in (None, False, "", [], "off")} - {"checkpointing"}
+    chosen |= {"checkpointing"} if winning.get("checkpointing") is False else set()
     found: dict[tuple, dict[str, Any]] = {}
     for ours, with_it in sorted(timed, key=lambda pair: sum(v != winning.get(n) for n, v in pair[1].items())):
         for theirs, without in timed:
@@ -61,15 +70,17 @@ def findings(study: Study, best: Trial) -> Iterator[str]:
         yield "The original is fastest: no recipe that trains the same beat it by more than noise."
     else:
         low, high = speedup_interval(reference, best)
+        name = best.summary() if best.candidate.is_stock else best.candidate.summary()
         yield (
-            f"Best: {best.candidate.summary()}, {speedup(reference, best):.2f}x as fast as "
+            f"Best: {name}, {speedup(reference, best):.2f}x as fast as "
             f"{'that' if is_stand_in else 'the original'} on {device} (95% interval {low:.2f}x to {high:.2f}x)."
         )
     for moment, trial in {"Before": reference, "After": best}.items() if best is not reference else [("Now", best)]:
-        if split := trial.time_split:
-            places = _PLACES if device != "cpu" else {"data": _PLACES["data"], "host": "computing"}
-            parts = ", ".join(f"{split[name]:.1f} {place}" for name, place in places.items())
-            yield f"{moment}, a step takes {trial.step_ms:.1f} ms: {parts}."
+        if trial.time_split:
+            yield f"{moment}, a step takes {trial.step_ms:.1f} ms: {time_in_words(trial)}."
+    if limit := speedup_limit(reference, best):
+        yield f"If the GPU never waited, its own work would allow {limit:.2f}x."
+    yield from _against_stock(study.trials, best)
     if len(ranks := best.measurement.rank_memory) > 1:
         yield f"Peak memory by rank: {', '.join(f'{peak / 1e9:.2f} GB' if peak else 'unknown' for peak in ranks)}."
     yield from dict.fromkeys(_describe(fault) for trial in study.trials for fault in trial.faults)
@@ -93,14 +104,75 @@ def findings(study: Study, best: Trial) -> Iterator[str]:
     findings = (finding for trial in study.trials if trial is not best for finding in trial.audit_findings)
     causes = {(finding["region"], finding["path"]): finding["cause"] for finding in findings}
     yield from (f"In a trial, an audit of {region} found that {cause}." for (region, _), cause in causes.items())
-    yield from (f"While it ran: {note}" for note in best.measurement.runtime.get("notes", []))
+    yield from (f"While it ran: {note}" for note in other_notes(best))
     yield from (f"In a trial, {refusal}" for refusal in study.runner.refusals)
     yield from study.remarks
-    if best.candidate.batching.arguments:
+    if (more := best.candidate.batching.arguments) and request.launch:
+        command, script = shlex.join(request.launch.command), study.runner.converter.project.entry
+        yield f"Add these to the arguments that `{command}` gives {script}: {shlex.join(more)}"
+    elif more:
         launcher = ["torchrun", f"--nproc-per-node={request.nproc_per_node}"] if request.nproc_per_node else ["python"]
         yield f"Run it with: {shlex.join([*launcher, *study.runner.converter.project.command, *best.arguments])}"
-    if device == "cpu":
-        yield "This was measured on a CPU, and does not carry over to a GPU."
+    yield from device_caveat(device)
+
+
+def device_caveat(device: str) -> list[str]:
+    return ["This was measured on a CPU, and does not carry over to a GPU."] if device == "cpu" else []
+
+
+def time_in_words(trial: Trial) -> str:
+    places = _PLACES if trial.measurement.on_cuda else {"data": _PLACES["data"], "host": "computing"}
+    return ", ".join(f"{(trial.time_split or {})[name]:.1f} {place}" for name, place in places.items())
+
+
+def other_notes(trial: Trial) -> list[str]:
+    """Refusals are shown with their fast paths."""
+    runtime = trial.measurement.runtime
+    refusals = {refusal["message"] for refusal in runtime.get("refusals", []) if not refusal["affected_steps"]}
+    return [note for note in runtime.get("notes", []) if note not in refusals]
+
+
+def speedup_limit(before: Trial, after: Trial) -> float | None:
+    """If a step of `after` took only as long as the GPU is busy."""
+    gpu_ms = (after.time_split or {}).get("gpu")
+    return after.candidate.batching.factor * before.step_ms / gpu_ms if gpu_ms and before.step_ms else None
+
+
+def speedup_over_stock(trials: list[Trial], best: Trial) -> float | None:
+    stock = next((t for t in trials if t.candidate.is_stock and t.status in ("ok", "pruned") and t.step_ms), None)
+    return stock and speedup(stock, best)
+
+
+def _against_stock(trials: list[Trial], best: Trial) -> Iterator[str]:
+    for stock in (trial for trial in trials if trial.candidate.is_stock):
+        if stock is best:
+            yield "No recipe of autohalf's beat the stock one, so the diff is plain PyTorch."
+        elif (ratio := speedup_over_stock(trials, best)) is None:
+            yield f"The stock recipe was rejected: {stock.reason or stock.status}."
+        else:
+            subject, parts = "That" if best.candidate.recipe else "The original", stock.summary().partition(": ")[2]
+            yield f"{subject} is {ratio:.2f}x as fast as the stock recipe ({parts})."
+
+
+def fast_paths(study: Study, best: Trial) -> list[Row]:
+    """The winner's. If that is not a recipe of ours, those of our fastest trial, which tell why it gained so little."""
+    ours = [t for t in study.trials if t.candidate.recipe and not t.candidate.is_stock and t.step_ms]
+    if not ours:
+        return []
+    shown = best if best in ours else min(ours, key=lambda trial: trial.cost_ms(study.request.run_steps))
+    converter, recipe = study.runner.converter, shown.asked or shown.candidate.recipe
+    assert recipe
+    notes = [*converter.convert(recipe).notes, *Abilities(converter, study.request.base).declined]
+    rows = {row["path"]: row for row in FastPaths(converter, recipe, shown.measurement, notes, moved=True).rows()}
+    # A path that the search has dropped was refused in the trial that asked for it.
+    for other in (trial for trial in ours if trial.idle and trial is not shown):
+        asked = other.asked or other.candidate.recipe
+        for row in FastPaths(converter, asked, other.measurement, notes, moved=True).rows():
+            if row["state"] == "refused" and rows.get(row["path"], {"state": "off"})["state"] == "off":
+                rows[row["path"]] = row
+    for row in (row for row in rows.values() if row["state"] == "off"):
+        row["detail"] = "not in this recipe"
+    return list(rows.values())
 
 
 def _describe(fault: dict[str, Any]) -> str:

@@ -6,7 +6,8 @@ import shlex
 from ...convert.output.terminal import printable
 from ..storage.record import Record
 from .charts import Series, chart
-from .display import HEADINGS, figures, speedup_of
+from .display import HEADINGS, fast_paths_heading, figures, speedup_of
+from .fast_paths import sentences, verdict_of
 
 _STYLE = """
 :root { color-scheme: light dark; --ink: #1c2128; --faint: #67717d; --line: #d8dde3; --paper: #fff;
@@ -25,6 +26,7 @@ polyline.original { stroke-width: 2; stroke-dasharray: 5 4 } polyline.best { str
 .wide { overflow-x: auto } table { border-collapse: collapse; font-variant-numeric: tabular-nums }
 th, td { padding: .3em .7em; border-bottom: 1px solid var(--line); text-align: right; white-space: nowrap;
   vertical-align: top } .text { text-align: left; white-space: normal; min-width: 14em } tr.best { font-weight: 600 }
+td ul { margin: .2em 0; padding-left: 1.2em }
 pre { font-size: 13px; border: 1px solid var(--line); padding: .6em 0; overflow-x: auto }
 pre span { display: block; padding: 0 .8em; min-width: max-content; min-height: 1.5em }
 .added { background: var(--added) } .removed { background: var(--removed) }
@@ -39,7 +41,8 @@ def _text(value: object) -> str:
 def page(record: Record) -> str:
     ratio = f"{record['speedup']:.2f}x as fast" if record["diff"] and record["speedup"] else "no faster recipe"
     title = _text(f"{record['script']}: {ratio}")
-    facts = [shlex.join(record["args"]), record["device"], f"torch {record['torch']}", record["finished"]]
+    words = record["command"] or record["args"]
+    facts = [shlex.join(words), record["device"], f"torch {record['torch']}", record["finished"]]
     legend = " ".join(f'<span class="{kind}">&#9679;</span> {name}' for kind, name in _LEGEND.items())
     charts = {"Losses against the original": _losses(record), "Speed against memory": _speeds(record)}
     if verified := record["verified"]:
@@ -57,6 +60,7 @@ def page(record: Record) -> str:
 {_list(record["findings"])}
 <div class="charts">{"".join(f"<section><h2>{name}</h2>{svg}</section>" for name, svg in charts.items())}</div>
 <p class="faint">{legend}</p>
+{_fast_paths(record)}
 <h2>Trials</h2><div class="wide">{_table(record)}</div>
 {f"<h2>What each setting contributed</h2>{_list(gains)}" if gains else ""}
 <h2>Diff</h2>{_diff(record["diff"])}
@@ -66,6 +70,15 @@ def page(record: Record) -> str:
 
 def _list(items: list[str]) -> str:
     return f"<ul>{''.join(f'<li>{_text(item)}</li>' for item in items)}</ul>"
+
+
+def _fast_paths(record: Record) -> str:
+    rows = "".join(
+        f'<tr><th class="text">{_text(row["name"])}</th><td class="text">{_text(verdict_of(row))}'
+        f"{_list(sentences(row)) if row['reasons'] else ''}</td></tr>"
+        for row in record["fast_paths"]
+    )
+    return f'<h2>{fast_paths_heading(record)}</h2><div class="wide"><table>{rows}</table></div>' if rows else ""
 
 
 def _kind(record: Record, number: int) -> str:

@@ -11,10 +11,10 @@ from ..candidates.space import PARTS
 from ..candidates.trials import Candidate, Trial
 from ..candidates.verdict import first_non_finite_step
 from ..measurement import Measurement
+from .jobs import last_lines
 from .runner import TrialRunner
 
 FEWEST_STEPS = 6
-SHOWN_OUTPUT_LINES = 12
 
 Progress = Callable[[str, Trial | None], None]  # called with a label when a run starts, and again with its result
 
@@ -29,6 +29,7 @@ class Baseline:
         """For a run that is compared with the reference."""
         measured, recipe = self.reference.measurement, candidate.recipe
         plan = {"compared_steps": len(measured.losses), "timed_steps": measured.timed_steps, "seeds": measured.seeds}
+        plan |= {"leader": measured.seat, "lowers_first_scale": measured.has_grad_scaler}
         waits = recipe and (recipe.workers or (recipe.workers is None and measured.data_share > 0.02))
         if recipe and waits and measured.loader_batch_sizes:
             # Workers start with a lead of two batches each, which flatters the first steps.
@@ -46,7 +47,7 @@ def establish(runner: TrialRunner, progress: Progress) -> Baseline:
     original = run("the original", "0", Candidate(None), survey=downloads)
     runner.downloads = original.measurement.downloads
     inputs = original.measurement.inputs
-    if runner.is_warm and (original.measurement.needs_own_start or _may_be_the_forks_fault(original)):
+    if runner.is_warm and (original.measurement.needs_own_start or may_be_the_forks_fault(original)):
         runner.is_warm = False
         original = run("the original, in a fresh interpreter", "0", Candidate(None))
     elif runner.downloads:
@@ -54,6 +55,7 @@ def establish(runner: TrialRunner, progress: Progress) -> Baseline:
     if runner.downloads and original.status == "crashed":
         runner.downloads = {}
         original = run("the original, without them", "0", Candidate(None))
+    runner.libraries = original.measurement.libraries
     reference = original
     for candidate in _leaner(runner) if original.status == "out-of-memory" else ():
         reference = run(f"in place of the original: {candidate.summary()}", "0-leaner", candidate)
@@ -65,35 +67,33 @@ def establish(runner: TrialRunner, progress: Progress) -> Baseline:
     baseline = Baseline(original, reference)
     plan = baseline.plan(Candidate(None)) | {"disturb": True, "profile": True}
     again = run("the original again, to learn its noise", "0-disturbed", reference.candidate, **plan)
-    if not _problem(again):
+    if not problem_of(again):
         baseline.disturbed = again.measurement
         reference.timings_ms += again.timings_ms
         reference.measurement.gpu_ms = again.measurement.gpu_ms
     return baseline
 
 
-def _may_be_the_forks_fault(original: Trial) -> bool:
+def may_be_the_forks_fault(original: Trial) -> bool:
     return original.status in ("crashed", "timed-out") and "EOFError" not in original.reason
 
 
 def _leaner(runner: TrialRunner) -> Iterator[Candidate]:
     """fp32 first, so that 16 bits have something to be judged by."""
     settings = [("O0", count) for count in PARTS] + [("O2", count) for count in (1, 4, 32)]
+    eager = dataclasses.replace(runner.request.base, graphs=False, whole_step=False, compile="off", workers=0)
     for level, count in [("O1", 1)] if runner.converter.is_stock else settings:
-        yield Candidate(dataclasses.replace(runner.request.base, level=level, workers=0, micro_batches=count))
+        yield Candidate(dataclasses.replace(eager, level=level, micro_batches=count))
 
 
 def _require_usable(original: Trial, reference: Trial) -> None:
-    if problem := _problem(reference):
+    if problem := problem_of(reference):
         if reference is not original:
             problem = f"it runs out of memory, and with {reference.candidate.summary()} too it fails: {problem}"
-        output = reference.log.read_text(encoding="utf-8") if reference.log else ""
-        lines = output.replace("\r", "\n").strip().splitlines()
-        shown = "".join(f"\n  | {line[:200]}" for line in lines[-SHOWN_OUTPUT_LINES:])
-        raise CommandError(f"the untouched script cannot be tuned: {problem}{shown}")
+        raise CommandError(f"the untouched script cannot be tuned: {problem}{last_lines(reference.log)}")
 
 
-def _problem(run: Trial) -> str | None:
+def problem_of(run: Trial) -> str | None:
     measured = run.measurement
     if "EOFError" in run.reason:
         return "it asks for input on standard input, which trials keep closed (EOFError)"

@@ -5,6 +5,7 @@ import time
 
 from ...common.errors import CommandError
 from ..storage.ledger import Entry, Ledger
+from .budget import OutOfTime
 from .study import Study
 
 POLL_S = 0.5
@@ -16,7 +17,10 @@ class Dispatch:
         self._lock = threading.Lock()
         self._known: set[int] = set()
         self._failure: BaseException | None = None
-        self.is_exhausted = False
+        self.is_exhausted = self.is_out_of_time = False
+
+    def why_exhausted(self) -> list[str]:
+        return self._search.limits()
 
     def run(self) -> None:
         first, *others = self._study.runner.cards
@@ -29,6 +33,7 @@ class Dispatch:
             thread.join()
         if self._failure:
             raise self._failure
+        self._absorbed()  # what was finished after a card ran out of time
         self._study.trials.sort(key=lambda trial: trial.number)
 
     def _work_beside(self, card: str | None) -> None:
@@ -43,15 +48,19 @@ class Dispatch:
                     )
                 with self._lock:
                     self._ledger.complete(entry, trial)
+        except OutOfTime:
+            self.is_out_of_time = True
         except BaseException as error:
             self._failure = self._failure or error
 
     def _next(self) -> Entry | None:
         """Waits while others' trials run: one of them may die, or call for a follow-up."""
-        while self._failure is None:
+        while self._failure is None and not self.is_out_of_time:
             with self._lock:
                 entries = self._absorbed()
                 has_room = len(entries) < self._ledger.count
+                if has_room or not all(entry.trial for entry in entries):
+                    self._study.require_time_for_a_trial()
                 if has_room and (asked := self._ledger.abandoned() or self._search.ask()):
                     if entry := self._ledger.claim(*asked):
                         return entry

@@ -1,12 +1,17 @@
 """Picks the winner: the best trials run again, in turn with the original, until their gain is sure or gone."""
 
+import contextlib
 import dataclasses
+from collections.abc import Iterator
+from pathlib import Path
 
 from ...common.errors import CommandError
 from ...recipe import COMPILE, Recipe
 from ..candidates import verdict
+from ..candidates.effects import as_it_ran
 from ..candidates.intervals import EQUAL_WITHIN, speedup, speedup_interval
-from ..candidates.trials import Trial
+from ..candidates.trials import Candidate, Trial
+from .budget import OutOfTime
 from .study import Study
 
 FINALISTS, MOST_TRIED = 2, 6
@@ -23,20 +28,26 @@ class Finals:
         # Where the original does not fit, anything that does is a gain.
         self._must_gain = study.is_eligible(study.baseline.original)
         self._long_runs: list[Trial] = []
+        self._is_out_of_time = False
         self.verified: dict[str, list] | None = None  # the losses of the longer comparison
 
     def winner(self) -> Trial:
+        self._study.runner.budget.reserve(0.0, self._study.runner.budget.verifying_s)
         waiting = self._ranked([trial for trial in self._study.trials[1:] if self._is_contender(trial)])[:MOST_TRIED]
         while waiting:
             reach = OUT_OF_REACH * self._cost(waiting[0])
             finalists = [trial for trial in waiting[:FINALISTS] if self._cost(trial) <= reach]
             waiting = [trial for trial in waiting if trial not in finalists]
-            self._retime(finalists)
+            with self._while_time_lasts("before the finalists were timed in full, so their figures are less sure"):
+                self._retime(finalists)
             for best in self._ranked(list(filter(self._gains, finalists))):
-                if self._holds_for_longer(best):
-                    return self._with_larger_batch(best)
+                with self._while_time_lasts("before --verify-steps was done, so no recipe counts as verified"):
+                    if self._holds_for_longer(best):
+                        return self._with_larger_batch(best)
             if any(trial.status == "ok" for trial in finalists):
                 break  # they were too slow, and the rest are slower
+        if not self._must_gain and self._is_out_of_time:
+            raise CommandError("the time budget ended before a recipe that fits in memory was verified")
         if not self._must_gain:
             peaks = [trial.measurement.peak_memory or 0 for trial in self._study.trials if trial.step_ms]
             raise CommandError(
@@ -44,6 +55,15 @@ class Finals:
                 "More --trials may find one"
             )
         return self._with_larger_batch(self._reference)
+
+    @contextlib.contextmanager
+    def _while_time_lasts(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except OutOfTime:
+            self._is_out_of_time = True
+            if (remark := f"The time budget ended {consequence}.") not in self._study.remarks:
+                self._study.remarks.append(remark)
 
     def _cost(self, trial: Trial) -> float:
         return trial.cost_ms(self._request.run_steps)
@@ -81,12 +101,27 @@ class Finals:
     def _run_again(self, trial: Trial) -> None:
         number, count = self._study.trials.index(trial), len(trial.retimed_ms) + 1
         label, lacks_profile = f"final {count} of trial {number}", trial.measurement.gpu_ms is None and count == 1
-        again = self._study.run(label, f"{number}-final-{count}", trial.candidate, profile=lacks_profile)
+        plan = {"profile": lacks_profile, "compiled_code": str(self.compiled_code(trial)) if number else None}
+        again = self._study.run(label, f"{number}-final-{count}", self._without_idle_settings(trial), **plan)
         if trial is not self._reference:
-            trial.status, trial.reason = again.status, again.reason
+            trial.status, trial.reason, trial.diff_lines = again.status, again.reason, again.diff_lines
+            trial.asked, trial.candidate = trial.asked or trial.candidate.recipe, again.candidate
         trial.timings_ms += again.timings_ms
         trial.retimed_ms += again.timings_ms
         trial.measurement.gpu_ms = trial.measurement.gpu_ms or again.measurement.gpu_ms
+
+    def compiled_code(self, trial: Trial) -> Path:
+        """Where a finalist leaves what torch.compile made for it."""
+        return self._study.runner.jobs.shared / f"compiled-{self._study.trials.index(trial)}"
+
+    def _without_idle_settings(self, trial: Trial) -> Candidate:
+        """The diff should not carry edits that do nothing, unless the user has asked for them."""
+        idle = {name: value for name, value in trial.idle.items() if name not in self._request.pinned}
+        if not idle or trial.candidate.recipe is None:
+            return trial.candidate
+        pins = {name: getattr(trial.candidate.recipe, name) for name in self._request.pinned}
+        recipe = dataclasses.replace(as_it_ran(trial.candidate.recipe, idle), **pins)
+        return dataclasses.replace(trial.candidate, recipe=recipe)
 
     def _is_settled(self, trial: Trial) -> bool:
         ratio, high = speedup(self._reference, trial), speedup_interval(self._reference, trial)[1]
@@ -95,6 +130,7 @@ class Finals:
     def _holds_for_longer(self, best: Trial) -> bool:
         if not (steps := self._request.verify_steps) or best is self._reference:
             return True
+        self._study.runner.budget.reserve(0.0, 0.0)
         if not self._long_runs:
             self._long_runs = [self._run_long(self._reference, steps, disturb=noisy) for noisy in (False, True)]
         expected, disturbed = (run.measurement for run in self._long_runs)
@@ -117,6 +153,12 @@ class Finals:
         return run
 
     def _with_larger_batch(self, best: Trial) -> Trial:
+        with self._while_time_lasts("before larger batches were tried in full"):
+            for larger in self._gains_from_larger_batches(best):
+                best = larger
+        return best
+
+    def _gains_from_larger_batches(self, best: Trial) -> Iterator[Trial]:
         study, start = self._study, best
         for factor in LARGER_BATCHES if self._request.allow_batch_change else ():
             if (batching := study.knobs.grown(start.measurement.passes_per_step, factor)) is None:
@@ -135,8 +177,7 @@ class Finals:
             self._retime([trial])
             if not self._gains(trial) or SMALLEST_GAIN * self._cost(trial) > self._cost(best):
                 break
-            best = trial
-        return best
+            yield (best := trial)
 
 
 def _complexity(trial: Trial) -> tuple:

@@ -1,54 +1,61 @@
-"""Proposes candidates: known good recipes first, then Optuna's, and none twice."""
+"""Proposes candidates: known good recipes first, then Optuna's among those that may still win, and none twice."""
 
 import collections
 import math
-import random
 import warnings
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import optuna
 
+from autohalf_rules import RULES
+
+from ..candidates.effects import idle_words, runs_alike
 from ..candidates.intervals import EQUAL_WITHIN
 from ..candidates.space import UNCOMPILED, Space, Values
 from ..candidates.trials import Candidate, Trial
+from .prospects import Prospects, Result
 
-ASKS_PER_TRIAL, SAMPLER_ASKS = 100, 3
+SAMPLER_ASKS = 3
+TOLERANCES = (1.03, 1.15, 1.5, math.inf)  # how much slower than the leader a proposal may be expected to be
 PENALTY = 3.0  # a failed trial counts as this many times the original's time: TPE learns nothing from a FAIL
 WORTH_COMPILING = 1.03  # a gain over all uncompiled trials so far
 LENGTHEN_THE_DIFF = ("whole_step", "overlap")
 USUAL_EXCESS = 2.0  # where a trial ran out of memory before its peak was known
+STOCK_TRIAL = 3  # early, so that a time budget leaves room for it
+MOST_REASONS = 4
 
 
 class Search:
     def __init__(self, space: Space, reference: Trial, run_steps: int | None, memory_limit: float | None) -> None:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
-            sampler = optuna.samplers.TPESampler(n_startup_trials=5, multivariate=True, group=True, seed=0)
-        self._study = optuna.create_study(sampler=sampler)
-        self._distributions: dict[str, optuna.distributions.BaseDistribution] = {
-            name: optuna.distributions.CategoricalDistribution(options) for name, options in space.choices.items()
-        }
         self._space, self._failure_score = space, math.log(PENALTY * (reference.step_ms or 1.0))
-        self._seeds = self._known_good(on_gpu=reference.measurement.device != "cpu")
+        self._on_gpu = reference.measurement.on_cuda
+        self._seeds = self._known_good()
         self._follow_ups: collections.deque[Values] = collections.deque()
         self._first_to_run: Values = {}
-        self._scores: dict[Candidate, float | None] = {}  # None while it runs
+        self._scores: dict[Hashable, float | None] = {}  # by program; None while it runs
+        self._results: list[Result] = []
         self._best: tuple[float, Values] = (math.inf, {})
         self._best_uncompiled = math.inf
         self._run_steps, self._memory_limit = run_steps, memory_limit
-        self._random = random.Random(0)
+        self._stock: tuple[Candidate, int] | None = None
 
-    def _known_good(self, on_gpu: bool) -> Iterator[Values]:
+    def include(self, stock: Candidate, within: int) -> None:
+        """Among so many trials, unless there is only one."""
+        self._stock = stock, max(2, min(within, STOCK_TRIAL))
+
+    def _known_good(self) -> Iterator[Values]:
         first = self._space.usually_fastest()
-        if not on_gpu:  # most CPUs have no 16-bit arithmetic
+        if not self._on_gpu:  # most CPUs have no 16-bit arithmetic
             yield first | {"level": "O0"}
         yield first
-        yield (eager := self._leader() | UNCOMPILED)
+        for change in filter(self._space.holds, [{"takeover": False}, {"checkpointing": False}]):
+            yield self._leader() | change
+        yield (eager := self._space.within(self._leader() | UNCOMPILED))
         needless = {}
         for name in LENGTHEN_THE_DIFF:
-            yield (without := eager | {name: False})
-            before, after = (self._scores.get(self._space.candidate(values)) for values in (eager, without))
+            yield (without := self._space.within(eager | {name: False}))
+            before, after = (self._score(self._space.candidate(values)) for values in (eager, without))
             if before is not None and after is not None and after < before + math.log(EQUAL_WITHIN):
                 needless[name] = False
         for unit in self._space.choices["compile"][1:-1]:
@@ -59,46 +66,97 @@ class Search:
     def _leader(self) -> Values:
         return self._best[1] or self._first_to_run or self._space.usually_fastest()
 
+    def _program(self, candidate: Candidate) -> Hashable:
+        """That of an earlier trial, if the candidate differs from it only in settings that did not apply."""
+        for earlier in (result.trial for result in self._results if result.trial.idle):
+            ours, theirs = candidate.recipe, earlier.candidate.recipe
+            is_comparable = not candidate.is_stock and candidate.batching == earlier.candidate.batching
+            if is_comparable and ours and theirs and runs_alike(ours, theirs, earlier.idle):
+                candidate = earlier.candidate
+                break
+        return self._space.abilities.program(candidate) if self._space.abilities else candidate
+
+    def _score(self, candidate: Candidate) -> float | None:
+        return self._scores.get(self._program(candidate))
+
     def ask(self) -> tuple[Candidate, Values] | None:
         """None once the space is used up."""
-        for values in self._proposals():
-            if (candidate := self._space.candidate(values)) not in self._scores:
-                self._scores[candidate] = None
+        for candidate, values in self._candidates():
+            if (program := self._program(candidate)) not in self._scores:
+                self._scores[program] = None
                 return candidate, values
         return None
+
+    def _candidates(self) -> Iterator[tuple[Candidate, Values]]:
+        if self._stock and len(self._scores) + 1 >= self._stock[1]:
+            yield self._stock[0], {}
+        for values in map(self._space.within, self._proposals()):
+            yield self._space.candidate(values), values
+        if self._stock:
+            yield self._stock[0], {}
 
     def _proposals(self) -> Iterator[Values]:
         while self._follow_ups:
             yield self._follow_ups.popleft()
         while (seed := next(self._seeds, None)) is not None:
             yield seed
-        for _ in range(SAMPLER_ASKS):
-            self._study.tell(asked := self._study.ask(self._distributions), state=optuna.trial.TrialState.FAIL)
-            yield (values := asked.params | UNCOMPILED)
-            if (score := self._scores[self._space.candidate(values)]) is not None:
-                self._teach(values, score)
-        # The sampler keeps repeating itself: the best so far, with as few changes as it takes to be new.
-        for attempt in range(50 * ASKS_PER_TRIAL):
-            values = self._space.defaults() | self._best[1]
-            for name in self._random.choices(list(self._space.choices), k=1 + attempt // ASKS_PER_TRIAL):
-                values[name] = self._random.choice(self._space.choices[name])
-            yield values if attempt > 10 * ASKS_PER_TRIAL else values | UNCOMPILED
+        prospects = Prospects(self._space, self._results, self._space.within(self._leader() | UNCOMPILED))
+        for tolerance in map(math.log, TOLERANCES):
+            sampled = self._sampled(prospects.choices(tolerance))
+            yield from (values for values in sampled if prospects.handicap(values) <= tolerance)
+            yield from prospects.neighbours(tolerance)  # the sampler keeps repeating itself
+        for values in prospects.neighbours(math.inf):
+            yield from (values | {"compile": unit} for unit in self._space.choices["compile"])
+
+    def _sampled(self, choices: dict[str, list]) -> Iterator[Values]:
+        """From a study of its own, since Optuna does not let a parameter's choices change."""
+        distributions: dict[str, optuna.distributions.BaseDistribution] = {
+            name: optuna.distributions.CategoricalDistribution(options)
+            for name, options in choices.items()
+            if len(options) > 1
+        }
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", optuna.exceptions.ExperimentalWarning)
+            sampler = optuna.samplers.TPESampler(n_startup_trials=3, multivariate=True, seed=len(self._scores))
+        study = optuna.create_study(sampler=sampler)
+        for values, score, _ in self._results:
+            if all(values[name] in options for name, options in choices.items()):
+                params = {name: values[name] for name in distributions}
+                study.add_trial(optuna.trial.create_trial(params=params, distributions=distributions, value=score))
+        for _ in range(SAMPLER_ASKS if distributions else 0):
+            study.tell(asked := study.ask(distributions), state=optuna.trial.TrialState.FAIL)
+            yield {name: options[0] for name, options in choices.items()} | asked.params
 
     def exclude(self, candidate: Candidate) -> None:
         """Another worker is running it."""
-        self._scores.setdefault(candidate, None)
+        self._scores.setdefault(self._program(candidate), None)
 
-    def _teach(self, values: Values, score: float) -> None:
-        self._study.add_trial(optuna.trial.create_trial(params=values, distributions=self._distributions, value=score))
+    def limits(self) -> list[str]:
+        """Why the space is as small as it is."""
+        space, reasons = self._space, []
+        if space.pins:
+            reasons.append(f"you pinned {', '.join(space.pins)}")
+        if not self._on_gpu:
+            reasons.append("CUDA graphs, compiling and the other settings for a GPU are not tried on this device")
+        for note in space.abilities.declined[:MOST_REASONS] if space.abilities else ():
+            reasons.append(f"{note.path}:{note.line}: {note.message}")
+        if space.abilities and (off := sorted(set(RULES) - space.abilities.converter.rules)):
+            reasons.append(f"rules are switched off ({', '.join(off)})")
+        trials = (result.trial for result in self._results)
+        idle = [word for t in trials if t.candidate.recipe for word in idle_words(t.candidate.recipe, t.idle)]
+        if idle:
+            reasons.append(f"{', '.join(dict.fromkeys(idle))} did not apply, so other recipes would run as these did")
+        return reasons or ["the script offers no other setting"]
 
     def tell(self, trial: Trial) -> None:
         """Also of a trial that an earlier or another tuner asked for."""
         was_timed = trial.status in ("ok", "pruned") and trial.step_ms
         score = math.log(trial.cost_ms(self._run_steps)) if was_timed else self._failure_score
-        self._scores[trial.candidate] = score
-        if trial.values.keys() != self._distributions.keys() or not self._space.holds(trial.values):
+        self._scores[self._program(trial.candidate)] = score
+        if not trial.values or not self._space.holds(trial.values):
             return
-        self._teach(trial.values, score)
+        trial.values = self._space.within(trial.values)  # an earlier release had fewer settings
+        self._results.append(Result(trial.values, score, trial))
         if trial.status == "diverged":
             self._first_to_run = self._first_to_run or trial.values
         if entries := [entry for fault in trial.faults for entry in fault["entries"]]:

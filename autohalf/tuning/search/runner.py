@@ -1,27 +1,33 @@
 """Runs one candidate in a protected process of its own."""
 
-import dataclasses
-import json
 import os
 import shutil
 import signal
 import sys
 import threading
-from collections.abc import Iterable
+import time
 from pathlib import Path
 from typing import Any
 
 from ...common.errors import CommandError, UnusableInput
-from ...convert.conversion import Converter
+from ...convert.conversion import Conversion, Converter
 from ...convert.output.diffs import Change, unified_diff
+from ..candidates import stock
 from ..candidates.trials import Candidate, Status, Trial
 from ..measurement import Measurement, Plan
+from ..probe import preloading
 from ..request import Request
-from ..sandbox.job import DEVICES, SETUP_FAILED, Job, copy_root, python_module
-from ..sandbox.launch import Outcome, new_scratch, run_job
+from ..sandbox.job import SETUP_FAILED, python_module
+from ..sandbox.launch import Outcome
 from ..sandbox.protection import refused_write
 from ..storage.store import read_json, taking_turns
-from .environment import cache_variables, download_caches, trial_environment
+from .budget import Budget
+from .environment import trial_environment
+from .jobs import Jobs, Work, launcher
+
+_NOT_CONVERTED = (
+    "the converted source did not run: autohalf.configure was never called. Is another copy of the project installed?"
+)
 
 
 class TrialRunner:
@@ -29,26 +35,35 @@ class TrialRunner:
         """The `cache` starts empty, so that the first trial to compile shows what a cold start costs."""
         self.converter, self.request, self.protection = converter, request, protection
         self.study, self.cache = study, cache
-        # Elsewhere, forking after torch's import is not safe. torchrun starts its own processes.
-        self.is_warm = sys.platform == "linux" and not request.nproc_per_node
+        self.jobs, self.budget = Jobs(request, protection, converter.project.root, cache), Budget(request.time_budget)
+        # Elsewhere, forking after torch's import is not safe. Launchers start their own processes.
+        self.is_warm = sys.platform == "linux" and not request.nproc_per_node and not request.launch
         self.cards = _cards(request)
         self.place = threading.local()  # `card`: where this thread's trials run
         self.downloads: dict[str, str] = {}
+        self.libraries: list[str] = []  # to load before the fork
         self.refusals: dict[str, None] = {}
+
+    def converter_of(self, candidate: Candidate) -> Converter:
+        return stock.converter(self.converter) if candidate.is_stock else self.converter
+
+    def conversion(self, candidate: Candidate) -> Conversion:
+        if candidate.recipe is None:
+            return Conversion(self.request.base, [], [])
+        return self.converter_of(candidate).convert(candidate.recipe, dict(candidate.batching.constants))
 
     def run(self, name: str, candidate: Candidate, *, timeout: float | None = None, **fields: Any) -> Trial:
         """`fields` are those of `Plan`. The run's output is kept in the study under `name`."""
         shutil.rmtree(folder := self.study / name, ignore_errors=True)
         folder.mkdir()
-        recipe, batching, timeout = candidate.recipe, candidate.batching, timeout or self.request.trial_timeout
-        changes = self.converter.convert(recipe, dict(batching.constants)).changes if recipe else []
-        arguments = (*self.request.script_arguments, *batching.arguments)
+        changes, timeout = self.conversion(candidate).changes, timeout or self.request.trial_timeout
         card = getattr(self.place, "card", self.cards[0])
         with taking_turns(card):
-            job, plan = self._job(folder, changes, arguments, card, fields)
-            outcome = run_job(job, trial_environment(), timeout, warm=self.is_warm)
-        (log := folder / "output.txt").write_text(outcome.output, encoding="utf-8")
-        trial = Trial(candidate, arguments, "ok", log=log, diff_lines=_changed_lines(changes))
+            started, work = time.monotonic(), self._work(candidate, changes, card, fields)
+            plan, outcome = self.jobs.run(folder, work, trial_environment(), timeout, self.budget)
+        arguments = (*self.request.script_arguments, *candidate.batching.arguments)
+        trial = Trial(candidate, arguments, "ok", log=folder / "output.txt", diff_lines=_changed_lines(changes))
+        trial.seconds = time.monotonic() - started
         if (measured := _measurement(plan, self.request.nproc_per_node or 1)) is None:
             trial.status, trial.reason = _explain_silence(outcome, timeout)
         else:
@@ -57,44 +72,28 @@ class TrialRunner:
             trial.timings_ms = [measured.step_ms] if measured.step_ms and not measured.error else []
             if trial.status == "ok" and (mismatch := _executor_mismatch(trial)):
                 trial.status, trial.reason = "diverged", mismatch
+            if measured.is_configured is False and any(b".configure(level=" in change.after for change in changes):
+                trial.status, trial.reason, trial.timings_ms = "crashed", trial.reason or _NOT_CONVERTED, []
         if refusal := refused_write(outcome.output):
             self.refusals[refusal] = None
             trial.reason = refusal if trial.status == "crashed" else trial.reason
         return trial
 
-    def _job(
-        self, folder: Path, changes: list[Change], arguments: tuple[str, ...], card: str | None, fields: dict
-    ) -> tuple[Job, Plan]:
-        project, scratch = self.converter.project, new_scratch()
-        replacements = {}
-        for number, change in enumerate(changes):
-            Path(holder := os.path.join(scratch, f"converted{number}")).write_bytes(change.after)
-            replacements[str(change.path)] = holder
-        # Only the run that fills it may write to the folder of downloads.
-        (shared := self.cache / "shared").mkdir(exist_ok=True)
-        own: Iterable = (folder, shared, *filter(None, [fields.get("survey")]))
-        kept = [os.path.realpath(p) for p in (*own, *download_caches(project.root), *self.request.allow_write)]
-        copy = None if self.protection == "overlay" else copy_root(scratch)
-        plan = Plan(kept[0], str(project.root), copy=copy, writable=[scratch, *kept, *DEVICES], **fields)
-        Path(plan_path := os.path.join(kept[0], "plan.json")).write_text(json.dumps(dataclasses.asdict(plan)))
-        variables = cache_variables(Path(kept[1]), Path(scratch))
-        variables |= {"AUTOHALF_ALLOW_UPLOAD": ",".join(self.request.allow_upload)}
-        variables |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
-        variables |= {"AUTOHALF_TRIAL_RANKS": "1"} if self.request.nproc_per_node else {}
-        job = Job(
-            protection=self.protection,
-            project=str(project.root),
-            folder=os.getcwd(),
-            scratch=scratch,
-            command=[*_torchrun(self.request), *python_module("autohalf.tuning.probe"), plan_path, *project.command],
-            kept=kept,
-            sources=[str(file.path) for file in project.files.values()],
-            arguments=list(arguments),
-            replacements=replacements,
-            downloads=self.downloads,
-            variables=variables,
-        )
-        return job, plan
+    def _work(self, candidate: Candidate, changes: list[Change], card: str | None, fields: dict[str, Any]) -> Work:
+        project, request, more = self.converter.project, self.request, list(candidate.batching.arguments)
+        if request.launch:
+            work = launcher(
+                request.launch.command, Plan(started=[*request.launch.program], more_arguments=more, **fields)
+            )
+        else:
+            probe = [*_torchrun(request), *python_module("autohalf.tuning.probe")]
+            work = Work(probe, project.command, [*request.script_arguments, *more], Plan(**fields))
+        work.changes, work.sources = changes, [str(file.path) for file in project.files.values()]
+        work.downloads, work.is_warm = self.downloads, self.is_warm
+        work.variables |= {preloading.VARIABLE: " ".join(self.libraries)}
+        work.variables |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
+        work.variables |= {"AUTOHALF_TRIAL_RANKS": "1"} if request.nproc_per_node else {}
+        return work
 
 
 def _cards(request: Request) -> list[str | None]:
@@ -118,7 +117,9 @@ def _torchrun(request: Request) -> list[str]:
 
 def _measurement(plan: Plan, ranks: int) -> Measurement | None:
     """Rank 0's, unless a rank failed before that was done. The others fail in its wake."""
-    found = {rank: Measurement(**fields) for rank in range(ranks) if (fields := read_json(plan.result_path(rank)))}
+    written = {int(path.stem.partition("-")[2] or 0) for path in Path(plan.folder).glob("measurement*.json")}
+    found = {rank: Measurement(**fields) for rank in written if (fields := read_json(plan.result_path(rank)))}
+    ranks = max([ranks, *(measured.ranks for measured in found.values())])
     failed = sorted(
         (rank for rank in found if found[rank].error), key=lambda rank: plan.result_path(rank).stat().st_mtime_ns
     )

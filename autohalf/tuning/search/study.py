@@ -4,19 +4,22 @@ import dataclasses
 from typing import Any
 
 from ...recipe import Recipe
-from ..candidates import verdict
+from ..candidates import effects, stock, verdict
 from ..candidates.batching import BatchKnobs
 from ..candidates.space import Space
 from ..candidates.trials import Batching, Candidate, Trial
+from ..request import MEMORY_HEADROOM
 from ..storage.identity import identity_of
 from ..storage.store import Store
 from . import baseline
 from .baseline import Baseline, Progress
+from .budget import OutOfTime
 from .proposals import Search
 from .runner import TrialRunner
 
 PRUNE_RATIO = 1.5
 MOST_DIAGNOSES = 4
+RUNS_IN_FINALS = 2  # of the original and of the leader
 _FAULT = "{path}:{line}: {message}"
 
 
@@ -47,8 +50,26 @@ class Study:
         measured, request = self.reference.measurement, self.request
         is_tight = bool(request.max_memory) or self.reference is not self.baseline.original
         splits = self._exact(self.knobs.splits(self.knobs.total if is_tight else 2 * self.knobs.passes))
-        space = Space.of(request.base, measured, self.runner.converter, splits, is_tight=is_tight)
-        return Search(space, self.reference, request.run_steps, request.memory_limit)
+        space = Space.of(
+            request.base, measured, self.runner.converter, splits, is_tight=is_tight, pinned=request.pinned
+        )
+        search = Search(space, self.reference, request.run_steps, request.memory_limit)
+        if isinstance(found := stock.candidate(self.runner.converter, request, measured), str):
+            self.remarks.append(f"The stock recipe was not tried: {found}.")
+        else:
+            search.include(found, within=request.trials)
+        return search
+
+    def require_time_for_a_trial(self) -> None:
+        """Keeps enough of the time budget back to check and to time the leader again."""
+        eligible = [trial for trial in self.trials if self.is_eligible(trial)] or [self.reference]
+        pair = self.reference, min(eligible, key=lambda trial: trial.cost_ms(self.request.run_steps))
+        verifying_s = 0.0
+        if steps := self.request.verify_steps:
+            verifying_s = sum(trial.seconds + steps * (trial.step_ms or 0) / 1000 for trial in (self.reference, *pair))
+        self.runner.budget.reserve(RUNS_IN_FINALS * sum(trial.seconds for trial in pair), verifying_s)
+        if self.runner.budget.left_s() < min(trial.seconds for trial in self.trials if trial.step_ms):
+            raise OutOfTime
 
     def add(self, trial: Trial, search: Search) -> None:
         trial.startup_s = max(t.startup_s for t in [*self.trials, trial] if _shares_compiled_code(t, trial))
@@ -60,7 +81,7 @@ class Study:
     def _reject_known_ruin(self, trial: Trial) -> None:
         """It may have run beside the trial in which the fault was found, or without the means to mend it."""
         recipe = trial.candidate.recipe
-        if trial.status != "ok" or recipe is None or recipe.level == "O0":
+        if trial.status != "ok" or recipe is None or trial.idle.get("level", recipe.level) == "O0":
             return
         alike = (t for t in self.trials if t.candidate.recipe and t.candidate.recipe.dtype == recipe.dtype)
         for fault in (fault for other in alike for fault in other.faults if fault["is_ruin"]):
@@ -70,7 +91,9 @@ class Study:
     def try_out(self, number: int, candidate: Candidate, values: dict[str, Any]) -> Trial:
         costs = [trial.cost_ms(self.request.run_steps) for trial in self.trials if self.is_eligible(trial)]
         limit = PRUNE_RATIO * min(costs) if costs else None
-        trial = self.run(f"trial {number} of {self.request.trials}", str(number), candidate, give_up_above_ms=limit)
+        # The search reads the profile of the leader alone.
+        plan = {"give_up_above_ms": limit, "profile": True, "profile_below_ms": min(costs, default=None)}
+        trial = self.run(f"trial {number} of {self.request.trials}", str(number), candidate, **plan)
         trial.values = values
         if trial.status in ("ok", "pruned", "diverged") and (plain := self._claim_diagnosis(trial)):
             self._diagnose(number, trial, plain)
@@ -81,15 +104,20 @@ class Study:
 
     def _excess(self, trial: Trial) -> str | None:
         peak, limit, cap = trial.measurement.peak_memory, self.request.memory_limit, self.request.max_memory
+        recipe, capacity = trial.candidate.recipe, trial.measurement.device_memory
+        if not cap and capacity and recipe and not recipe.checkpointing:  # the script has it for lack of memory
+            cap, limit = capacity, capacity * (1 - MEMORY_HEADROOM)
         if not peak or not limit or not cap or peak <= limit:
             return None
         return f"its peak of {peak / 1e9:.2f} GB leaves too little room under {cap / 1e9:.3g} GB"
 
     def run(self, label: str, name: str, candidate: Candidate, **plan: Any) -> Trial:
-        self.progress(label := f"{label}: {candidate.summary()}", None)
+        self.progress(f"{label}: {candidate.summary()}", None)
         trial = self.runner.run(name, candidate, **self.baseline.plan(candidate) | plan)
         if trial.status in ("ok", "pruned") and candidate != self.reference.candidate:
             found, expected = trial.measurement, self.reference.measurement
+            if candidate.recipe and not candidate.is_stock:
+                trial.idle = effects.idle_settings(candidate.recipe, found, expected)
             if candidate.batching.factor > 1:  # it sees other batches, so only a breakdown can be told
                 reason = verdict.breakdown(found, expected)
             else:
@@ -102,7 +130,7 @@ class Study:
                 trial.status, trial.reason = "out-of-memory", excess
             elif trial.status == "pruned":
                 trial.reason = "stopped early: far slower than the best so far"
-        self.progress(label, trial)
+        self.progress(f"{label}: {trial.summary()}", trial)
         return trial
 
     def _claim_diagnosis(self, trial: Trial) -> Recipe | None:
@@ -111,13 +139,15 @@ class Study:
         So it is for each dtype's first trial: where the original is sensitive to rounding, its noise hides a fault.
         """
         recipe = trial.candidate.recipe
-        if recipe is None or recipe.level == "O0" or self.runner.converter.is_stock:
+        if recipe is None or trial.candidate.is_stock or self.runner.converter.is_stock:
+            return None
+        if trial.idle.get("level", recipe.level) == "O0":
             return None
         if recipe.white_list != self.request.base.white_list:
             return None
         # Only the arithmetic matters, and the plain way to run it lets each op be seen.
         plain = Recipe(min(recipe.level, "O2"), recipe.dtype, False, recipe.black_list, recipe.white_list, workers=0)
-        plain = dataclasses.replace(plain, ddp=recipe.ddp)
+        plain = dataclasses.replace(plain, ddp=recipe.ddp, takeover=recipe.takeover)
         if trial.status == "diverged":
             if plain in self._diagnosed or len(self._diagnosed) == MOST_DIAGNOSES:
                 return None
@@ -160,6 +190,7 @@ class Study:
         nearest = min(splits, key=lambda count: (count < self.knobs.passes, abs(count - self.knobs.passes)))
         recipe = self.reference.candidate.recipe or Recipe(level="O0", workers=0, ddp=self.request.base.ddp)
         plan = self.baseline.plan(Candidate(None)) | {"compared_steps": 1, "timed_steps": 0, "without_dropout": True}
+        plan |= {"in_fp32": True}  # the script's own 16 bits would round a split step differently
         self.progress("checking that the batch can be split", None)
         whole = self.runner.run("0-whole", Candidate(recipe), **plan)
         split = self.runner.run("0-split", Candidate(recipe, splits[nearest]), **plan)
@@ -174,4 +205,5 @@ class Study:
 def _shares_compiled_code(earlier: Trial, trial: Trial) -> bool:
     """Then the later one found it in the cache, and a run of its own would not."""
     ours, theirs = trial.candidate.recipe or Recipe(), earlier.candidate.recipe or Recipe()
-    return earlier is trial or ours.compile == theirs.compile != "off"
+    is_alike = earlier.candidate.is_stock == trial.candidate.is_stock
+    return earlier is trial or (is_alike and ours.compile == theirs.compile != "off")

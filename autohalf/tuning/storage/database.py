@@ -18,14 +18,14 @@ from ...common.passwords import without_passwords
 from ..candidates.space import Values
 from ..candidates.trials import Candidate, Trial
 from .ledger import Entry, Ledger
-from .store import FORMAT_VERSION, Store
+from .store import FORMAT_VERSION, RESUMABLE_FORMATS, Store
 
 Result = TypeVar("Result")
 
 HEARTBEAT_S, SILENT_S = 5.0, 60.0
 RETRY_PAUSES_S = (0.5, 1.0, 2.0, 4.0)  # workers that start together also collide in making the tables
 CONNECT_TIMEOUT_S = 10
-_NAMING = ("script", "args", "settings", "rules", "plain", "ranks")
+_NAMING = ("script", "args", "settings", "rules", "plain", "ranks", "pinned", "command")
 _OWN_TO_A_MACHINE = ("limits", "python")
 
 
@@ -91,7 +91,7 @@ class SharedLedger(Ledger):
     ) -> None:
         self.store, self.count = store, count
         self._attempt, self._storage = database.attempt, database.storage
-        naming = json.dumps([identity[part] for part in _NAMING])
+        naming = json.dumps([identity[part] for part in _NAMING if part in identity])
         self.name = name or f"autohalf-{hashlib.sha256(naming.encode()).hexdigest()[:12]}"
         self._study = self._attempt(
             lambda: self._join({k: v for k, v in identity.items() if k not in _OWN_TO_A_MACHINE})
@@ -112,9 +112,10 @@ class SharedLedger(Ledger):
             if stated := self._storage.get_study_user_attrs(study).get("autohalf"):
                 break
             time.sleep(pause)
-        if not stated or stated["format"] != FORMAT_VERSION:
+        if not stated or stated["format"] not in RESUMABLE_FORMATS:
             raise CommandError(f"the study {self.name} is not one of this autohalf's; choose another --study-name")
-        if differing := [part for part, value in identity.items() if stated["identity"].get(part) != value]:
+        parts = dict.fromkeys([*identity, *stated["identity"]])
+        if differing := [part for part in parts if stated["identity"].get(part) != identity.get(part)]:
             raise CommandError(
                 f"this worker differs from the study {self.name} in: {', '.join(differing)}. Its trials would not be "
                 "comparable; --study-name starts another study"

@@ -34,6 +34,9 @@ def identity_of(converter: Converter, request: Request, original: Measurement) -
         "python": platform.python_version(),
         "autohalf": __version__,
     }
+    # Only where given, so that a study from before these options goes on.
+    identity |= {"pinned": sorted(request.pinned)} if request.pinned else {}
+    identity |= {"command": request.launch.command} if request.launch else {}
     return json.loads(json.dumps(identity))
 
 

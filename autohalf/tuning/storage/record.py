@@ -11,6 +11,7 @@ from .store import FORMAT_VERSION, read_json
 
 Record = dict[str, Any]
 NAME = "study.json"
+_ADDED_IN_FORMAT_3: Record = {"fast_paths": [], "speedup_over_stock": None, "speedup_limit": None, "command": None}
 
 
 def find(given: str | None) -> Path:
@@ -31,9 +32,12 @@ def load(folder: Path) -> Record:
     record = read_json(folder / NAME)
     if record is None:
         raise CommandError(f"{folder} holds no finished study; the same `autohalf tune` command resumes it")
-    if record.get("format") not in (1, FORMAT_VERSION):
+    if "format" not in record:
+        raise KeyError("format")
+    if record.get("format") not in (1, 2, FORMAT_VERSION):
         raise CommandError(f"{folder / NAME} has format {record.get('format')!r}, which needs a newer autohalf")
-    return _from_format_1(record, folder) if record["format"] == 1 else record
+    record = _from_format_1(record, folder) if record["format"] == 1 else record
+    return record if record["format"] == FORMAT_VERSION else _ADDED_IN_FORMAT_3 | record
 
 
 def _from_format_1(record: Record, folder: Path) -> Record:

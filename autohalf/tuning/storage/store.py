@@ -14,7 +14,8 @@ from ...common import state_folder
 from ..candidates.trials import Trial
 from ..sandbox.supervisor import remove_tree
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+RESUMABLE_FORMATS = (2, 3)  # the fields that 3 adds to a trial have defaults, which stand for "not recorded"
 
 
 def write_json(path: Path, value: Any) -> None:
@@ -86,7 +87,7 @@ class Store(contextlib.AbstractContextManager):
         """The studies of the same thing, newest first, each with its run of the original."""
         for folder in sorted(self.folder.parent.iterdir(), reverse=True):
             stated = read_json(folder / "identity.json") or {}
-            if stated.get("format") == FORMAT_VERSION and stated.get("identity") == identity:
+            if stated.get("format") in RESUMABLE_FORMATS and stated.get("identity") == identity:
                 with contextlib.suppress(KeyError, TypeError, ValueError):
                     yield folder, Trial.from_stored(stated["original"])
 

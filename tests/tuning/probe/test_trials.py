@@ -138,8 +138,9 @@ def test_a_diagnosis_names_the_line_and_its_black_list_mends_it(dtype, inside, m
 
 def test_lost_input_precision_shows_although_the_original_is_as_sensitive(tune):
     shutil.copy(ROOT / "samples" / "neural_field.py", "train.py")
-    done = tune("--trials", "3", "--dtype", "bf16", "--", "--small")
-    rejected, retried = [trial for trial in done.trials[1:] if trial["recipe"]["level"] != "O0"][:2]
+    done = tune("--trials", "4", "--dtype", "bf16", "--", "--small")
+    rejected, retried = [trial for trial in done.trials[1:] if trial["recipe"]["level"] != "O0" and not trial["stock"]]
+    assert [trial["status"] for trial in done.trials if trial["stock"]] == ["diverged"]
     assert rejected["status"] == "diverged" and "train.py:18: sin in features loses precision" in done.stderr
     assert retried["recipe"]["black_list"] == ["module:features"] and retried["status"] in ("ok", "pruned")
 

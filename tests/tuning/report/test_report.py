@@ -46,7 +46,7 @@ def test_a_report_shows_what_tune_showed(finished, capfd):
     out, err = capfd.readouterr()
     assert out == finished.diff and "Best: " in err and "its loss is not finite" in err and "\x1b" not in err
     page = Page(Path("page.html").read_text())
-    assert (page.count("tr"), page.count("svg"), page.count("script")) == (14, 2, 0)
+    assert (page.count("tr"), page.count("svg"), page.count("script")) == (14 + len(finished.fast_paths), 2, 0)
     assert page.count("circle") == 13 and page.count("polyline") >= 10
     assert not any({"src", "href"} & attributes.keys() for _, attributes in page.tags)
     assert "+import autohalf" in page.text and "</pre><script>" in page.text

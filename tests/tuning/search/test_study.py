@@ -93,7 +93,7 @@ def test_edits_that_gain_nothing_are_left_out_at_the_cost_of_few_compilations(wh
     recipe = done.best["recipe"]
     assert (recipe["whole_step"], recipe["overlap"]) == (whole_step_gain > 1, False)
     assert recipe["compile"] == ("whole" if whole_ms < 7.9 else "blocks")
-    assert sum(trial["recipe"]["compile"] != "off" for trial in done.trials[1:]) <= 4
+    assert sum(trial["recipe"]["compile"] != "off" for trial in done.trials[1:] if not trial["stock"]) <= 4
 
 
 def test_an_unsteady_original_runs_again_without_the_steady_finalists(study, monkeypatch):

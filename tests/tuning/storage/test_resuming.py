@@ -24,7 +24,7 @@ def test_an_interrupted_study_leaves_no_process_and_resumes(number, tmp_path, tu
     (signals / "hang").touch()
     hang = f"open('{signals}/pid', 'w').write(str(os.getpid())); __import__('time').sleep(300)"
     write_loop(inside=f"if h.dtype != torch.float32 and os.path.exists('{signals}/hang'): {hang}")
-    options = ["--trials", "2", "--dtype", "fp16", "--allow-write", str(signals)]
+    options = ["--trials", "3", "--dtype", "fp16", "--allow-write", str(signals)]
     command = [sys.executable, "-m", "autohalf", "tune", "train.py", "--allow-unprotected", *options]
     tuner = subprocess.Popen(
         command, env=user_environment(), stderr=subprocess.PIPE, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL)
@@ -37,8 +37,8 @@ def test_an_interrupted_study_leaves_no_process_and_resumes(number, tmp_path, tu
     (signals / "hang").unlink()
     done = tune(*options)
     finished = 0 if done.device != "cpu" else 1  # on a CPU, the first trial is in fp32
-    assert len(done.trials) == 3 and len(studies()) == 1 and not os.listdir(".autohalf/caches")
-    assert ("trial 1 of 2" not in done.stderr) == bool(finished) and "trial 2 of 2" in done.stderr
+    assert len(done.trials) == 4 and len(studies()) == 1 and not os.listdir(".autohalf/caches")
+    assert ("trial 1 of 3" not in done.stderr) == bool(finished) and "trial 2 of 3" in done.stderr
 
 
 def test_a_torn_write_costs_only_its_own_trial(tune):
