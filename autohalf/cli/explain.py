@@ -45,7 +45,7 @@ def explain(arguments: argparse.Namespace) -> None:
         under = f" under {wanted.summary()} (--as-is runs it unchanged)" if wanted else ""
         raise CommandError(f"the script cannot be explained{under}: {problem}{last_lines(trial.log)}")
     conversion = converter.convert(recipe) if (recipe := wanted or earlier) else None
-    ran = conversion and (conversion.recipe if wanted else earlier)
+    ran = conversion.recipe if conversion and wanted else earlier
     notes = [*(conversion.notes if conversion else ()), *Abilities(converter, request.base).declined]
     found = {
         "script": converter.project.entry,

@@ -45,7 +45,7 @@ def target_of(arguments: argparse.Namespace) -> Target:
     else:
         converter = converter_for(named_scripts(arguments)[0], arguments)
     earlier = converter.earlier_recipe()
-    base = Recipe(**{"ddp": bool(earlier and earlier.ddp)} | stated)
+    base = Recipe.from_dict({"ddp": bool(earlier and earlier.ddp)} | stated)
     return Target(converter, dataclasses.replace(request, base=base), protection, budget)
 
 

@@ -119,7 +119,7 @@ class LazyPackages:
     def _exported_by(self, path: Path) -> dict[str, list[Path]]:
         """Parsing thousands of modules would take minutes, so the names are taken from the text where that is safe."""
         if path not in self._exports:
-            self._exports[path] = exports = {}
+            exports = self._exports.setdefault(path, {})
             text = _text_of(path)
             if listed := _LISTED.match(text, max(text.find("\n__all__") + 1, 0)):
                 exports |= {name: [path] for name in re.findall(r"\w+", listed[1])}

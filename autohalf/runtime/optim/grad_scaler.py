@@ -35,7 +35,7 @@ def install(patcher: Patcher) -> None:
         if scaler.is_enabled() and not torch.compiler.is_compiling():
             runtime.part(OwnScaler).has_scaled_a_loss = True
             for node in filter(None, (tensor.grad_fn for tensor in tensors_in(scaled))):
-                node.metadata[SCALED] = True
+                node.metadata[SCALED] = True  # type: ignore[index]
         return scaled
 
     @functools.wraps(plain_update)

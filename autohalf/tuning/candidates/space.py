@@ -89,8 +89,8 @@ class Space:
         white = [values["white"]] if values["white"] not in (NO_ENTRY, *black) else []
         settings |= {"dtype": values["dtype"], "black_list": black, "white_list": (*self.base.white_list, *white)}
         recipe = self._fitted(settled(dataclasses.replace(self.base, **settings | self.pins)))
-        tf32 = values["tf32"] and recipe.level == "O0"  # at other levels, few products are left in fp32
-        recipe = self._fitted(dataclasses.replace(settled(recipe), **{"tf32": tf32} | self.pins))
+        tf32: Values = {"tf32": values["tf32"] and recipe.level == "O0"}  # other levels leave few products in fp32
+        recipe = self._fitted(dataclasses.replace(settled(recipe), **tf32 | self.pins))
         return Candidate(recipe, self.splits.get(values["accumulation"], Batching()))
 
     def _fitted(self, recipe: Recipe) -> Recipe:

@@ -52,7 +52,11 @@ class Probe:
     def _attach(self, torch: Any) -> None:
         from .watcher import Watcher
 
-        self._watcher = Watcher(self.plan, self.found, self._seeds, lambda: self._survey and self._survey.finish())
+        self._watcher = Watcher(self.plan, self.found, self._seeds, self._finish_survey)
+
+    def _finish_survey(self) -> None:
+        if self._survey:
+            self._survey.finish()
 
     @property
     def is_here(self) -> bool:
@@ -95,7 +99,8 @@ class Probe:
 
     def _note_failure(self, error: BaseException) -> None:
         if isinstance(error, SystemExit) and self.found.seat and error.__context__:
-            traceback.print_exception(error := error.__context__)  # mp.spawn turns it into an exit status
+            error = error.__context__  # mp.spawn turns it into an exit status
+            traceback.print_exception(error)
         text = "".join(traceback.format_exception_only(error)).strip()
         if type(error).__name__ == "ProcessRaisedException":
             text = text.splitlines()[-1]  # after the child's traceback

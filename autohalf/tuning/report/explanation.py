@@ -140,7 +140,7 @@ def speedup_limit(before: Trial, after: Trial) -> float | None:
 
 def speedup_over_stock(trials: list[Trial], best: Trial) -> float | None:
     stock = next((t for t in trials if t.candidate.is_stock and t.status in ("ok", "pruned") and t.step_ms), None)
-    return stock and speedup(stock, best)
+    return speedup(stock, best) if stock else None
 
 
 def _against_stock(trials: list[Trial], best: Trial) -> Iterator[str]:

@@ -15,7 +15,8 @@ def _fields_with_nodes(kind: type[ast.AST]) -> tuple[str, ...]:
 def children(node: ast.AST) -> list[ast.AST]:
     """Without markers such as `Load` and `Add`."""
     found: list[ast.AST] = []
-    for field in _fields_with_nodes(type(node)):
+    kind: type = type(node)
+    for field in _fields_with_nodes(kind):
         value = getattr(node, field, None)
         if type(value) is list:
             for item in value:

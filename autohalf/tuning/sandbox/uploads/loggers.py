@@ -2,6 +2,7 @@
 
 import functools
 import os
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -54,7 +55,12 @@ _LOGGERS = (
         {"dvclive:Live.__init__": {}},
     ),
 )  # fmt: skip
-_SIGN_INS_AND_SYNCS = {"wandb:login": "W&B", "comet_ml:login": "Comet", "swanlab:login": "SwanLab", "trackio:sync": "Trackio"}
+_SIGN_INS_AND_SYNCS = {
+    "wandb:login": "W&B",
+    "comet_ml:login": "Comet",
+    "swanlab:login": "SwanLab",
+    "trackio:sync": "Trackio",
+}
 _NO_TELEMETRY = {"WANDB_ERROR_REPORTING": "false", "COMET_ERROR_TRACKING_ENABLE": "0", "DVC_NO_ANALYTICS": "1"}
 _NO_TELEMETRY |= {"MLFLOW_DISABLE_TELEMETRY": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
 _WANDB_READS = ("read_", "download_", "features_", "auth_")
@@ -110,7 +116,7 @@ def _skip(function: Any, *args: Any, **kwargs: Any) -> bool:
 
 def _start_wandb_run(init: Any, *args: Any, **kwargs: Any) -> Any:
     """A disabled run would answer `use_artifact` with None, and the script could not download its data."""
-    import wandb
+    wandb: Any = sys.modules["wandb"]
 
     def use_artifact(artifact_or_name: Any, type: str | None = None, *args: Any, **options: Any) -> Any:
         if not isinstance(artifact_or_name, str):
