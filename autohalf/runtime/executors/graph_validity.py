@@ -20,7 +20,7 @@ from ..python_state.places import SCALARS, Change, Entries, Members
 from ..python_state.snapshot import Reads, Snapshot
 from ..python_state.state_guard import StateGuard, TensorGuard
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
-from ..regions.call import Call
+from ..regions.call import Call, flatten_arguments
 from ..regions.region import Rest
 from .graph_pool import GraphPool, Uncapturable
 
@@ -243,9 +243,9 @@ def first_places(outputs: list[Any]) -> list[int]:
 
 def _check_arguments_and_result(call: Call) -> None:
     own = call.for_trial()
-    given = torch_private.tree_flatten((own.args, own.kwargs))
+    given = flatten_arguments(own.args, own.kwargs)
     outputs = torch_private.tree_leaves(own.run())
-    now = torch_private.tree_flatten((own.args, own.kwargs))
+    now = flatten_arguments(own.args, own.kwargs)
     if now[1] != given[1] or not all(map(operator.is_, now[0], given[0])):
         refusal = "it changes a list or a dict that it is given"
     elif any(

@@ -1,9 +1,11 @@
 """One call of a region, with all that an executor needs to know of it."""
 
 import functools
+import sys
+from collections import UserDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -31,7 +33,7 @@ class Call:
     @functools.cached_property
     def flat(self) -> tuple[list[Any], Any]:
         """The leaves of its arguments, and their structure."""
-        return torch_private.tree_flatten((self.args, self.kwargs))
+        return flatten_arguments(self.args, self.kwargs)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -49,6 +51,7 @@ class Call:
         replacements = {} if tensors is None else dict(zip(map(id, self.tensors), tensors, strict=True))
         leaves = [replacements.get(id(leaf), leaf) for leaf in self.flat[0]]
         args, kwargs = torch_private.tree_unflatten(leaves, self.flat[1])
+        args, kwargs = tuple(map(_closed, args)), {name: _closed(value) for name, value in kwargs.items()}
         # Not `dataclasses.replace`: a trial run would take its `getattr` for the script's, and follow every attribute.
         return Call(self.function, self.traceable, args, kwargs, self.modules, self.models, self.policies, self.context)
 
@@ -56,6 +59,30 @@ class Call:
         """With other tensors over the same memory, whose shapes and autograd history a trial run is free to change."""
         with torch_private.unobserved():
             return self.with_tensors(list(map(_twin, self.tensors)))
+
+
+def flatten_arguments(args: tuple, kwargs: dict) -> tuple[list[Any], Any]:
+    if any(isinstance(value, UserDict) for value in (*args, *kwargs.values())):
+        args, kwargs = tuple(map(_opened, args)), {name: _opened(value) for name, value in kwargs.items()}
+    return torch_private.tree_flatten((args, kwargs))
+
+
+class _Batch(NamedTuple):
+    """A BatchEncoding or a BatchFeature in a form that torch can flatten."""
+
+    module: str
+    name: str
+    entries: dict
+
+
+def _opened(value: Any) -> Any:
+    kind = type(value)
+    is_batch = isinstance(value, UserDict) and kind.__module__.startswith("transformers.")
+    return _Batch(kind.__module__, kind.__name__, value.data) if is_batch else value
+
+
+def _closed(value: Any) -> Any:
+    return vars(sys.modules[value.module])[value.name](value.entries) if type(value) is _Batch else value
 
 
 def _twin(tensor: Tensor) -> Tensor:
