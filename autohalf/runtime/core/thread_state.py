@@ -23,7 +23,7 @@ class ThreadState(threading.local):
         self.weight_casts: Any = None  # of the compiled code that is running
         self.compiled_models: Any = None  # the states of the models in that code, by their modules' ids
         self.assumes_causal = False
-        self.recomputing: Any = None  # wraps the compiled code of a checkpointed segment
+        self.recomputing: Any = None  # torch's `checkpoint`, to be put around a block's compiled code
         self.stand_ins: Any = None  # while a CUDA graph is captured
         # Set while a call is watched or audited.
         self.watcher: Any = None

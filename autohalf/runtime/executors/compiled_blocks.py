@@ -5,7 +5,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 from torch import nn
 
@@ -14,6 +14,7 @@ from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.thread_state import thread
 from ..params.usage_profile import UsageProfile
+from ..precision.checkpointing import RunsEagerly
 from ..precision.model_pass import run_traced
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
@@ -86,13 +87,34 @@ class CompiledBlocks(Compiling):
                 continue
             region = Region(name, [functools.partial(_CompiledBlock, owner=self)], self.region.where)
             for block in alike:
-                offers.set(block, functools.partial(_offer_block, region))
+                offers.set(block, _Offer(region))
         return offers
 
 
-def _offer_block(region: Region, block: nn.Module, eager: Any, args: tuple, kwargs: dict) -> Any:
-    policy = thread.mode and thread.mode.policy
-    return region(Call(eager, (run_traced, policy, block), args, kwargs, [block], [], [policy] if policy else []))
+def _leave_to_checkpoint(*args: Any, **kwargs: Any) -> NoReturn:
+    raise RunsEagerly
+
+
+class _Offer:
+    """Of one block to the region of its kind."""
+
+    def __init__(self, region: Region) -> None:
+        self._region, self._checkpoints_itself = region, False
+
+    def __call__(self, block: nn.Module, eager: Any, args: tuple, kwargs: dict) -> Any:
+        if self._checkpoints_itself and not thread.recomputing:
+            return eager(*args, **kwargs)
+        return self._run(block, block, eager, args, kwargs)
+
+    def method(self, block: nn.Module, function: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+        """A checkpointed method is compiled in place of the block's whole call."""
+        self._checkpoints_itself = True
+        return self._run(block, function, function, args, kwargs)
+
+    def _run(self, block: nn.Module, traced: Any, eager: Any, args: tuple, kwargs: dict) -> Any:
+        policy, eager = thread.mode and thread.mode.policy, _leave_to_checkpoint if thread.recomputing else eager
+        policies = [policy] if policy else []
+        return self._region(Call(eager, (run_traced, policy, traced), args, kwargs, [block], [], policies))
 
 
 class _CompiledBlock(Executor):

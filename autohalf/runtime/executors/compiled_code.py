@@ -115,7 +115,9 @@ def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         arguments = list(given)
         for place in places:
             arguments[place] = thread.weight_casts.of(given[place])
-        sources.withhold_unreached(arguments, outputs := compiled(*arguments))
+        checkpoint = thread.recomputing
+        outputs = checkpoint(compiled, *arguments, use_reentrant=False) if checkpoint else compiled(*arguments)
+        sources.withhold_unreached(arguments, outputs)
         return outputs
 
     return run

@@ -60,13 +60,14 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
     return result
 
 
-def run_traced(policy: Policy | None, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+def run_traced(policy: Policy | None, module: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """`module` may also be a method that a block checkpoints."""
     if policy is None:
-        return plain_call(module, *args, **kwargs)
+        return plain_call(module, *args, **kwargs) if isinstance(module, nn.Module) else module(*args, **kwargs)
     mode = PrecisionMode(policy)
     thread.mode = mode
     with mode.autocast_on(), mode:
-        result = call_traced(mode, module, args, kwargs)
+        result = call_traced(mode, module, args, kwargs) if isinstance(module, nn.Module) else module(*args, **kwargs)
     thread.mode = None
     return cast_rules.squashed_exactly(mode, result)
 

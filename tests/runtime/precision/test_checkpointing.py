@@ -1,0 +1,128 @@
+"""Gradient checkpointing under compiled blocks and graphs, and switched off."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autohalf
+from helpers import events, notes, with_quick_compiler
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Block(nn.Module):
+    def __init__(self, norm):
+        super().__init__()
+        self.norm, self.up, self.down = norm(16), nn.Linear(16, 64), nn.Linear(64, 16)
+
+    def forward(self, x):
+        return x + self.down(F.gelu(self.up(self.norm(x))))
+
+
+class SelfCheckpointing(Block):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+class Net(nn.Module):
+    def __init__(self, segment, norm, is_stem_frozen):
+        super().__init__()
+        self.stem, self.head = nn.Linear(16, 16).requires_grad_(not is_stem_frozen), nn.Linear(16, 4)
+        kind = SelfCheckpointing if segment is inside_the_block else Block
+        self.blocks, self.segment = nn.ModuleList(kind(norm) for _ in range(2)), segment
+
+    def forward(self, x):
+        x = self.stem(x)
+        for block in self.blocks:
+            x = self.segment(block, x)
+        return self.head(x)
+
+
+def usual(block, x):
+    return checkpoint(block, x, use_reentrant=False)
+
+
+def reentrant(block, x):
+    return checkpoint(block, x, use_reentrant=True)
+
+
+def inside_the_block(block, x):
+    return block(x)
+
+
+def through_a_function(block, x):
+    return checkpoint(lambda x: block(x) / 2, x, use_reentrant=False)
+
+
+def train(segment, norm=nn.LayerNorm, is_stem_frozen=False, **recipe):
+    """Also returns whether the last pass kept a block's wide activations for its backward pass."""
+    autohalf.reset()
+    autohalf.configure(**recipe)
+    torch.manual_seed(0)
+    model, kept = Net(segment, norm, is_stem_frozen).to(DEVICE), []
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    for step in range(10):
+        counting = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t.detach(), lambda t: t)
+        with counting if step == 9 else torch.enable_grad(), autohalf.autocast():
+            out = model(torch.randn(100, 16).to(DEVICE))
+        optimizer.zero_grad()
+        autohalf.backward(out.sin().mean())
+        optimizer.step()
+    return model.state_dict(), (100, 64) in kept
+
+
+LEVELS = pytest.mark.parametrize("level", [{"level": "O0"}, {"level": "O2", "dtype": "bf16"}], ids=["O0", "O2"])
+
+
+@LEVELS
+@pytest.mark.parametrize("segment", [usual, reentrant, inside_the_block])
+def test_compiled_blocks_are_recomputed(segment, level, monkeypatch):
+    with_quick_compiler(monkeypatch)
+    expected, _ = train(segment, **level)
+    found, keeps_activations = train(segment, compile="blocks", **level)
+    torch.testing.assert_close(found, expected, rtol=0.02, atol=2e-3)
+    assert events()["graphs compiled"] and not keeps_activations and not notes()
+
+
+def test_recomputed_compiled_blocks_are_captured(graph_device, monkeypatch):
+    with_quick_compiler(monkeypatch)
+    expected, _ = train(usual, level="O0")
+    torch.testing.assert_close(train(usual, level="O0", compile="blocks", graphs=True)[0], expected)
+    assert events()["graphs compiled"] and events()["CUDA graph replays"] and not notes()
+
+
+@LEVELS
+def test_a_segment_that_is_more_than_a_block_runs_eagerly(level, monkeypatch):
+    with_quick_compiler(monkeypatch)
+    expected, _ = train(through_a_function, **level)
+    found, keeps_activations = train(through_a_function, compile="blocks", **level)
+    torch.testing.assert_close(found, expected)
+    assert not events()["graphs compiled"] and not keeps_activations and "not one block" in notes()
+
+
+@pytest.mark.parametrize("segment", [usual, reentrant, through_a_function])
+def test_switching_it_off_keeps_the_activations_and_the_training(segment):
+    expected, kept_before = train(segment, level="O0")
+    found, keeps_activations = train(segment, level="O0", checkpointing=False)
+    torch.testing.assert_close(found, expected)
+    assert keeps_activations and not kept_before and events()["segments run without checkpointing"] == 20
+
+
+@pytest.mark.parametrize("segment", [usual, inside_the_block])
+def test_switching_it_off_reaches_compiled_blocks(segment, monkeypatch):
+    with_quick_compiler(monkeypatch)
+    found, keeps_activations = train(segment, level="O0", checkpointing=False, compile="blocks")
+    assert keeps_activations and events()["graphs compiled"] and not notes()
+    torch.testing.assert_close(found, train(segment, level="O0")[0])
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize(
+    "options", [{"norm": nn.BatchNorm1d}, {"is_stem_frozen": True}], ids=["batch statistics", "no gradients"]
+)
+def test_it_stays_on_where_it_changes_what_is_learned(options):
+    expected, _ = train(reentrant, level="O0", **options)
+    torch.testing.assert_close(train(reentrant, level="O0", checkpointing=False, **options)[0], expected)
+    assert not events()["segments run without checkpointing"]
