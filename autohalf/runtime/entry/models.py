@@ -22,6 +22,7 @@ from ..distributed import grad_sync
 from ..executors.compiled_blocks import CompiledModel
 from ..executors.cuda_graph import CudaGraph, TrainingThreads
 from ..executors.microbatch import MicroBatches
+from ..executors.padded_lengths import PaddedLengths
 from ..fused_ops import output_layer
 from ..params import usage_profile
 from ..precision import model_pass
@@ -117,6 +118,7 @@ def _region_of(model: ModelState) -> Region:
     own, recipe = model.part(_ModelRegion), model.recipe
     if own.region is None:
         kinds: list[Any] = [*runtime.part(ExtraExecutors), PrecisionAudit]
+        kinds += [PaddedLengths] if recipe.pad_lengths else []
         kinds += [CudaGraph] if recipe.graphs else []
         kinds += [MicroBatches] if recipe.micro_batches > 1 else []
         kinds += [CompiledModel] if recipe.compile != "off" else []

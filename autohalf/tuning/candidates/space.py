@@ -165,13 +165,18 @@ def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bo
         "overlap": switch("overlap", "overlapped-copies" in rules),
         "channels_last": switch("channels_last", original.has_convolutions),
         "cudnn_benchmark": switch("cudnn_benchmark", original.has_convolutions),
-        "pad_lengths": [False],
-        "checkpointing": [True],
+        "pad_lengths": switch("pad_lengths", not is_stock and _may_take_tokens(abilities.converter)),
+        "checkpointing": [True, False] if on_gpu and not is_stock else [True],
         "kernels": ["autohalf", "torch"] if on_gpu and not abilities.converter.plain else ["auto"],
         "workers": _worker_choices(original) if "loader-workers" in rules else [None],
         "compress_gradients": [False, True] if original.ranks > 1 and "ddp" in rules else [False],
         "micro_batches": [1, *parts] if is_tight and {"batch-split", "cast-training"} <= rules else [1],
     }
+
+
+def _may_take_tokens(converter: Converter) -> bool:
+    packages, files = converter.project.packages, converter.project.files.values()
+    return not packages.isdisjoint(("transformers", "trl")) or any("input_ids" in file.text for file in files)
 
 
 def _worker_choices(original: Measurement) -> list[int | None]:

@@ -9,7 +9,8 @@ import optuna
 
 from autohalf_rules import RULES
 
-from ..candidates.effects import idle_words, runs_alike
+from ...runtime.core.activity import Event
+from ..candidates.effects import counted, idle_words, runs_alike
 from ..candidates.intervals import EQUAL_WITHIN
 from ..candidates.space import UNCOMPILED, Space, Values
 from ..candidates.trials import Candidate, Trial
@@ -91,9 +92,14 @@ class Search:
         if self._stock and len(self._scores) + 1 >= self._stock[1]:
             yield self._stock[0], {}
         for values in map(self._space.within, self._proposals()):
+            values = values if self._has_checkpoints() else self._space.within(values | {"checkpointing": True})
             yield self._space.candidate(values), values
         if self._stock:
             yield self._stock[0], {}
+
+    def _has_checkpoints(self) -> bool:
+        events = Event.CHECKPOINT, Event.CHECKPOINT_OFF
+        return any(counted(result.trial.measurement, *events) for result in self._results)
 
     def _proposals(self) -> Iterator[Values]:
         while self._follow_ups:

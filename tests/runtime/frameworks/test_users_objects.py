@@ -16,6 +16,7 @@ from helpers import convert, figures, run, with_graphs, with_quick_compiler
 SCRIPTS = Path(__file__).parent / "scripts"
 GRAPHS, COMPILED, O3 = "CUDA graph replays", "graphs compiled", "weights stored in 16 bits"
 ADAM, AUDITS = "Adam steps in autohalf's kernel", "audits"
+PADDED, RECOMPUTED = "batches padded", "checkpointed segments"
 FASTEST = (GRAPHS, O3, ADAM, AUDITS)
 REPLACED, KEPT = "replaces the precision that was given", "the precision stays as it is"
 
@@ -68,6 +69,9 @@ def test_the_trainer_trl_and_accelerate(project):
         "trainer_launched_in_fp32": Expected(True, f"{REPLACED} (no)"),
         "sft": Expected(True, f"{REPLACED} (bf16)", FASTEST),
         "dpo": Expected(True, f"{REPLACED} (bf16)", FASTEST),
+        "lora_on_bf16_weights_with_checkpointing": Expected(False, events=(GRAPHS, COMPILED, PADDED, RECOMPUTED)),
+        "lora_with_checkpointing_switched_off": Expected(events=(GRAPHS, PADDED, "segments run without checkpointing")),
+        "a_step_that_is_given_a_batch_encoding": Expected(events=(GRAPHS,)),
         "accelerate": Expected(events=(*FASTEST, COMPILED)),
         "accelerate_in_our_fp16": Expected(events=(GRAPHS,)),
         "accelerate_with_fp16_taken_over": Expected(True, f"O2 in fp16 {REPLACED}", (GRAPHS,)),

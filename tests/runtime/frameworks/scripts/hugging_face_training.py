@@ -3,6 +3,7 @@
 import os
 
 import datasets
+import peft
 import tokenizers
 import torch
 import transformers
@@ -11,6 +12,7 @@ from accelerate import Accelerator
 from torch import nn
 from torch.utils.data import DataLoader
 
+import autohalf
 from cases import ADAM, FASTEST, ROWS, TINY, build, case, loss_of
 
 QUIET = {"report_to": "none", "disable_tqdm": True, "output_dir": "out", "save_strategy": "no", "logging_steps": 4}
@@ -109,6 +111,49 @@ def sft():
 def dpo():
     pairs = datasets.Dataset.from_dict({"prompt": ["a b"] * 4, "chosen": [" c d"] * 4, "rejected": [" e f"] * 4})
     return trained(trl.DPOTrainer("tiny", args=trl.DPOConfig(**FOR_TRL), train_dataset=pairs))
+
+
+def lora_model(dtype=torch.float32):
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=8, num_key_value_heads=1, use_cache=False, **sizes)
+    adapters = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules="all-linear")
+    return peft.get_peft_model(transformers.LlamaForCausalLM(config).to(dtype), adapters)
+
+
+def as_batch(lengths):
+    ids = nn.utils.rnn.pad_sequence([torch.arange(length) % 7 + 1 for length in lengths], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def lora_trained(model, **options):
+    options = arguments(per_device_train_batch_size=2, remove_unused_columns=False, adam_epsilon=1e-2, **options)
+    return trained(transformers.Trainer(model, options, as_batch, [16, *range(3, 15)]))
+
+
+@case(pad_lengths=True, compile="blocks", **FASTEST)
+def lora_on_bf16_weights_with_checkpointing():
+    options = {"gradient_checkpointing": True, "gradient_checkpointing_kwargs": {"use_reentrant": True}}
+    return lora_trained(lora_model(torch.bfloat16), max_steps=16, **options)
+
+
+@case(pad_lengths=True, checkpointing=False, **FASTEST)
+def lora_with_checkpointing_switched_off():
+    return lora_trained(lora_model(), gradient_checkpointing=True)
+
+
+@case(whole_step=True, level="O2", graphs=True)
+def a_step_that_is_given_a_batch_encoding():
+    @autohalf.whole_step
+    def compute_loss(model, batch):
+        with autohalf.autocast():
+            return model(**batch).loss / batch.attention_mask.float().mean()
+
+    optimizer = torch.optim.SGD((model := lora_model()).parameters(), lr=0.1)
+    for step in range(8):
+        optimizer.zero_grad()
+        autohalf.backward(loss := compute_loss(model, transformers.BatchEncoding(as_batch([8, 2 + step % 5]))))
+        optimizer.step()
+    return {"loss": loss.item(), "kept": []}
 
 
 def accelerated(accelerator, folder=None, start=None, factor=1.0, call=lambda net, x: net(x)):
