@@ -51,10 +51,6 @@ class CastContext(TorchFunctionMode):
         """False inside a module that is kept in fp32, and where the model itself switches autocast off."""
         return torch.is_autocast_enabled(self.device_type)
 
-    @property
-    def must_stay_in_fp32(self) -> bool:
-        return self.in_fp32_module or self.is_black_listed
-
     def is_overruled(self) -> bool:
         """By an enabled autocast that the model has entered itself."""
         if not torch.is_autocast_enabled(self.device_type):
@@ -64,7 +60,7 @@ class CastContext(TorchFunctionMode):
     def reclaim_autocast(self) -> None:
         """Until the model leaves its own autocast block, which puts back what it found."""
         if self.is_overruled():
-            torch.set_autocast_enabled(self.device_type, not self.must_stay_in_fp32)
+            torch.set_autocast_enabled(self.device_type, not (self.in_fp32_module or self.is_black_listed))
             torch.set_autocast_dtype(self.device_type, self.low)
 
     def autocast_off(self) -> contextlib.AbstractContextManager:

@@ -127,7 +127,8 @@ class PrecisionMode(CastContext):
                 return (Scores if Scores in types else Queries).__torch_function__(func, types, args, kwargs)
         if torch.compiler.is_compiling():  # first, or the end of the profile would compile the model again
             if thread.mode is self and self.is_overruled():
-                with self.autocast_off() if self.must_stay_in_fp32 else self.autocast_on():
+                stays_in_fp32 = self.in_fp32_module or self.is_black_listed  # dynamo cannot trace a mode's properties
+                with self.autocast_off() if stays_in_fp32 else self.autocast_on():
                     return self._run(self._handler(name), func, args, kwargs)
             return self._run(self._handler(name), func, args, kwargs)
         handler, origins = self._handler(name), self.mask_origins

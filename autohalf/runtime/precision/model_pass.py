@@ -101,10 +101,11 @@ def _call_moved(call: Callable[..., Any], mode: CastContext, module: nn.Module, 
     is_moved, was_moved = mode.fp32_modules.hold(module), mode.in_fp32_module
     if is_moved == was_moved:
         return call(mode, module, args, kwargs)
+    if is_moved:  # first, since any op that runs once the flag is set switches autocast off
+        args, kwargs = recast((args, kwargs), mode.low, torch.float32)
     mode.in_fp32_module = is_moved
     try:
         if is_moved:
-            args, kwargs = recast((args, kwargs), mode.low, torch.float32)
             with mode.autocast_off():
                 return call(mode, module, args, kwargs)
         with mode.autocast_on():
@@ -143,6 +144,11 @@ def _call_listed(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict
     colour = lists.colours.by_id.get(id(module)) if lists.names_modules else None
     if colour == "black":
         args, kwargs = recast((args, kwargs), mode.low, torch.float32)
+        if torch.compiler.is_compiling() and not mode.policy.recipe.takeover:
+            with (
+                mode.autocast_off()
+            ):  # the flag cannot be set inside a compiled checkpoint, and only a takeover needs it
+                return plain_call(module, *args, **kwargs)
         was_listed, mode.is_black_listed = mode.is_black_listed, True
         try:
             with mode.autocast_off():
