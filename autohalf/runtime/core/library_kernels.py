@@ -1,12 +1,12 @@
 """Recognises the autograd Functions that are written for mixed precision, as other libraries' kernels are."""
 
-import functools
-
+from ...recipe import Recipe
 from . import torch_private
 
 # Their Functions are kernels: each computes in the dtypes that it is given, and is linear in the incoming gradient.
 _PACKAGES = frozenset({
     "liger_kernel", "torchao", "xformers", "bitsandbytes", "mamba_ssm", "causal_conv1d", "fla", "cut_cross_entropy",
+    "trl",
 })  # fmt: skip
 _FLASH_ATTENTION = ("flash_attn", "flashattn")  # the names of its packages, its extensions and its ops start so
 
@@ -16,9 +16,13 @@ def is_flash_attention(name: str) -> bool:
     return any(part.lstrip("_").startswith(_FLASH_ATTENTION) for part in name.split("."))
 
 
-@functools.cache
-def is_kernel(function: type) -> bool:
+def is_library_kernel(function: type) -> bool:
     module = str(function.__module__)
-    if module.partition(".")[0] in _PACKAGES or is_flash_attention(module):
+    return module.partition(".")[0] in _PACKAGES or is_flash_attention(module)
+
+
+def runs_in_16_bits(function: type, recipe: Recipe | None) -> bool:
+    """`custom_fwd` declares a Function fit for autocast, but only a script that has one has tested that."""
+    if is_library_kernel(function):
         return True
-    return torch_private.has_custom_fwd(function)
+    return recipe is not None and recipe.takeover and torch_private.has_custom_fwd(function)

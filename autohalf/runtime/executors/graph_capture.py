@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ..core import activity, torch_private
 from ..core.autocast_state import autocast_dtype, autocast_in, with_own_weight_cache
 from ..core.autograd_graph import MODELS, ancestry
+from ..core.library_kernels import is_library_kernel
 from ..core.refusals import first_line
 from ..core.state import runtime
 from ..core.thread_state import thread
@@ -118,7 +119,8 @@ class CapturedPass:
                 "it uses a trainable tensor other than through its modules' parameters and its arguments"
             )
         if not all(
-            f.__module__.startswith("autohalf") or torch_private.is_compiled_function(f) for f in graph.functions
+            f.__module__.startswith("autohalf") or torch_private.is_compiled_function(f) or is_library_kernel(f)
+            for f in graph.functions
         ):
             raise Uncapturable("it uses reentrant checkpointing or an autograd Function of its own")
         self.static_grad_outputs = [self.outputs[index] for index in self.used]

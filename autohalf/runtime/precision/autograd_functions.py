@@ -7,9 +7,12 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import CheckpointFunction
 
+from ..casting.context import CastContext, suspended
 from ..core import activity, torch_private
+from ..core.library_kernels import is_flash_attention, runs_in_16_bits
 from ..core.origins import Origin, origin_of_class
 from ..core.patches import Patcher
+from ..core.tensors import map_nested
 from ..core.thread_state import thread
 from .checkpointing import as_first_computed, run_segment
 from .mode import call_in_fp32
@@ -28,9 +31,22 @@ def _apply(cls: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> A
         return apply(as_first_computed(args[0]), *args[1:], **kwargs)
     if thread.mode is None or cls.__module__.startswith(("torch.", "autohalf")):
         return apply(*args, **kwargs)
+    mode = thread.mode
+    is_kernel = mode.casting() and runs_in_16_bits(cls, mode.policy.recipe)
     if not torch.compiler.is_compiling():
-        activity.count(activity.Event.FUNCTION_IN_FP32, cls.__name__)
-    return call_in_fp32(thread.mode.low, apply, args, kwargs)
+        event = activity.Event.FUNCTION_IN_16_BITS if is_kernel else activity.Event.FUNCTION_IN_FP32
+        activity.count(event, cls.__name__)
+    if is_kernel:
+        return _call_kernel(mode, cls, apply, args, kwargs)
+    return call_in_fp32(mode.low, apply, args, kwargs)
+
+
+def _call_kernel(mode: CastContext, cls: type, apply: Callable[..., Any], args: tuple, kwargs: dict) -> Any:
+    """Under torch's own autocast, which is what such a Function was written for."""
+    with suspended(), mode.autocast_on():
+        if is_flash_attention(cls.__module__):  # it has no fp32 kernel, yet its ALiBi slopes have to be fp32
+            args, kwargs = map_nested(lambda item: mode.downcast(item) if item.dim() > 2 else item, (args, kwargs))
+        return apply(*args, **kwargs)
 
 
 def _guard_forwards_below(patcher: Patcher, base: Any) -> None:

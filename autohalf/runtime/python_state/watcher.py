@@ -23,6 +23,7 @@ import torch
 from torch import Tensor
 
 from ..core import torch_private
+from ..core.library_kernels import is_flash_attention
 from ..core.origins import Location, Origin, origin_of_class, origin_of_namespace, script_location
 from ..core.patches import Patcher, SharedSwitch
 from ..core.state import runtime
@@ -240,6 +241,8 @@ def _judge(native: Any, owner: Any) -> tuple[str, bool] | None:
             return f"it calls {name}, which a replay would skip", True
         if module in _COMPUTING_MODULES or name in _COMPUTING_FUNCTIONS or module.startswith(("torch", "numpy")):
             return None
+        if is_flash_attention(module):
+            return None
         acts = module != "time" and module.partition(".")[0] in sys.stdlib_module_names
         return f"it calls {module.lstrip('_')}.{name}, which a replay would skip", acts
     if isinstance(owner, random.Random | torch.Generator):
@@ -250,8 +253,8 @@ def _judge(native: Any, owner: Any) -> tuple[str, bool] | None:
         return "it keeps the gradient of an intermediate result", False
     kind: Any = type(owner)
     if kind.__name__ == "PyCapsule" or kind.__name__.startswith("pybind11_detail"):  # a C++ extension's function
-        is_torchs = str(native.__module__).startswith("torch")
-        return None if is_torchs else (f"it calls {native.__module__}.{name}, which a replay would skip", False)
+        computes = str(native.__module__).startswith("torch") or is_flash_attention(str(native.__module__))
+        return None if computes else (f"it calls {native.__module__}.{name}, which a replay would skip", False)
     if isinstance(owner, _COMPUTING_TYPES) or object_kinds.is_readable(kind) or object_kinds.is_array(owner):
         return None
     if origin_of_class(kind) is Origin.TORCH or str(kind.__module__).startswith(("numpy", "functools")):

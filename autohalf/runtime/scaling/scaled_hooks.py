@@ -15,7 +15,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from ..core import torch_private
 from ..core.autograd_graph import original_edge
-from ..core.library_kernels import is_kernel
+from ..core.library_kernels import runs_in_16_bits
 from ..core.origins import Origin, origin_of_class
 from ..core.patches import Patcher
 from ..core.refusals import FastPath, refuse
@@ -109,7 +109,9 @@ def unscaling_functions(nodes: Iterable[Any]) -> Iterator[None]:
     """Around a backward pass. A hand-written backward may clip the gradient or add noise to it."""
     with contextlib.ExitStack() as stack:
         for node in nodes:
-            if (function := torch_private.function_of(node)) and _sees_true_gradients(function):
+            function = torch_private.function_of(node)
+            # In fp16, true gradients would underflow.
+            if function and _sees_true_gradients(function) and not runs_in_16_bits(function, runtime.recipe):
                 stack.enter_context(node.register_prehook(lambda gradients: _times(gradients, -1)))
                 stack.enter_context(node.register_hook(lambda gradients, _: _times(gradients, 1)))
         yield
@@ -120,8 +122,6 @@ def _sees_true_gradients(function: Any) -> bool:
     """Not one that runs a backward pass itself, whose weights have to get scaled gradients like all others."""
     code = getattr(inspect.unwrap(function.backward), "__code__", None)
     if code is None or origin_of_class(function) not in (Origin.USER, Origin.LIBRARY):
-        return False
-    if is_kernel(function):  # it runs in fp16, where true gradients would underflow
         return False
     differentiates = "grad" in code.co_names and ("autograd" in code.co_names or "nn" not in code.co_names)
     return not differentiates and not any("backward" in name or name == "enable_grad" for name in code.co_names)

@@ -110,7 +110,8 @@ def sft():
 @case(takeover=True, **FASTEST)
 def dpo():
     pairs = datasets.Dataset.from_dict({"prompt": ["a b"] * 4, "chosen": [" c d"] * 4, "rejected": [" e f"] * 4})
-    return trained(trl.DPOTrainer("tiny", args=trl.DPOConfig(**FOR_TRL), train_dataset=pairs))
+    options = trl.DPOConfig(gradient_checkpointing=False, **FOR_TRL)  # it would switch that off and on in every step
+    return trained(trl.DPOTrainer("tiny", args=options, train_dataset=pairs))
 
 
 def lora_model(dtype=torch.float32):
