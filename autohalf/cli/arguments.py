@@ -40,6 +40,7 @@ def parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParse
     )
     _add_shared_options(explain)
     add_explain_options(explain)
+    explain.set_defaults(write=False, output=None)
     _add_settings(explain.add_argument_group("settings", "By default the script's own, or else the fastest."))
 
     report = commands.add_parser("report", help="show a finished study again, and write it as one HTML page")

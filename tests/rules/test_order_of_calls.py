@@ -105,7 +105,11 @@ def test_a_lifted_step_returns_what_it_assigns_and_notes_keep_their_lines(projec
 @pytest.mark.parametrize(
     ("body", "settings", "outcome"),
     [
-        ("torch.multiprocessing.Process(target=print)", {"level": "O3"}, "O2 instead of O3"),
+        (
+            "torch.multiprocessing.Process(target=print, args=(net, net.parameters()))",
+            {"level": "O3"},
+            "O2 instead of O3",
+        ),
         ("torch.utils.dlpack.to_dlpack(x)", {"level": "O3"}, "O2 instead of O3"),
         ("loss.backward(retain_graph=True)", {"compile": "whole"}, "nothing is compiled"),
     ],

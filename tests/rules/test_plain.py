@@ -141,8 +141,8 @@ def test_workers_and_compiling(inside, gets_workers, project):
     convert(level="O2", graphs=True, whole_step=True)
     conversion = convert(plain=True, level="O0", workers=1, compile="whole", graphs=True)
     text = Path("train.py").read_text()
-    assert ("num_workers=1" in text) == gets_workers and "    net.compile()\n    for x" in text and "# small" in text
-    assert "autohalf" not in text and "graphs is left out" in declined(conversion)
+    assert ("num_workers=1" in text) == gets_workers and "# small" in text and "autohalf" not in text
+    assert '    net.compile(mode="reduce-overhead")\n    for x' in text and "graphs" not in declined(conversion)
 
 
 TRANSFORMED = """
@@ -222,17 +222,19 @@ def test_no_precision_where_lightning_would_raise(launch, reason, project):
     assert reason in declined(convert(plain=True, dtype="bf16")) and "mixed" not in Path("train.py").read_text()
 
 
-@pytest.mark.parametrize(("body", "compiles"), [("pass", True), ("print(dict(model.named_parameters()))", False)])
-def test_the_trainer_compiles_unless_the_script_would_see_other_names(body, compiles, project):
+@pytest.mark.parametrize(("body", "in_place"), [("pass", False), ("print(dict(model.named_parameters()))", True)])
+def test_the_trainer_compiles_in_place_where_the_script_would_see_other_names(body, in_place, project):
     script = f"""
     from transformers import Trainer, TrainingArguments
     class Own(Trainer):
         def training_step(self, model, batch): {body}
-    Own(None, TrainingArguments("out")).train()
+    trainer = Own(None, TrainingArguments("out"))
+    trainer.train()
     """
     write({"train.py": script})
-    conversion = convert(plain=True, dtype="bf16", compile="whole")
-    assert ("torch_compile" in Path("train.py").read_text()) == compiles != ("_orig_mod" in declined(conversion))
+    convert(plain=True, dtype="bf16", compile="whole")
+    text = Path("train.py").read_text()
+    assert ("trainer.model.compile()" in text) == in_place != ("torch_compile" in text)
 
 
 PRINTING = """
@@ -278,7 +280,7 @@ def test_a_list_that_cannot_be_honoured_is_refused(project):
 
 def test_tune_keeps_to_stock_torch(tune):
     write({"train.py": LOADING.format("pass").replace("return 8", "return 200").replace("* index", "* index / 99")})
-    done = tune("--plain", "--trials", "2", "--dtype", "fp16", "--run-steps", "1")
+    done = tune("--plain", "--trials", "3", "--dtype", "fp16", "--run-steps", "1")
     assert any(trial["summary"].startswith("O1 fp16") for trial in done.trials)
     assert all(trial["status"] in ("ok", "pruned") for trial in done.trials), done.stderr
     assert {trial["recipe"]["level"] for trial in done.trials[1:]} == {"O0", "O1"} and "autohalf" not in done.diff

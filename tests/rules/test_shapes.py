@@ -214,10 +214,10 @@ def test_a_model_that_a_flag_puts_in_fp16_keeps_that(project):
     assert torch.bfloat16 not in outcome.products and "keeps its own precision" in outcome.stderr
 
 
-def test_a_script_with_its_own_amp_is_measured_as_it_is(tune):
+def test_a_script_with_its_own_amp_is_tried_with_and_without_the_takeover(tune):
     write({"common.py": COMMON, "train.py": MIXED.format(**PLAIN | OWN_AMP)})
     done = tune("--trials", "3", "--run-steps", "1")
-    assert [(trial["summary"], trial["status"] in ("ok", "pruned")) for trial in done.trials] == [
-        ("original", True),
-        ("O0", True),
-    ]
+    assert all(trial["status"] in ("ok", "pruned") for trial in done.trials)
+    original, *others = (trial["summary"] for trial in done.trials)
+    assert original == "original" and {"O0", "O3 bf16 takeover"} < set(others)
+    assert sum(summary.startswith("stock recipe") for summary in others) == 1

@@ -14,7 +14,8 @@ from ..measurement import Measurement, Plan, own_rank, set_own_rank
 if TYPE_CHECKING:
     from .process import Probe
 
-_NEVER_TRAIN = ("torch.utils.data", "torch._inductor", "multiprocessing", "concurrent")
+_NEVER_TRAIN = ("torch.", "multiprocessing", "concurrent")  # such as loader workers, and those of the compiler
+_LAUNCHERS = ("torch.multiprocessing", "torch.distributed")
 SEATS_A_PROCESS = 100
 
 
@@ -30,7 +31,8 @@ class Children:
 
     def _on_start(self, start: Callable[..., None], process: Any) -> None:
         home = getattr(getattr(process, "_target", None), "__module__", None) or ""
-        if self._probe.is_here and not self._probe.has_trained and not home.startswith(_NEVER_TRAIN):
+        may_train = home.startswith(_LAUNCHERS) or not home.startswith(_NEVER_TRAIN)
+        if self._probe.is_here and not self._probe.has_trained and may_train:
             self._started += 1
             self._starting = SEATS_A_PROCESS * self._probe.found.seat + self._started
         try:

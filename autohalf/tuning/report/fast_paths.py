@@ -177,7 +177,8 @@ class FastPaths:
             if refusal["path"] == path.name.lower():
                 file, line = self._place(refusal["file"], refusal["line"]) if refusal["line"] else (None, None)
                 cause = self._with_own_lines(f"{refusal['region']}: {refusal['cause']}")
-                lacks_gpu = path is FastPath.CUDA_GRAPHS and not self._measured.on_cuda and refusal["quiet"]
+                needs_cuda = any(known.needs_cuda for known in _PATHS if known.path is path)
+                lacks_gpu = needs_cuda and not self._measured.on_cuda and refusal["quiet"]
                 remedy = "Run it on a machine with a CUDA GPU." if lacks_gpu else usual_remedy
                 yield _reason(file, line, cause, refusal["remedy"] or remedy, routine=refusal["quiet"])
 

@@ -19,7 +19,7 @@ from ..probe import preloading
 from ..request import Request
 from ..sandbox.job import SETUP_FAILED, python_module
 from ..sandbox.launch import Outcome
-from ..sandbox.protection import refused_write
+from ..sandbox.protection import held_back_uploads, refused_write
 from ..storage.store import read_json, taking_turns
 from .budget import Budget
 from .environment import trial_environment
@@ -74,6 +74,7 @@ class TrialRunner:
                 trial.status, trial.reason = "diverged", mismatch
             if measured.is_configured is False and any(b".configure(level=" in change.after for change in changes):
                 trial.status, trial.reason, trial.timings_ms = "crashed", trial.reason or _NOT_CONVERTED, []
+        self.refusals |= dict.fromkeys(held_back_uploads(outcome.output))
         if refusal := refused_write(outcome.output):
             self.refusals[refusal] = None
             trial.reason = refusal if trial.status == "crashed" else trial.reason

@@ -125,9 +125,9 @@ def test_a_download_happens_once_and_outputs_are_not_shared(protection, server, 
 
 def test_logging_services_stay_off_whatever_the_script_asks(tune):
     write({"wandb.py": "def init(mode=None): assert mode == 'disabled'\n"})
-    write({"mlflow.py": "def set_tracking_uri(uri): assert uri.startswith('sqlite:///')\n"})
-    write_loop(before="import wandb, mlflow; wandb.init(mode='online'); mlflow.set_tracking_uri('databricks')")
-    assert tune("--trials", "1").trials[1]["step_ms"]
+    write_loop(before="import wandb; wandb.init(mode='online')")
+    done = tune("--trials", "1")
+    assert done.trials[1]["step_ms"] and "logging to W&B was switched off" in done.stderr
 
 
 def test_a_script_that_prepares_its_process_gets_a_fresh_one(project, tune):

@@ -126,7 +126,8 @@ def test_only_settings_that_the_script_can_use_are_searched(project):
 
     plain = choices(SCRIPT)
     assert "O3" not in plain["level"] and plain["whole_step"] == plain["overlap"] == plain["channels_last"] == [False]
-    loop = "import torch\nfor x in loader:\n    loss = model(x.cuda())\n    loss.backward({})\n"
+    loop = "import torch\nadam = torch.optim.Adam(model.parameters())\n"
+    loop += "for x in loader:\n    loss = model(x.cuda())\n    loss.backward({})\n    adam.step()\n"
     rich = choices(loop.format(""), has_adam=True, has_convolutions=True, has_loader_workers=True)
     first = [rich[name][0] for name in ("level", "compile", "whole_step", "overlap", "channels_last")]
     assert first == ["O3", "whole", True, True, True] and rich["workers"][-1] is None
