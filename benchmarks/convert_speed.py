@@ -81,6 +81,6 @@ def measure(lines: int, files: int) -> tuple[int, float, float]:
 
 if __name__ == "__main__":
     print("| Lines | Files | Seconds | Peak MB |\n|---|---|---|---|")
-    for lines, files in ((500, 1), (5_000, 10), (10_000, 20), (20_000, 40), (20_000, 1)):
+    for lines, files in ((500, 1), (5_000, 10), (10_000, 20), (20_000, 40), (20_000, 1), (200_000, 400)):
         written, seconds, megabytes = measure(lines, files)
         print(f"| {written:,} | {files} | {seconds:.2f} | {megabytes:.0f} |", flush=True)

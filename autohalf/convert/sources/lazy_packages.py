@@ -108,10 +108,16 @@ class LazyPackages:
     def _shows_a_hazard(self) -> Callable[[Path], bool]:
         return functools.cache(lambda path: bool(_SIGN_OF_A_HAZARD.search(_text_of(path))))
 
+    @functools.cached_property
+    def _names_defined_in(self) -> Callable[[Path], frozenset[str]]:
+        return functools.cache(lambda path: frozenset(_DEFINED.findall(_text_of(path))))
+
     def _brought_by(self, found: Import, importer: Path) -> dict[str, list[Path]]:
         target = self._locate(found.module, importer)
         if target is None:
             return {found.bound: []}
+        if found.name != "*" and found.name in self._names_defined_in(target):
+            return {found.bound: [target]}
         if found.name != "*":
             return {found.bound: self._exported_by(target).get(found.name, [target])}
         return {found.module.rpartition(".")[2]: [], **self._exported_by(target)}

@@ -37,6 +37,7 @@ class ModelCalls:
         self._project, self._trainers = project, trainers
         self._summaries: dict[ast.AST, Grade] = {}
         self._objects: dict[tuple, Grade] = {}
+        self._own_objects: dict[tuple[ast.AST, object], bool] = {}
         self._module_classes: dict[ast.AST, bool] = {}
         self.treated_as_modules = {
             last_name(call.func.value)
@@ -117,7 +118,11 @@ class ModelCalls:
     def _is_own_object(self, source: Source, owner: ast.expr) -> bool:
         if isinstance(owner, ast.Name) and owner.id == "self" or last_name(owner) in self.treated_as_modules:
             return True
-        return any(True for origin in origins(self._project, source, owner) for _ in self._classes_made_by(*origin))
+        key = source.scope_of(owner), owner.id if isinstance(owner, ast.Name) else owner
+        if key not in self._own_objects:
+            found = origins(self._project, source, owner)
+            self._own_objects[key] = any(True for origin in found for _ in self._classes_made_by(*origin))
+        return self._own_objects[key]
 
     def _classes_made_by(self, source: Source, node: ast.expr) -> Iterator[Binding]:
         if isinstance(node, ast.Call):

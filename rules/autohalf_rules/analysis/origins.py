@@ -19,7 +19,7 @@ def origins(project: Project, source: Source, expression: ast.expr) -> list[tupl
     pending, seen = [(source, expression)], {expression}
     while pending and len(seen) < 8 * MAX_FAN_OUT:
         current = pending.pop()
-        earlier = list(_one_step_back(project, *current))
+        earlier = project.derived(_steps_back, *current)
         found += [] if earlier else [current]
         pending += [step for step in earlier if step[1] not in seen]
         seen.update(step[1] for step in earlier)
@@ -31,13 +31,22 @@ def instance_calls(project: Project, parameter: Binding) -> list[tuple[Source, a
     method = parameter.source.scope_of(parameter.node)
     if getattr(method, "name", None) != "__call__":
         return []
-    cls = parameter.source.scope_of(method)
+    return project.derived(_calls_by_class).get(parameter.source.scope_of(method), [])
 
-    def makes_one(source: Source, node: ast.expr) -> bool:
-        return isinstance(node, ast.Call) and any(made.node is cls for made in project.definitions(source, node.func))
 
-    held = (found for found in project.calls if not project.full_names(found[0], found[1].func))
-    return [(s, call) for s, call in held if any(makes_one(*origin) for origin in origins(project, s, call.func))]
+def _calls_by_class(project: Project) -> dict[ast.AST, list[tuple[Source, ast.Call]]]:
+    """For all classes at once, since each would have to trace every call of the project."""
+    found: dict[ast.AST, list[tuple[Source, ast.Call]]] = {}
+    for source, call in project.calls:
+        if not project.full_names(source, call.func):
+            made = ((s, node) for s, node in origins(project, source, call.func) if isinstance(node, ast.Call))
+            for cls in {maker.node for s, node in made for maker in project.definitions(s, node.func)}:
+                found.setdefault(cls, []).append((source, call))
+    return found
+
+
+def _steps_back(project: Project, source: Source, node: ast.expr) -> list[tuple[Source, ast.expr]]:
+    return list(_one_step_back(project, source, node))
 
 
 def _one_step_back(project: Project, source: Source, node: ast.expr) -> Iterator[tuple[Source, ast.expr]]:

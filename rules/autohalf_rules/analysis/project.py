@@ -48,6 +48,7 @@ class Project:
         self._variable_meanings: dict[int, list[Meaning]] = {}
         self._full_names: dict[ast.AST, list[str]] = {}
         self._derived: dict[tuple, Any] = {}
+        self._by_source: dict[int, dict[Source, list[Binding]]] = {}
         self._stars: dict[Source, list[str]] = defaultdict(list)
         self.calls: list[tuple[Source, ast.Call]] = []  # without those that this script never reaches
         loaded = {path for (_, module), path in links.items() if module.startswith(DYNAMIC)}
@@ -230,10 +231,20 @@ class Project:
         found = [meaning for meaning in self.meanings(source, expression) if isinstance(meaning, Binding)]
         if found or not isinstance(expression, ast.Attribute) or self.meanings(source, expression):
             return found
-        return _nearest(source, self.attributes.get(expression.attr, []))
+        return self._nearest(source, self.attributes.get(expression.attr, []))
+
+    def _nearest(self, source: Source, bindings: list[Binding]) -> list[Binding]:
+        """`bindings` is one of this project's own lists."""
+        if len(bindings) <= MAX_FAN_OUT:
+            return bindings
+        if (by_source := self._by_source.get(id(bindings))) is None:
+            by_source = self._by_source[id(bindings)] = defaultdict(list)
+            for binding in bindings:
+                by_source[binding.source].append(binding)
+        return by_source.get(source, bindings)[:MAX_FAN_OUT]
 
     def methods_named(self, source: Source, name: str) -> list[Binding]:
-        return _nearest(source, self.methods.get(name, []))
+        return self._nearest(source, self.methods.get(name, []))
 
     def arguments_for(
         self, parameter: Binding, callers: list[tuple[Source, ast.Call]] | None = None
@@ -261,12 +272,6 @@ class Project:
             if index is not None and index < len(call.args):
                 yield caller, call.args[index]
             yield from ((caller, given.value) for given in call.keywords if given.arg == parameter.node.arg)
-
-
-def _nearest(source: Source, bindings: list[Binding]) -> list[Binding]:
-    if len(bindings) <= MAX_FAN_OUT:
-        return bindings
-    return ([binding for binding in bindings if binding.source is source] or bindings)[:MAX_FAN_OUT]
 
 
 def _assigned(source: Source, target: ast.expr) -> tuple[Literal["value", "element"], ast.expr | None]:
