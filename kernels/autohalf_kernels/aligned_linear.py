@@ -17,7 +17,11 @@ WORKABLE_ALIGNMENT = 8
 def empty_aligned(like: Tensor, shape: Sequence[int]) -> Tensor:
     """Dense but for the gap after each row. It is no view, so autograd allows writing to it."""
     width = shape[-1] if shape[-1] % WORKABLE_ALIGNMENT == 0 else -(-shape[-1] // ALIGNMENT) * ALIGNMENT
-    return like.new_empty_strided(shape, torch.empty((*shape[:-1], width), device="meta").stride())
+    with_gaps = (*shape[:-1], width)
+    strides = torch.empty(with_gaps, device="meta").stride()
+    if like.is_cpu:  # oneDNN's AMX products read one element past an odd row, and pass on a NaN that they find there
+        return like.new_zeros(with_gaps).as_strided_(shape, strides)
+    return like.new_empty_strided(shape, strides)
 
 
 def aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -88,3 +88,14 @@ def test_aligned_linear_is_linear(leading, width, has_bias, loss):
     torch.testing.assert_close(ours, expected)
     assert ours.stride(-2) % 8 == 0
     torch.testing.assert_close(torch.autograd.grad(loss(ours), inputs), torch.autograd.grad(loss(expected), inputs))
+
+
+@pytest.mark.parametrize("width", [37, 101])
+def test_what_was_in_the_gap_after_an_odd_row_does_not_reach_the_gradients(width):
+    x = torch.randn(32, 16, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+    weight = torch.randn(width, 16, device=DEVICE, dtype=torch.bfloat16, requires_grad=True)
+    for _ in range(5):
+        leftovers = [torch.full((32, gapped), torch.nan).to(x) for gapped in (64, 128) * 4]
+        del leftovers  # the allocator hands their memory out again
+        grads = torch.autograd.grad(aligned_linear(x, weight).square().sum(), (x, weight))
+        assert all(grad.isfinite().all() for grad in grads)
