@@ -128,11 +128,14 @@ def as_first_computed(function: Callable[..., Any]) -> Callable[..., Any]:
         mode.blocks = None
     new_mode = _forgetting(mode) if mode else None
     first = {"blocks": blocks, "stand_ins": thread.stand_ins, "in_trial_run": thread.in_trial_run, "eager_only": True}
+    probe = thread.probe  # it disturbs the weights by ops that save tensors too
 
     def recompute(*args: Any, **kwargs: Any) -> Any:
         with (
-            thread.having(has_graph_owner=True, has_auditor=True, **first),
+            torch_private.observed(),  # an audit's backward pass runs with `__torch_function__` switched off
+            thread.having(has_graph_owner=True, has_auditor=True, probe=probe, **first),
             active(new_mode()) if new_mode else contextlib.nullcontext(),
+            probe or contextlib.nullcontext(),
         ):
             return function(*args, **kwargs)
 

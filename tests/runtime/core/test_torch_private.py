@@ -120,6 +120,8 @@ def test_modes_and_subclasses_can_be_passed_by():
             assert type(x.neg()) is Marked and not seen and torch_private.innermost_mode() is None
         with torch_private.subclasses_unobserved():
             assert type(x.neg()) is torch.Tensor and seen
+            with torch_private.observed():
+                assert type(x.neg()) is Marked
         with BaseTorchFunctionMode() as inner:
             assert not torch_private.is_only_mode(mode) and not torch_private.is_only_mode(inner)
 

@@ -113,14 +113,15 @@ def test_a_short_batch_that_comes_again_does_not_compile_the_model_inside_a_comp
     assert compare(device, {"compile": "whole"}, 8, rows=lambda step: 4 - (step > 4))[0]["graphs compiled"] == 1
 
 
-def test_checkpointed_blocks_run_eagerly_with_a_note(device):
+def test_checkpointed_blocks_with_fused_attention_are_compiled_and_audited(device):
     def checkpoint_blocks(model, options, step):
         first, second = model.blocks
         model.blocks.forward = lambda h: checkpoint(
             second, checkpoint(first, h, use_reentrant=False), use_reentrant=True
         )
 
-    assert "checkpointed blocks" in compare(device, {"compile": "blocks"}, meddle=checkpoint_blocks)[1]
+    events, notes = compare(device, {"compile": "blocks"}, meddle=checkpoint_blocks)
+    assert events["graphs compiled"] and events["audits"] and not notes, notes
 
 
 def test_what_cannot_be_compiled_runs_eagerly_with_a_note(device):

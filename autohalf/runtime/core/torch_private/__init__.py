@@ -30,6 +30,7 @@ GRADIENT_ATTRIBUTES = ("grad", "_grad")
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 unobserved = _private("torch._C:DisableTorchFunction", contextlib.nullcontext)
 subclasses_unobserved = _private("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
+observed = _private("torch._C:_EnableTorchFunction", contextlib.nullcontext)
 innermost_mode = _private("torch.overrides:_get_current_function_mode")
 without_innermost_mode = _private("torch.overrides:_pop_mode_temporarily")
 # `torch.compiler.disable`, without importing the compiler at once.
