@@ -234,7 +234,7 @@ def test_the_trainer_compiles_in_place_where_the_script_would_see_other_names(bo
     write({"train.py": script})
     convert(plain=True, dtype="bf16", compile="whole")
     text = Path("train.py").read_text()
-    assert ("trainer.model.compile()" in text) == in_place != ("torch_compile" in text)
+    assert ("trainer.model.compile()" in text) == in_place != ("torch_compile=True" in text)
 
 
 PRINTING = """

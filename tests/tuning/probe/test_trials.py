@@ -136,7 +136,8 @@ def test_a_diagnosis_names_the_line_and_its_black_list_mends_it(dtype, inside, m
     assert started.run("", "2", Candidate(mended)).status == "ok"
 
 
-def test_lost_input_precision_shows_although_the_original_is_as_sensitive(tune):
+def test_lost_input_precision_shows_although_the_original_is_as_sensitive(tune, monkeypatch):
+    monkeypatch.setattr("autohalf.tuning.search.study.PRUNE_RATIO", 1e6)  # a pruned trial ends before it diverges
     shutil.copy(ROOT / "samples" / "neural_field.py", "train.py")
     done = tune("--trials", "4", "--dtype", "bf16", "--", "--small")
     rejected, retried = [trial for trial in done.trials[1:] if trial["recipe"]["level"] != "O0" and not trial["stock"]]
