@@ -10,6 +10,7 @@ import torch
 
 import autohalf
 import emulated_graphs
+from helpers import in_turn
 
 # The kernels run in Triton's interpreter where there is no GPU. Scripts that tests start do not inherit this.
 if not torch.cuda.is_available():
@@ -22,8 +23,12 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     gc.freeze()  # or each full collection would walk all that has been imported
+    if config.args_source != config.ArgsSource.ARGS and not config.option.markexpr and not config.option.keyword:
+        slow = [item for item in items if item.get_closest_marker("slow")]
+        for item in set(slow) - set(in_turn(slow, len(slow) // 4, lambda item: item.nodeid)):
+            item.add_marker(pytest.mark.skip(reason="slow, and not its turn: `pytest -m slow` runs all of these"))
     for item in items:
         if item.get_closest_marker("gpu") and not torch.cuda.is_available():
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

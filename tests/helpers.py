@@ -18,6 +18,7 @@ import sys
 import tempfile
 import textwrap
 import traceback
+import zlib
 from pathlib import Path
 
 import pytest
@@ -181,3 +182,9 @@ def original_figures(case):
 
 def figures(outcome):
     return json.loads(outcome.stdout.splitlines()[-1].removeprefix("RESULT "))
+
+
+def in_turn(cases, count, name):
+    """Other cases for each commit, since all of them would take too long."""
+    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True).stdout
+    return sorted(cases, key=lambda case: zlib.crc32(name(case).encode() + commit) * 2654435761 % 2**32)[:count]

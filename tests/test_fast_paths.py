@@ -1,15 +1,13 @@
 """Every case again with the fast paths on, which may refuse a script but not change its figures."""
 
 import shutil
-import subprocess
-import zlib
 
 import pytest
 import torch
 
 from autohalf.runtime.audit import schedule
 from autohalf.runtime.executors.graph_validity import Observation, Validity
-from helpers import ROOT, convert, figures, original_figures, run, with_graphs, with_quick_compiler
+from helpers import ROOT, convert, figures, in_turn, original_figures, run, with_graphs, with_quick_compiler
 
 FAST_CASES = sorted((ROOT / "tests" / "fast_cases").glob("*.py"))
 ALL_CASES = [*sorted((ROOT / "tests" / "cases").glob("*.py")), *FAST_CASES]
@@ -26,12 +24,6 @@ def each(cases):
 
 def named(*stems):
     return [ROOT / "tests" / "fast_cases" / f"{stem}.py" for stem in stems]
-
-
-def in_turn(cases, count):
-    """Other cases for each commit, since all of them would take too long."""
-    commit = subprocess.run(["git", "rev-parse", "HEAD"], cwd=ROOT, capture_output=True).stdout
-    return sorted(cases, key=lambda case: zlib.crc32(case.stem.encode() + commit) * 2654435761 % 2**32)[:count]
 
 
 def converted_run(case, recipe, *prepare):
@@ -111,7 +103,7 @@ def test_in_fp16(case, project):
         "attention_compiled_window",
         "finished_task_head_left_alone_by_adamw",
     )
-    + in_turn([case for case in ALL_CASES if case.stem not in (*LARGE, *SLOW_TO_COMPILE)], 2)
+    + in_turn([case for case in ALL_CASES if case.stem not in (*LARGE, *SLOW_TO_COMPILE)], 2, lambda case: case.stem)
 )
 def test_compiled(case, project):
     outcome = check(case, FASTEST | {"compile": "whole"}, with_graphs, with_quick_compiler)

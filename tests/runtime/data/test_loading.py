@@ -211,6 +211,7 @@ def main():
         ("if __name__ == '__main__': SHIFT = 5; main()", 5, False),
     ],
 )
+@pytest.mark.slow
 def test_under_spawn(ending, first, uses_workers, project):
     write({"train.py": f"{SPAWNED}{ending}\n"})
     convert(workers=1)

@@ -139,6 +139,7 @@ def test_workers_that_are_spawned_get_no_lambda(project):
     assert figures(outcome) == [[0, [1, 5]], [1, [1, 5]]] and "lambda" in outcome.stderr
 
 
+@pytest.mark.slow
 def test_a_framework_is_tuned_through_its_own_batch_options(tune):
     pytest.importorskip("accelerate")
     write({"train.py": DATA + ACCELERATE})

@@ -55,6 +55,7 @@ def graphs_a_step(trial):
 
 
 @pytest.mark.parametrize("way", WAYS)
+@pytest.mark.slow
 def test_its_graphs_stay_whole_and_its_model_is_still_seen(way, real_study):
     write_script(way)
     started = real_study()
@@ -67,12 +68,14 @@ def test_its_graphs_stay_whole_and_its_model_is_still_seen(way, real_study):
     assert found.losses[0] != started.baseline.disturbed.losses[0] == pytest.approx(found.losses[0], rel=0.05)
 
 
+@pytest.mark.slow
 def test_sizes_may_be_symbolic(real_study):
     write_script("function", dynamic=True)
     assert graphs_a_step(real_study().reference) == {1}
 
 
 @pytest.mark.parametrize("way", ["model", "function"])
+@pytest.mark.slow
 def test_a_diagnosis_sees_its_ops(way, real_study):
     write_script(way, inside="h = (h + h.detach().abs() * 1024) - h.detach().abs() * 1024")
     started = real_study()

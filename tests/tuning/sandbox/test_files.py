@@ -130,6 +130,7 @@ def test_logging_services_stay_off_whatever_the_script_asks(tune):
     assert done.trials[1]["step_ms"] and "logging to W&B was switched off" in done.stderr
 
 
+@pytest.mark.slow
 def test_a_script_that_prepares_its_process_gets_a_fresh_one(project, tune):
     write_loop("loop.py", before="print('fresh:', os.environ['FRESH'])")
     write(

@@ -13,6 +13,7 @@ from autohalf.tuning.sandbox.preloaded import Launcher
 from helpers import ROOT
 
 HABITS = sorted(path.parent for path in (ROOT / "tests" / "habits").glob("*/expect.json"))
+ABOUT_TIMING = "short_epochs_unseeded"
 
 
 def snapshot(root):
@@ -28,12 +29,15 @@ def running_trials():
     return set(found) - {launcher.process.pid for launcher in Launcher._idle}
 
 
-@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.name)
+@pytest.mark.parametrize(
+    "habit",
+    [pytest.param(habit, id=habit.name, marks=[pytest.mark.slow] * (habit.name == ABOUT_TIMING)) for habit in HABITS],
+)
 def test_habit(habit, protection, tmp_path, project, tune):
     expected = json.loads((habit / "expect.json").read_text())
     if protection != "unenforced" and expected["exit"] != [0]:
         pytest.skip("how a failure is reported does not depend on the protection")
-    if protection != "unenforced" and habit.name == "short_epochs_unseeded":
+    if protection != "unenforced" and habit.name == ABOUT_TIMING:
         pytest.skip("it is slow, and about timing and not about files")
     shutil.copytree(habit, project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("_outputs", "__pycache__"))
     if (habit / "_outputs").exists():

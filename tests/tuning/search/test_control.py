@@ -22,6 +22,7 @@ def tune_command(capfd, *command):
     return status, json.loads(out or "{}"), err
 
 
+@pytest.mark.slow
 def test_a_shell_script_is_followed_to_the_training_script(tune, capfd):
     write_loop("src/fit.py", before="assert passes == 2 and os.environ['STAGE'] == 'fit' and os.path.exists('made')")
     write({"prepare.py": "open('made', 'w').close()\n"})
@@ -38,6 +39,7 @@ def test_a_command_that_trains_nothing_gets_a_clear_error(tune, capfd):
     assert status != 0 and "train" in err and "Traceback" not in err
 
 
+@pytest.mark.slow
 def test_training_is_followed_into_spawned_processes(real_study):
     body = LOOP.format(before="", inside="", steps=40).strip().replace("\n", "\n    ")
     guard = 'if __name__ == "__main__":\n    mp.spawn(train, nprocs=1)\n'

@@ -36,6 +36,7 @@ for x in DataLoader(torch.randn(1600, 8), batch_size=16, shuffle=True):
 """
 
 
+@pytest.mark.slow
 def test_trials_under_torchrun(tune, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     write({"train.py": LOADED, "best.pt": "mine"})
@@ -155,6 +156,7 @@ while "AUTOHALF_RECIPE" in os.environ and not os.path.exists(os.environ["SIGNALS
 """
 
 
+@pytest.mark.slow
 def test_three_workers_finish_a_study_although_one_is_killed(postgresql, tmp_path, monkeypatch):
     (signals := tmp_path / "signals").mkdir()
     options = ["--trials", "6", "--json", "--allow-unprotected", "--allow-write", signals, "--storage", postgresql]
