@@ -184,7 +184,8 @@ def base_of(tensor: Tensor) -> Tensor:
 
 def is_aliased(tensor: Tensor) -> bool:
     """Whether another tensor uses the same memory."""
-    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) > 2  # the tensor, and the handle made here
+    handle = tensor.untyped_storage()  # held, since torch 2.8 counts a handle only for as long as it is
+    return torch._C._storage_Use_Count(handle._cdata) > 2  # the tensor, and the handle
 
 
 def storage_key(tensor: Tensor) -> int:

@@ -22,7 +22,7 @@ from ..patches import Patcher
 from ..refusals import FastPath, first_line, refuse
 from . import lookups
 
-TESTED_VERSIONS = ("2.8", "2.11", "2.13", "2.14")
+TESTED_VERSIONS = ("2.11", "2.13", "2.14")
 
 
 def is_tested(version: str) -> bool:
@@ -124,7 +124,8 @@ def _autograd(patcher: Patcher) -> dict[str, bool]:
     x = _ones().requires_grad_()
     api.intercept_custom_functions(patcher, lambda kind, apply, args, _: noting(kind) and apply(*args))
     api.intercept_recomputation(patcher, noting)
-    node, had_hooks = Double.apply(x).grad_fn, api.has_gradient_hooks(x)
+    doubled = Double.apply(x)  # held, since an older torch frees a Function's node with its last result
+    node, had_hooks = doubled.grad_fn, api.has_gradient_hooks(x)
     x.register_hook(print)
     is_idle = not (api.in_backward() or api.in_function_transform() or api.has_saved_tensor_hooks())
     return {
