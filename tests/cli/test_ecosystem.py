@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -112,6 +113,23 @@ def test_check_as_the_pre_commit_hook_runs_it(command):
     assert "+import autohalf" in command(f"{entry} main.py train.py", status=1).out
     command("convert train.py --write")
     assert command(f"{entry} main.py train.py").out == ""
+
+
+def test_the_pre_commit_hook_needs_only_the_packages_that_it_installs(project):
+    hook = (ROOT / ".pre-commit-hooks.yaml").read_text()
+    assert re.search(r"additional_dependencies: \[--no-deps, libcst", hook)
+    write({"train.py": LOOP, "pyproject.toml": "[tool.autohalf]\nlevel = 'O2'\n"})
+    program = """
+import importlib.metadata, sys
+installed = {"autohalf", "libcst", "tomli"}
+for module, packages in importlib.metadata.packages_distributions().items():
+    if installed.isdisjoint(packages) and module not in sys.stdlib_module_names:
+        sys.modules[module] = None
+from autohalf import cli
+sys.exit(cli.main(["convert", "--check", "train.py"]))
+"""
+    checked = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert checked.returncode == 1 and '+autohalf.configure(level="O2"' in checked.stdout, checked.stderr
 
 
 def test_a_copy_leaves_the_original_alone(command):
