@@ -1,6 +1,7 @@
 """Trials publish nothing. Every address here is that of the test's own server."""
 
 import http.server
+import importlib.util
 import shutil
 import threading
 
@@ -121,3 +122,48 @@ def test_a_post_that_only_reads_is_let_through(method, target, body, is_held_bac
 def test_an_allowed_host_covers_its_subdomains(allowed, host, expected, monkeypatch):
     monkeypatch.setenv("AUTOHALF_ALLOW_UPLOAD", allowed)
     assert policy.is_allowed(host) == expected
+
+
+CLIENTS = {
+    "boto3": """
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+import boto3
+s3 = boto3.client("s3", endpoint_url=url, aws_access_key_id="a", aws_secret_access_key="b", region_name="us-east-1")
+s3.put_object(Bucket="runs", Key="loss.txt", Body=b"loss")
+with open("model.bin", "wb") as file:
+    file.write(bytes(9 * 2**20))  # enough for a multipart upload
+s3.upload_file("model.bin", "runs", "model.bin")
+s3.delete_object(Bucket="runs", Key="old.bin")
+s3.copy_object(Bucket="runs", Key="best.bin", CopySource="runs/model.bin")
+assert s3.get_object(Bucket="data", Key="train.txt")["Body"].read() == b"data"
+""",
+    "wandb": """
+os.environ.update(WANDB_BASE_URL=url, WANDB_API_KEY="0" * 40, WANDB_ERROR_REPORTING="false", WANDB_MODE="online")
+import wandb
+wandb.login()
+run = wandb.init(project="runs", mode="online", config={"lr": 0.1})
+assert wandb.config.lr == 0.1
+wandb.log({"loss": 1.0})
+run.finish()
+""",
+    "mlflow": """
+os.environ.update(MLFLOW_DISABLE_TELEMETRY="true", MLFLOW_HTTP_REQUEST_MAX_RETRIES="0")
+import mlflow
+mlflow.set_tracking_uri(url)
+mlflow.set_experiment("runs")
+with mlflow.start_run():
+    mlflow.log_metric("loss", 1.0)
+    mlflow.log_text("loss", "notes.txt")
+mlflow.MlflowClient(url).create_experiment("more")
+""",
+}
+
+
+@pytest.mark.parametrize("client", CLIENTS)
+def test_a_script_that_uses_a_real_client_runs_on_and_sends_nothing(client, server, tune):
+    if importlib.util.find_spec(client) is None:
+        pytest.skip(f"needs {client}")
+    write_loop(before=f"url = {server.url!r}" + CLIENTS[client])
+    done = tune("--trials", "1", "--run-steps", "1")
+    assert done.trials[1]["step_ms"]
+    assert server.seen == ({("GET", "/data/train.txt")} if client == "boto3" else set())
