@@ -41,6 +41,8 @@ class CastContext(TorchFunctionMode):
         self.mask_origins: Any = None
         self.called: dict[int, nn.Module] = {}
         self.biases: dict[tuple, Any] = {}
+        self.gaps_rows = policy.may_gap_rows
+        self.dense_results: list[tuple[Tensor, int]] = []
         self.copied_views: list[tuple[Tensor, int]] = []
         self.attention_results: list[Tensor] = []
         self.applied_weights: dict[int, bool] = {}  # those that have been added to activations, or multiplied in

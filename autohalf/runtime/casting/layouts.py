@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..core import torch_private
 from ..core.refusals import FastPath, refuse
+from ..core.thread_state import thread
 from .context import CastContext, Op
 
 _CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
@@ -37,9 +38,24 @@ def view(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
         if "view size is not compatible" not in str(error):
             raise
     copy = as_reshape(op.__name__, args, kwargs)
-    if mode.profile is not None:
-        mode.copied_views.append((copy, torch_private.version_of(copy)))
+    if may_stamp() and not copy.is_inference():
+        mode.copied_views += [stamp(copy), stamp(args[0])]
     return copy
+
+
+def may_stamp() -> bool:
+    """Only in an ordinary pass. A capture or an audit would take the stamp's ops for the model's own."""
+    if torch.compiler.is_compiling() or torch_private.in_function_transform():
+        return False
+    return not thread.in_trial_run and thread.stand_ins is None
+
+
+def stamp(tensor: Tensor) -> tuple[Tensor, int]:
+    """Shows later writes to the tensor or its views, without keeping its memory: `.data` leaves the version shared."""
+    with torch_private.subclasses_unobserved(), torch.inference_mode(False):
+        witness = tensor.detach()
+        witness.data = witness.new_empty(0)
+    return witness, torch_private.version_of(witness)
 
 
 def unflatten(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
@@ -47,11 +63,27 @@ def unflatten(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     return (torch.unflatten if torch.compiler.is_compiling() else op)(*args, **kwargs)
 
 
-def check_copied_views(mode: CastContext) -> None:
-    written = any(torch_private.version_of(copy) != version for copy, version in mode.copied_views)
-    if written and mode.policy.channels_last:
-        mode.policy.channels_last = False
-        refuse(FastPath.CHANNELS_LAST, mode.policy.name, "it writes through a view that this layout turns into a copy")
+def check_writes(mode: CastContext) -> None:
+    """After each pass. A write would reach only one of two tensors that were views of each other in the original."""
+    policy, is_lost = mode.policy, _is_written(mode.copied_views)
+    if is_lost and policy.channels_last:
+        policy.channels_last = False
+        policy.note_change()
+        refuse(FastPath.CHANNELS_LAST, policy.name, "it writes through a view that this layout turns into a copy")
+    elif is_lost and mode.gaps_rows:
+        policy.may_gap_rows = False
+        policy.note_change()
+        cause = "it has begun to write through a view that this layout turns into a copy, and this pass lost that write"
+        refuse(FastPath.ALIGNED_ROWS, policy.name, cause)
+    elif _is_written(mode.dense_results) and policy.may_gap_rows:
+        policy.may_gap_rows = False
+        policy.note_change()
+        cause = "it writes in place to the result of a wide layer, which a view of that might miss"
+        refuse(FastPath.ALIGNED_ROWS, policy.name, cause, "Compute a new tensor instead.", quiet=True)
+
+
+def _is_written(stamps: list[tuple[Tensor, int]]) -> bool:
+    return any(torch_private.version_of(witness) != version for witness, version in stamps)
 
 
 def row_major(tensor: Tensor) -> Tensor:

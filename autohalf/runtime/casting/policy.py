@@ -68,6 +68,8 @@ class Policy:
         self.fp32_modules = Fp32Modules()
         self.fp32_weights: ByObject[bool] = ByObject()  # those whose input would not survive 16 bits
         self.channels_last = recipe.channels_last
+        self.may_gap_rows = True  # in the results of odd, wide layers
+        self.dense_passes: set[tuple[bool, bool]] = set()  # the kinds of pass that have shown what writes to those
         self.only_reads_attention: bool | None = None  # None until a pass has shown it
         self.attention_shapes: set[tuple] = set()
         self.has_fixed_masks = self.has_absorbing_masks = False

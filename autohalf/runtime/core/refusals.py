@@ -21,6 +21,7 @@ class FastPath(enum.Enum):
     PADDING = "padding to buckets"
     KEPT_ACTIVATIONS = "switching off of checkpointing"
     CHANNELS_LAST = "channels_last"
+    ALIGNED_ROWS = "aligned rows"
     FUSED_ATTENTION = "fused attention"
     CAUSAL_KERNEL = "causal attention kernel"
     FUSED_NORM = "fused norm"

@@ -15,6 +15,7 @@ from ..core.refusals import FastPath, refuse
 from ..core.thread_state import thread
 from ..params.usage_profile import UsageProfile
 from ..params.weight_casts import WeightCasts
+from ..precision.recomputation import Checkpoints
 from ..python_state.trial_runs import NoTrial, TrialRuns
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
@@ -53,6 +54,7 @@ class Compiling(Executor):
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self.shapes, self._schedule, self._use = _Shapes(), Schedule(), EagerUse()
+        self._seen_frozen: set[tuple[bool, ...]] = set()  # which weights and inputs have needed gradients together
 
     def _run_compiled(self, call: Call, rest: Rest) -> Any:
         raise NotImplementedError
@@ -67,9 +69,13 @@ class Compiling(Executor):
             return self._watched(call, self.skip(cause, call, rest))
         if not self.shapes.compiled and any(map(torch_private.is_compiled, parts_of(call))):
             return self.skip("the script compiles it itself", call, rest)
-        if self._use.obstacle:
-            self.give_up(self._use.obstacle)
+        checkpoints = [model.part(Checkpoints) for model in call.models]
+        if obstacle := next(filter(None, (source.obstacle for source in checkpoints)), self._use.obstacle):
+            self.give_up(obstacle)
             return rest(call)
+        if any(each.are_reentrant for each in checkpoints) and self._freezes_anew(call):
+            with thread.having(eager_only=True):  # which shows whether every segment still gets gradients
+                return rest(call)
         if any(model.exchanges_in_forward for model in call.models):
             self.give_up("batch statistics are exchanged among the ranks in the middle of each pass")
             return rest(call)
@@ -82,6 +88,14 @@ class Compiling(Executor):
             with giving_memory_back():
                 self._audit(call, rest, calls)
         return self._run_compiled(call, rest) if self.is_enabled else rest(call)
+
+    def _freezes_anew(self, call: Call) -> bool:
+        weights = (weight for module in call.modules for weight in module.parameters())
+        need_gradients = tuple(tensor.requires_grad for tensor in (*weights, *call.tensors))
+        is_new = bool(self._seen_frozen) and need_gradients not in self._seen_frozen
+        if not thread.in_trial_run:
+            self._seen_frozen.add(need_gradients)
+        return is_new
 
     def _watched(self, call: Call, result: Any) -> Any:
         if (

@@ -10,7 +10,7 @@ import autohalf_kernels as kernels
 
 from ..casting.cast_rules import in_fp32
 from ..casting.context import CastContext, Op
-from ..casting.layouts import as_reshape
+from ..casting.layouts import as_reshape, may_stamp, stamp
 from ..core import activity, torch_private
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
@@ -29,7 +29,16 @@ def is_odd_and_wide(x: Tensor, weight: Tensor) -> bool:
     return plain and x.numel() // x.shape[-1] * len(weight) >= MANY_LOGITS
 
 
-def odd_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def odd_linear(mode: CastContext, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With gaps after its rows, `reshape` and `flatten` copy the result. So a dense one is watched for writes first."""
+    if not mode.gaps_rows:
+        result = F.linear(x, weight, bias)
+        if mode.policy.may_gap_rows and may_stamp():
+            if result.is_inference():  # which counts no writes
+                with torch.inference_mode(False):
+                    result = result.clone()
+            mode.dense_results.append(stamp(result))
+        return result
     if torch.compiler.is_compiling() or torch_private.in_function_transform():
         extra = -len(weight) % 64
         padded = F.linear(x, F.pad(weight, (0, 0, 0, extra)), None if bias is None else F.pad(bias, (0, extra)))

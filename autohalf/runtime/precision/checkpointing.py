@@ -11,11 +11,11 @@ from torch import Tensor, nn
 
 from ..casting.context import CastContext, active
 from ..core import activity, torch_private
-from ..core.batch_statistics import is_batch_norm
 from ..core.origins import Origin, origin_of_class
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.thread_state import thread
+from . import recomputation
 from .mode import PrecisionMode
 
 _OPTIONS = ("use_reentrant", "preserve_rng_state", "context_fn", "determinism_check", "debug", "early_stop")
@@ -36,7 +36,15 @@ def run_segment(checkpoint: Callable[..., Any], function: Callable[..., Any], /,
     module, offers = segment.module, thread.mode.blocks if thread.mode is not None else thread.block_regions
     offer = offers.get(module) if offers is not None else None
     run = functools.partial(segment.run, offer)
-    if not recipe.checkpointing and recipe.micro_batches == 1 and is_usual and not _updates_statistics(module):
+    model = thread.running_model
+    whole = module if module is not None else model and model.module()
+    changes_state = None if whole is None else recomputation.changes_state(whole)
+    checkpoints = model.part(recomputation.Checkpoints) if model else recomputation.Checkpoints()
+    if torch.is_grad_enabled():
+        checkpoints.are_reentrant |= kwargs.get("use_reentrant") is not False
+        if changes_state or not _gets_gradients(args, kwargs):
+            checkpoints.obstacle = recomputation.UPDATES_TWICE if changes_state else recomputation.NO_GRADIENTS
+    if not recipe.checkpointing and recipe.micro_batches == 1 and is_usual and _may_run_once(whole, changes_state):
         activity.count(activity.Event.CHECKPOINT_OFF)
         return run()
     activity.count(activity.Event.CHECKPOINT)
@@ -52,6 +60,8 @@ def run_segment(checkpoint: Callable[..., Any], function: Callable[..., Any], /,
     if thread.blocks and thread.mode is None:
         # A recomputation opens autocast blocks of its own, which must not pass for an fp32 region of the script's.
         function = torch_private.at_autocast_depth(torch_private.autocast_depth())(function)
+    if whole is not None and changes_state is None and torch.is_grad_enabled():
+        function = recomputation.watching(whole, function, checkpoints)
     with _without_compiled_blocks():
         return checkpoint(function, *args, **kwargs)
 
@@ -83,24 +93,24 @@ class _Segment(NamedTuple):
 
 
 def _only_saves_memory(args: tuple, kwargs: dict) -> bool:
-    """The reentrant kind gives a segment no gradients at all unless one of its inputs needs some."""
     if not torch.is_grad_enabled() or "context_fn" in kwargs or not kwargs.get("preserve_rng_state", True):
         return False
+    return _gets_gradients(args, kwargs)
+
+
+def _gets_gradients(args: tuple, kwargs: dict) -> bool:
+    """The reentrant kind gives a segment no gradients at all unless one of its inputs needs some."""
     return kwargs.get("use_reentrant") is False or any(isinstance(arg, Tensor) and arg.requires_grad for arg in args)
 
 
-def _updates_statistics(module: nn.Module | None) -> bool:
-    """A recomputation moves a BatchNorm's running statistics a second time."""
-    model = thread.running_model
-    whole = module if module is not None else model and model.module()
-    if whole is None:
-        cause = "what it runs is not known, outside a model"
-    elif any(part.training and is_batch_norm(part) for part in whole.modules()):
-        cause = "its batch statistics would be updated half as often"
-    else:
-        return False
-    refuse(FastPath.KEPT_ACTIVATIONS, "a checkpointed segment", cause)
-    return True
+def _may_run_once(module: nn.Module | None, changes_state: bool | None) -> bool:
+    """Its first pass stays checkpointed, to show what a recomputation does."""
+    if module is None:
+        refuse(FastPath.KEPT_ACTIVATIONS, "a checkpointed segment", "what it runs is not known, outside a model")
+    elif changes_state:
+        cause = "its batch statistics or other state would be updated half as often"
+        refuse(FastPath.KEPT_ACTIVATIONS, "a checkpointed segment", cause)
+    return changes_state is False
 
 
 @contextlib.contextmanager
@@ -157,12 +167,12 @@ def _forgetting(mode: CastContext) -> Callable[[], PrecisionMode]:
         mode.in_fp32_module,
         mode.mask_origins,
     )
-    fp32_modules, is_black_listed = mode.fp32_modules, mode.is_black_listed
+    fp32_modules, is_black_listed, gaps_rows = mode.fp32_modules, mode.is_black_listed, mode.gaps_rows
 
     def new_mode() -> PrecisionMode:
         made = PrecisionMode(policy, white=white, profile=profile)
         made.fp32_modules, made.in_fp32_module, made.mask_origins = fp32_modules, moved, origins
-        made.is_black_listed = is_black_listed
+        made.is_black_listed, made.gaps_rows = is_black_listed, gaps_rows
         return made
 
     return new_mode

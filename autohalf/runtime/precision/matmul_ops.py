@@ -45,7 +45,7 @@ def layer(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
         args = (_downcast_input(mode, args[0]), mode.downcast(args[1]), *bias, *args[3:])
     try:
         if op is F.linear and output_layer.is_odd_and_wide(args[0], args[1]):
-            return output_layer.odd_linear(*args, **kwargs)
+            return output_layer.odd_linear(mode, *args, **kwargs)
         if op is not F.linear and mode.policy.channels_last:
             return layouts.in_channels_last(op, *args, **kwargs)
         return op(*args, **kwargs)

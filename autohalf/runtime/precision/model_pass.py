@@ -41,6 +41,8 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
         groups = profile.groups() if profile and model.may_group_weights else None
         mode = PrecisionMode(policy, groups=groups, profile=learning)
         mode.blocks, mode.mask_origins = thread.block_regions, MaskOrigins() if policy.has_fixed_masks else None
+        kind_of_pass = trains, module.training
+        mode.gaps_rows &= kind_of_pass in policy.dense_passes
         mode.searches_overflow = overflow.is_searched(model) and not thread.in_trial_run
         if thread.fp32_modules is not None:
             mode.fp32_modules = thread.fp32_modules.get(policy, policy.fp32_modules)
@@ -49,8 +51,10 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
         with hooks or contextlib.nullcontext(), running, mode.autocast_on(), active(mode), probe:
             result = call_inner(mode, module, args, kwargs)
         result = cast_rules.squashed_exactly(mode, result)
+        if mode.copied_views or mode.dense_results:
+            layouts.check_writes(mode)
+            policy.dense_passes.update([kind_of_pass] if mode.dense_results else [])
         if learning:
-            layouts.check_copied_views(mode)
             learn_whether_results_are_written(mode)
         output_casts.upcast_attributes(mode.called.values(), policy)
     if learning:

@@ -5,6 +5,7 @@ from torch import nn
 
 import autohalf
 from autohalf.runtime.fused_ops import output_layer
+from helpers import notes
 
 
 class Convolutions(nn.Module):
@@ -103,3 +104,44 @@ def test_a_wrapper_that_calls_the_model_gets_fp32_logits_to_write_to(device, mon
     with autohalf.autocast(logits=True):
         out = without_first_class(torch.randn(4, 8, device=device))
     assert (out[:, 0] == -1e9).all()
+
+
+@pytest.fixture
+def gapped(monkeypatch):
+    """Makes every linear layer count as odd and wide, and lists those that ran with gaps."""
+    calls, aligned_linear = [], output_layer.kernels.aligned_linear
+    monkeypatch.setattr(output_layer, "is_odd_and_wide", lambda x, weight: True)
+    monkeypatch.setattr(output_layer.kernels, "aligned_linear", lambda *args: calls.append(1) or aligned_linear(*args))
+    autohalf.configure(level="O2", dtype="bf16", audit=False)  # its passes would be listed too
+    return calls
+
+
+def margins(flatten, device, context=torch.enable_grad, starts_at=0):
+    """What each of five passes has taken off its first logit, which the model does through a flat view."""
+
+    class Head(nn.Linear):
+        def forward(self, x, margin):
+            logits = super().forward(x)
+            flat = flatten(logits)
+            if margin:
+                flat[0] -= margin
+            return logits
+
+    model, x = Head(8, 101, bias=False).to(device), torch.zeros(4, 8, device=device)
+    with context(), autohalf.autocast():
+        return [-model(x, 2 * (step >= starts_at))[0, 0].item() for step in range(5)]
+
+
+@pytest.mark.parametrize("context", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("flatten", [lambda t: t.view(-1), lambda t: t.reshape(-1), torch.flatten])
+def test_a_write_through_a_view_reaches_the_result_of_an_odd_layer(flatten, context, device, gapped):
+    assert margins(flatten, device, context) == [2] * 5 and not gapped
+
+
+def test_an_odd_layer_whose_result_is_only_read_gets_gaps_after_one_pass(device, gapped):
+    assert margins(lambda t: t.view(-1), device, starts_at=5) == [0] * 5 and len(gapped) == 4 and not notes()
+
+
+def test_a_write_that_begins_later_is_reported_and_ends_the_gaps(device, gapped):
+    assert margins(lambda t: t.view(-1), device, starts_at=2)[3:] == [2, 2] and len(gapped) == 2
+    assert "this pass lost that write" in notes()

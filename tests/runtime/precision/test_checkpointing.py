@@ -1,5 +1,7 @@
 """Gradient checkpointing under compiled blocks and graphs, and switched off."""
 
+import functools
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -56,7 +58,7 @@ def through_a_function(block, x):
     return checkpoint(lambda x: block(x) / 2, x, use_reentrant=False)
 
 
-def train(segment, norm=nn.LayerNorm, is_stem_frozen=False, **recipe):
+def train(segment, norm=nn.LayerNorm, is_stem_frozen=False, freezes_at=None, **recipe):
     """Also returns whether the last pass kept a block's wide activations for its backward pass."""
     autohalf.reset()
     autohalf.configure(**recipe)
@@ -64,6 +66,8 @@ def train(segment, norm=nn.LayerNorm, is_stem_frozen=False, **recipe):
     model, kept = Net(segment, norm, is_stem_frozen).to(DEVICE), []
     optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
     for step in range(10):
+        if step == freezes_at:
+            model.stem.requires_grad_(False)
         counting = torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.shape) or t.detach(), lambda t: t)
         with counting if step == 9 else torch.enable_grad(), autohalf.autocast():
             out = model(torch.randn(100, 16).to(DEVICE))
@@ -107,7 +111,7 @@ def test_switching_it_off_keeps_the_activations_and_the_training(segment):
     expected, kept_before = train(segment, level="O0")
     found, keeps_activations = train(segment, level="O0", checkpointing=False)
     torch.testing.assert_close(found, expected)
-    assert keeps_activations and not kept_before and events()["segments run without checkpointing"] == 20
+    assert keeps_activations and not kept_before and events()["segments run without checkpointing"] == 18
 
 
 @pytest.mark.parametrize("segment", [usual, inside_the_block])
@@ -126,3 +130,54 @@ def test_it_stays_on_where_it_changes_what_is_learned(options):
     expected, _ = train(reentrant, level="O0", **options)
     torch.testing.assert_close(train(reentrant, level="O0", checkpointing=False, **options)[0], expected)
     assert not events()["segments run without checkpointing"]
+
+
+class Averaging(nn.LayerNorm):
+    """Subtracts a moving average, which `update` keeps."""
+
+    def __init__(self, width, update):
+        super().__init__(width)
+        self.register_buffer("average", torch.zeros(width))
+        self.calls, self.update = 0, update
+
+    def forward(self, x):
+        with torch.no_grad():
+            self.update(self, x.mean(0))
+        return super().forward(x) - self.average
+
+
+UPDATES = {
+    "in place": lambda norm, mean: norm.average.lerp_(mean, 0.1),
+    "through data": lambda norm, mean: norm.average.data.add_(0.01),
+    "assigned": lambda norm, mean: setattr(norm, "average", 0.9 * norm.average + 0.1 * mean),
+    "counted": lambda norm, mean: setattr(norm, "calls", norm.calls + 1),
+}
+STATEFUL = {name: functools.partial(Averaging, update=update) for name, update in UPDATES.items()}
+
+
+@pytest.mark.parametrize("recipe", [{"checkpointing": False}, {"compile": "whole"}, {"compile": "blocks"}], ids=str)
+@pytest.mark.parametrize("segment", [usual, reentrant, through_a_function])
+@pytest.mark.parametrize("norm", [nn.BatchNorm1d, *STATEFUL.values()], ids=["BatchNorm", *STATEFUL])
+def test_state_is_updated_by_the_recomputation_too(norm, segment, recipe, monkeypatch):
+    with_quick_compiler(monkeypatch)
+    expected, _ = train(segment, norm, level="O0")
+    torch.testing.assert_close(train(segment, norm, level="O0", **recipe)[0], expected)
+    assert "or other state" in notes() and not events()["segments run without checkpointing"]
+
+
+def test_state_that_a_recomputation_leaves_as_it_is_does_not_keep_it_on():
+    norm = functools.partial(Averaging, update=lambda norm, mean: norm.average.copy_(mean))
+    expected, _ = train(usual, norm, level="O0")
+    found, keeps_activations = train(usual, norm, level="O0", checkpointing=False)
+    torch.testing.assert_close(found, expected)
+    assert keeps_activations
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs")
+@pytest.mark.parametrize("freezes_at", [0, 6])
+@pytest.mark.parametrize("how", ["whole", "blocks"])
+def test_compiling_trains_no_layer_that_reentrant_checkpointing_leaves_out(how, freezes_at, monkeypatch):
+    with_quick_compiler(monkeypatch)
+    expected, _ = train(reentrant, level="O0", freezes_at=freezes_at)
+    torch.testing.assert_close(train(reentrant, level="O0", freezes_at=freezes_at, compile=how)[0], expected)
+    assert "no gradients" in notes() and bool(events()["graphs compiled"]) == bool(freezes_at)
