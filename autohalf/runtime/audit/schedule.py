@@ -53,4 +53,4 @@ def giving_memory_back() -> Iterator[None]:
 
 
 def may_audit() -> bool:
-    return bool(runtime.recipe and runtime.recipe.audit) and not thread.in_trial_run and thread.stand_ins is None
+    return bool(runtime.recipe and runtime.recipe.audit) and thread.in_own_call

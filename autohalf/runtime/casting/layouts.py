@@ -47,7 +47,7 @@ def may_stamp() -> bool:
     """Only in an ordinary pass. A capture or an audit would take the stamp's ops for the model's own."""
     if torch.compiler.is_compiling() or torch_private.in_function_transform():
         return False
-    return not thread.in_trial_run and thread.stand_ins is None
+    return thread.in_own_call
 
 
 def stamp(tensor: Tensor) -> tuple[Tensor, int]:
@@ -68,18 +68,18 @@ def check_writes(mode: CastContext) -> None:
     policy, is_lost = mode.policy, _is_written(mode.copied_views)
     if is_lost and policy.channels_last:
         policy.channels_last = False
-        policy.note_change()
         refuse(FastPath.CHANNELS_LAST, policy.name, "it writes through a view that this layout turns into a copy")
     elif is_lost and mode.gaps_rows:
         policy.may_gap_rows = False
-        policy.note_change()
         cause = "it has begun to write through a view that this layout turns into a copy, and this pass lost that write"
         refuse(FastPath.ALIGNED_ROWS, policy.name, cause)
     elif _is_written(mode.dense_results) and policy.may_gap_rows:
         policy.may_gap_rows = False
-        policy.note_change()
         cause = "it writes in place to the result of a wide layer, which a view of that might miss"
         refuse(FastPath.ALIGNED_ROWS, policy.name, cause, "Compute a new tensor instead.", quiet=True)
+    else:
+        return
+    policy.note_change()
 
 
 def _is_written(stamps: list[tuple[Tensor, int]]) -> bool:

@@ -43,7 +43,7 @@ def upcast_result(result: Any, policy: Policy, *, is_alone: bool = True) -> Any:
         tensor = row_major(given) if policy.recipe.channels_last and given.layout == torch.strided else given
         if tensor.dtype == policy.low and (tensor := tensor.float()).grad_fn is not None:
             tensor.grad_fn.metadata.update({UPCAST: get_gradient_edge(given), MODELS: [policy.model]})  # type: ignore[attr-defined]
-            if policy.low == torch.float16 and thread.stand_ins is None and not thread.in_trial_run:
+            if policy.low == torch.float16 and thread.in_own_call:
                 tensor.grad_fn.register_prehook(scaled_hooks.note_if_unscaled)
         if tensor.requires_grad:
             if not is_alone:

@@ -39,6 +39,11 @@ class ThreadState(threading.local):
         self.zeroed_lazily: list[Any] = []  # the weights whose gradients `zero_grad` has freed since
         self.loss_checks: list[Any] = []  # the audits that wait for the next backward pass
 
+    @property
+    def in_own_call(self) -> bool:
+        """A call of the script's own, and not a trial run or a capture that the runtime makes."""
+        return not self.in_trial_run and self.stand_ins is None
+
     @contextlib.contextmanager
     def having(self, **values: Any) -> Iterator[None]:
         own = vars(self)

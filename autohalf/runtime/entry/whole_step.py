@@ -101,7 +101,7 @@ class _Step:
         called: dict[tuple, None] = {}
         with thread.having(called_models=called):
             result = function(*args, **kwargs)
-        if not thread.in_trial_run and thread.stand_ins is None:
+        if thread.in_own_call:
             self._note_models(called)
         return result
 

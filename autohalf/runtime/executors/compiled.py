@@ -70,9 +70,10 @@ class Compiling(Executor):
         if not self.shapes.compiled and any(map(torch_private.is_compiled, parts_of(call))):
             return self.skip("the script compiles it itself", call, rest)
         checkpoints = [model.part(Checkpoints) for model in call.models]
-        if obstacle := next(filter(None, (source.obstacle for source in checkpoints)), self._use.obstacle):
-            self.give_up(obstacle)
-            return rest(call)
+        for obstacle in (*(each.obstacle for each in checkpoints), self._use.obstacle):
+            if obstacle:
+                self.give_up(obstacle)
+                return rest(call)
         if any(each.are_reentrant for each in checkpoints) and self._freezes_anew(call):
             with thread.having(eager_only=True):  # which shows whether every segment still gets gradients
                 return rest(call)
@@ -98,12 +99,7 @@ class Compiling(Executor):
         return is_new
 
     def _watched(self, call: Call, result: Any) -> Any:
-        if (
-            torch.is_grad_enabled()
-            and not self.shapes.compiled
-            and not thread.in_trial_run
-            and thread.stand_ins is None
-        ):
+        if torch.is_grad_enabled() and not self.shapes.compiled and thread.in_own_call:
             self._use.watch(call, result)
         return result
 

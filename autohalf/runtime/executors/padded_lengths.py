@@ -63,7 +63,7 @@ class PaddedLengths(Executor):
         self._schedule = Schedule()
 
     def run(self, call: Call, rest: Rest) -> Any:
-        if thread.in_trial_run or thread.stand_ins is not None or not torch.is_grad_enabled():
+        if not thread.in_own_call or not torch.is_grad_enabled():
             return rest(call)
         if thread.has_graph_owner:
             return self.skip("whole_step captures the step around it, with the lengths that come", call, rest)

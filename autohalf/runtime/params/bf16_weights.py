@@ -60,7 +60,7 @@ def refresh(weights: list[Tensor], states: list[WeightState]) -> None:
 
 def mark_current(weights: list[Tensor], states: list[WeightState]) -> None:
     # A capture runs nothing, an audit takes its writes back, and on a CPU NumPy can write without a trace.
-    if weights and weights[0].is_cuda and thread.stand_ins is None and not thread.in_trial_run:
+    if weights and weights[0].is_cuda and thread.in_own_call:
         for state, source in zip(states, _sources(weights), strict=True):
             state.copy_source = source
     else:

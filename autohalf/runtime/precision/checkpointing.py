@@ -38,9 +38,11 @@ def run_segment(checkpoint: Callable[..., Any], function: Callable[..., Any], /,
     run = functools.partial(segment.run, offer)
     model = thread.running_model
     whole = module if module is not None else model and model.module()
-    changes_state = None if whole is None else recomputation.changes_state(whole)
+    # Finding out walks the module at each call, and only compiling and switching off need the answer.
+    is_examined = torch.is_grad_enabled() and (recipe.compile != "off" or not recipe.checkpointing)
+    changes_state = recomputation.changes_state(whole) if is_examined and whole is not None else None
     checkpoints = model.part(recomputation.Checkpoints) if model else recomputation.Checkpoints()
-    if torch.is_grad_enabled():
+    if is_examined:
         checkpoints.are_reentrant |= kwargs.get("use_reentrant") is not False
         if changes_state or not _gets_gradients(args, kwargs):
             checkpoints.obstacle = recomputation.UPDATES_TWICE if changes_state else recomputation.NO_GRADIENTS
@@ -60,7 +62,7 @@ def run_segment(checkpoint: Callable[..., Any], function: Callable[..., Any], /,
     if thread.blocks and thread.mode is None:
         # A recomputation opens autocast blocks of its own, which must not pass for an fp32 region of the script's.
         function = torch_private.at_autocast_depth(torch_private.autocast_depth())(function)
-    if whole is not None and changes_state is None and torch.is_grad_enabled():
+    if is_examined and whole is not None and changes_state is None:
         function = recomputation.watching(whole, function, checkpoints)
     with _without_compiled_blocks():
         return checkpoint(function, *args, **kwargs)

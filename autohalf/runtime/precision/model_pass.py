@@ -53,7 +53,8 @@ def run_model(model: ModelState, policy: Policy | None, module: nn.Module, /, *a
         result = cast_rules.squashed_exactly(mode, result)
         if mode.copied_views or mode.dense_results:
             layouts.check_writes(mode)
-            policy.dense_passes.update([kind_of_pass] if mode.dense_results else [])
+        if mode.dense_results:
+            policy.dense_passes.add(kind_of_pass)
         if learning:
             learn_whether_results_are_written(mode)
         output_casts.upcast_attributes(mode.called.values(), policy)

@@ -54,7 +54,7 @@ def watching(module: nn.Module, function: Callable[..., Any], checkpoints: Check
             if verdicts.set(module, bool(verdicts.get(module)) or not is_same):
                 checkpoints.obstacle = UPDATES_TWICE
 
-    return function if thread.in_trial_run or thread.stand_ins is not None else watched
+    return watched if thread.in_own_call else function
 
 
 def _state_of(module: nn.Module) -> dict[tuple[str, str], Any]:

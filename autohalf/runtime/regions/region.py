@@ -28,7 +28,7 @@ class Region:
     def __call__(self, call: Call) -> Any:
         if thread.in_trial_run and thread.eager_only:
             return call.run()
-        is_own = not thread.in_trial_run and thread.stand_ins is None  # a call of the script's, and not the runtime's
+        is_own = thread.in_own_call
         result = self._offer(0, call)
         if is_own and torch.is_grad_enabled():
             self.training_calls += 1
