@@ -94,6 +94,12 @@ def graph_device(device, monkeypatch):
 
 
 @pytest.fixture
+def one_attention_kernel(monkeypatch):
+    """On a GPU, small batches get cuDNN's only under graphs, and each kernel draws its dropout in its own way."""
+    monkeypatch.setattr("autohalf.runtime.casting.sdpa_backend.LARGE_QUERIES", 0)
+
+
+@pytest.fixture
 def reference_kernels(device, monkeypatch):
     """In place of Triton's interpreter, which takes a second a step, for tests that are not about the kernels."""
     if device == "cpu":

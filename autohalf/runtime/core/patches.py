@@ -23,6 +23,7 @@ class Patch(enum.Enum):
     LAZY_ZEROS = "With autohalf.zero_grad: an optimizer step hook, to put back the zeros that a step needs"
     FUSED_STEP = "The step of each torch optimizer class that was given to autohalf.fuse. Other instances are unchanged"
     REHEARSAL = "Only during the trial run for a graph: torch.cuda.is_current_stream_capturing, which libraries ask"
+    CAUSAL_TEST = "Only during that run and the capture: nn.Transformer's test for a causal mask, which is a wait"
     BATCH_NORM = "With --ddp: F.batch_norm, for the statistics of the whole batch"
     LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, for the mean over the whole batch"
 

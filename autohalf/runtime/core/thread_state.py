@@ -25,6 +25,8 @@ class ThreadState(threading.local):
         self.assumes_causal = False
         self.recomputing: Any = None  # torch's `checkpoint`, to be put around a block's compiled code
         self.stand_ins: Any = None  # while a CUDA graph is captured
+        self.host_bypass: Any = None  # of that capture, if it needs one
+        self.skips_causal_test = False
         # Set while a call is watched or audited.
         self.watcher: Any = None
         self.in_bookkeeping = False  # the ops are the runtime's own checks, and no part of the model's work

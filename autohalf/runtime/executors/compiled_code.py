@@ -19,6 +19,7 @@ from ..core.thread_state import thread
 from ..params.weight_casts import SHARED_USES, WeightCasts
 from ..regions.call import Call
 from .causal_checks import CausalChecks, NotCausal
+from .host_bypass import inside_the_bypass, outside_the_bypass
 from .independent_outputs import OutputSources
 from .merged_layers import merge_layers, writes
 
@@ -59,9 +60,10 @@ class CompiledCode:
         # A step's function opens its own blocks. A model's is traced as if none were open.
         place: dict[str, Any] = {"blocks": 0, "mode": None, "logits": 0, "called_models": None, "weight_casts": casts}
         place["compiled_models"] = {id(model.module()): model for model in call.models}
+        place["assumes_causal"] = self._assumes_causal
         attention = without_cudnn() if shapes_vary else contextlib.nullcontext()
         try:
-            with thread.having(assumes_causal=self._assumes_causal, **place), torch_private.exact_floats(), attention:
+            with thread.having(**place), torch_private.exact_floats(), attention, outside_the_bypass():
                 return self._function(call.traceable[0], call.traceable[1:], call.args, call.kwargs)
         except torch.OutOfMemoryError:
             raise
@@ -116,7 +118,8 @@ def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
         for place in places:
             arguments[place] = thread.weight_casts.of(given[place])
         checkpoint = thread.recomputing
-        outputs = checkpoint(compiled, *arguments, use_reentrant=False) if checkpoint else compiled(*arguments)
+        with inside_the_bypass():
+            outputs = checkpoint(compiled, *arguments, use_reentrant=False) if checkpoint else compiled(*arguments)
         sources.withhold_unreached(arguments, outputs)
         return outputs
 

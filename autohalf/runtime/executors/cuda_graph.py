@@ -84,6 +84,8 @@ class CudaGraph(Executor):
             chosen = None
         if isinstance(chosen, CapturedPass):
             self._replays += 1
+            if chosen.bypass.checks:
+                chosen.bypass.checks.raise_failure()
             return chosen.replay(call, without_inner_graphs)
         if isinstance(chosen, Observation):
             return chosen.run_noting_use(call, without_inner_graphs)

@@ -20,10 +20,13 @@ from ..params.stand_ins import StandIns
 from ..python_state import snapshot
 from ..python_state.effects import Effects, first_unrepeatable
 from ..python_state.snapshot import Snapshot
+from ..python_state.watcher import skipping_causal_test
 from ..regions.call import Call
 from ..regions.region import Rest
+from ..regions.structure import flatten, unflatten
 from .graph_pool import GraphPool, Uncapturable, leave_capture_mode
 from .graph_validity import Observation, Validity, can_leave, first_places
+from .host_bypass import HostBypass
 from .replay_gradients import WeightEdges, copies_of
 
 
@@ -58,6 +61,7 @@ class CapturedPass:
         self._copied_states = runtime.weight_states(self._copied)
         self._copies = [state.copy for state in self._copied_states]  # held, since the graphs read them
         self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        self.bypass = HostBypass(observation.host_use, self.device, type(call.modules[0]).__name__)
         if pool.keeps_grads_apart is None:
             # A script that zeroes them after the forward pass would have them copied out at each step.
             pool.keeps_grads_apart = grad_store.any_in_place(self._copied_states)
@@ -67,6 +71,7 @@ class CapturedPass:
                 if pool.stream is None:
                     torch.cuda.empty_cache()  # the warm-up's activations make room for the graphs' own
                 self._capture(call, rest, observation, before, stand_ins)
+                self.bypass.upload()
         except Uncapturable:
             raise
         except Exception as error:
@@ -83,9 +88,12 @@ class CapturedPass:
         self.static_inputs = list(map(_leaf_like, call.tensors))
         with stand_ins.in_place(), self.pool.capturing(self.forward_graph):
             self.overwritten = _copies(self.written)  # for a pass that has to be computed again
-            result = rest(call.with_tensors(self.static_inputs))
+            with self.bypass.capturing():
+                result = rest(call.with_tensors(self.static_inputs))
+            if self.bypass.checks:
+                self.bypass.checks.send()
             changes = [c for c in observation.own_changes(before) if not stand_ins.accounts_for(c.place.target, c.key)]
-            outputs, self._structure = torch_private.tree_flatten((result, [change.new for change in changes]))
+            outputs, self._structure = flatten((result, [change.new for change in changes]))
             if first_unrepeatable(changes, before.objects) or not all(map(can_leave, outputs)):
                 raise Uncapturable("it leaves something other than GPU tensors and constants behind")
             self._first_places = first_places(outputs)
@@ -128,7 +136,8 @@ class CapturedPass:
         with stand_ins.in_place(), self.pool.capturing(self.backward_graph, apart=bool(self.pool.keeps_grads_apart)):
             with torch.autograd.set_multithreading_enabled(threaded), autocast_in(self.device.type, None):
                 wanted = [*(leaf for _, leaf in sources), *inputs]
-                grads = list(torch.autograd.grad(roots, wanted, self.static_grad_outputs, allow_unused=True))
+                with self.bypass.capturing():
+                    grads = list(torch.autograd.grad(roots, wanted, self.static_grad_outputs, allow_unused=True))
             if any(grad is not None and grad.layout != torch.strided for grad in grads):
                 raise Uncapturable("it has sparse gradients")
             pairs = [(weight, grad) for (weight, _), grad in zip(sources, grads, strict=False) if grad is not None]
@@ -176,7 +185,7 @@ class CapturedPass:
     def _assemble(self, outputs: list[Any]) -> tuple[Any, list[Any]]:
         typed = [item.as_subclass(Logits) if is_ else item for item, is_ in zip(outputs, self._are_logits, strict=True)]
         leaves = [item.tensor if type(item) is _Kept else item for item in map(typed.__getitem__, self._first_places)]
-        return torch_private.tree_unflatten(leaves, self._structure)
+        return unflatten(leaves, self._structure)
 
     def replay_forward(self, tensors: list[Tensor]) -> None:
         with torch_private.unobserved():
@@ -246,9 +255,10 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
         with torch.enable_grad(), torch.random.fork_rng([captured.device]):
             torch.cuda.set_rng_state(ctx.random_state, captured.device)
             tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]
-            with autocast, with_own_weight_cache(), thread.having(eager_only=True, in_trial_run=True):
+            eagerly = thread.having(eager_only=True, in_trial_run=True)
+            with autocast, with_own_weight_cache(), eagerly, skipping_causal_test():  # which would pick another kernel
                 result = ctx.call.with_tensors(tensors).run()
-            outputs = torch_private.tree_leaves((result, captured.effects.current_values()))
+            outputs, _ = flatten((result, captured.effects.current_values()))
             sources = [*captured.weights, *tensors]
             wanted, roots = [source for source in sources if source.requires_grad], [outputs[index] for index in given]
             with torch_private.subclasses_unobserved():

@@ -22,9 +22,11 @@ from ..python_state.state_guard import StateGuard, TensorGuard
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
 from ..regions.call import Call, flatten_arguments
 from ..regions.region import Rest
+from ..regions.structure import flatten, unflatten
 from .graph_pool import GraphPool, Uncapturable
 
-MAX_HOST_BYTES, MAX_ARRAY_BYTES = 1 << 14, 1 << 20  # they are compared by value at every step
+MAX_HOST_BYTES = 1 << 20  # they are compared by value at every step
+MAX_UPLOADED_BYTES = 1 << 23  # each graph keeps its own
 MAX_TRIALS = 3
 _COPY = operator.attrgetter("copy")
 
@@ -147,7 +149,9 @@ class Validity:
                 raise Uncapturable(cause, "Updating it in place, with copy_, would work.", self._reads.location_of(key))
         if not _outside_reads(trials, call) <= _storages(found.tensors):
             raise Uncapturable("it reads a tensor whose owner cannot be found, such as a gradient")
-        if found.array_bytes > MAX_ARRAY_BYTES or TensorGuard(found.tensors, []).host_bytes > MAX_HOST_BYTES:
+        if access.host_use.uploaded_bytes > MAX_UPLOADED_BYTES:
+            raise Uncapturable("it copies large tensors from the CPU", "Making them on the GPU would work.")
+        if max(found.array_bytes, TensorGuard(found.tensors, []).host_bytes) > MAX_HOST_BYTES:
             raise Uncapturable("it can reach more data on the CPU than can be compared at every step")
 
     def _guard(self, trials: TrialRuns, call: Call) -> None:
@@ -176,6 +180,7 @@ class Observation:
         self.shapes = tuple(tensor.shape for tensor in call.tensors)
         self.written, self._ops, self._read = access.written, access.ops, _outside_reads(trials, call, exact=True)
         self._validity, self._has_effects = validity, bool(trials.changes)
+        self.host_use = access.host_use
         self._handled, self.has_recurred = trials.watcher.handled, False
         self.used_outputs: set[int] = set()  # among the leaves of its result and of what it leaves behind
 
@@ -187,11 +192,11 @@ class Observation:
         before = self._validity.new_snapshot(call) if self._has_effects else None
         result = rest(call)
         changes = self.own_changes(before) if before else []
-        outputs, structure = torch_private.tree_flatten((result, [change.new for change in changes]))
+        outputs, structure = flatten((result, [change.new for change in changes]))
         noted: list[Any] = []
         for index, first in enumerate(first_places(outputs)):
             noted.append(self._noted(index, outputs[index]) if first == index else noted[first])
-        result, values = torch_private.tree_unflatten(noted, structure)
+        result, values = unflatten(noted, structure)
         snapshot.write((c.place, c.key, value) for c, value in zip(changes, values, strict=True))
         return result
 
@@ -243,16 +248,21 @@ def first_places(outputs: list[Any]) -> list[int]:
 
 def _check_arguments_and_result(call: Call) -> None:
     own = call.for_trial()
-    given = flatten_arguments(own.args, own.kwargs)
-    outputs = torch_private.tree_leaves(own.run())
+    given_records: list[Any] = []
+    returned_records: list[Any] = []
+    given = flatten_arguments(own.args, own.kwargs, given_records)
+    outputs, _ = flatten(own.run(), returned_records)
+    lasting = {*thread.watcher.snapshot.objects, *map(id, given_records)}
     now = flatten_arguments(own.args, own.kwargs)
     if now[1] != given[1] or not all(map(operator.is_, now[0], given[0])):
-        refusal = "it changes a list or a dict that it is given"
+        refusal = "it changes a list, a dict or a dataclass that it is given"
     elif any(
         isinstance(output, Tensor) and type(output) is not nn.Parameter and _has_attributes(output)
         for output in outputs
     ):
         refusal = "it returns a tensor with attributes of its own"
+    elif not lasting.isdisjoint(map(id, returned_records)):
+        refusal = "it returns an object that was there before the call, and a replay would return a copy"
     elif not all(map(can_leave, outputs)):
         refusal = "it returns something other than GPU tensors and constants"
     else:

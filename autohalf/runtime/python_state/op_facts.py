@@ -10,7 +10,7 @@ from torch import Tensor
 from ..core import torch_private
 from ..core.tensors import operands
 
-_INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _CHECKING = ("_linalg_check_errors",)
 
 
@@ -44,7 +44,7 @@ class OpFacts:
 
     def waits(self, args: tuple, kwargs: dict) -> bool:
         """Whether the host has to read a result of it, given tensors on the GPU."""
-        if self.name in _INDEXING:
+        if self.name in INDEXING:
             has_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
             return has_mask and (self.name == "index" or args[2].numel() != 1)  # one value is filled in, not scattered
         return self.name in _CHECKING or (self._depends_on_values and not self.argument("output_size", args, kwargs))

@@ -111,12 +111,17 @@ class TensorGuard:
             self._by_version = by_version
             self.host_bytes = sum(tensor.nbytes for tensor in self._on_host)
             self._expected: list[Any] | None = None
+            self._host_values: list[Tensor] = []
 
     def record(self) -> None:
         self._expected = self._look()
+        with torch_private.unobserved():
+            self._host_values = [_bytes_of(tensor).clone() for tensor in self._on_host]
 
     def holds(self) -> bool:
-        return self._look() == self._expected
+        with torch_private.unobserved():
+            same_values = map(torch.equal, map(_bytes_of, self._on_host), self._host_values)
+            return self._look() == self._expected and all(same_values)
 
     def _look(self) -> list[Any]:
         with torch_private.unobserved():
@@ -125,5 +130,9 @@ class TensorGuard:
                 list(map(_DESCRIBE_TENSOR, self._dense)),
                 list(map(Tensor.stride, self._dense)),
                 list(map(torch_private.version_of, self._by_version)),
-                [repr(tensor.tolist()) for tensor in self._on_host],  # as text, so that NaN equals NaN
             ]
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    """So that NaN equals NaN."""
+    return tensor.detach().resolve_conj().resolve_neg().flatten().contiguous().view(torch.uint8)

@@ -11,6 +11,7 @@ from ..core import torch_private
 from ..core.tensors import operands
 from ..core.thread_state import thread
 from . import op_facts
+from .host_use import HostUse, room_for, uploads
 
 # The runtime's caches decide whether these run, so they say nothing about what the model computes.
 _INCIDENTAL = frozenset(
@@ -18,6 +19,7 @@ _INCIDENTAL = frozenset(
     | {"_unsafe_view", "is_same_size"}
 )
 LARGEST_KEPT = 1 << 28  # in bytes
+SAMPLED_VALUES = 64
 
 
 class TensorAccess(torch_private.DispatchMode):
@@ -26,11 +28,13 @@ class TensorAccess(torch_private.DispatchMode):
         super().__init__()
         self._on_hazard = on_hazard
         self._made: set[int] = set()
+        self._uninitialised: set[int] = set()  # made so on the CPU, where parts of them may stay so
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
         self.read: set[int] = set()  # these three hold storages, by `storage_key`
         self.written: set[int] = set()
         self.random_devices: set[torch.device] = set()
         self.ops: collections.Counter[tuple] = collections.Counter()  # each with its constants and shapes
+        self.host_use, self._verdict = HostUse(), None
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
@@ -78,12 +82,21 @@ class TensorAccess(torch_private.DispatchMode):
             self.random_devices.add(drawn.device)
             if not drawn.is_cuda:
                 self._on_hazard("it draws random numbers on the CPU", False)
-        if any(on_gpu[: len(tensors)]) and facts.waits(args, kwargs):
+        verdict, self._verdict = self._verdict, result if facts.name == torch_private.ARGUMENT_CHECK else None
+        if tensors and tensors[0] is verdict and on_gpu[0] and type(result) is bool:
+            self.host_use.checks_arguments = True
+        elif uploaded := uploads(facts.name, args, kwargs):
+            self.host_use.uploaded_bytes += sum(map(room_for, uploaded))
+            defined = (tensor for tensor in uploaded if torch_private.storage_key(tensor) not in self._uninitialised)
+            self.ops["a copy from the CPU", tuple(map(_some_values, defined))] += 1
+        elif any(on_gpu[: len(tensors)]) and facts.waits(args, kwargs):
             self._on_hazard("it waits for the GPU", False)
         elif any(on_gpu) and not all(on_gpu):
             is_copy = facts.name in ("_to_copy", "copy_") and on_gpu[0] != on_gpu[-1 if facts.name == "_to_copy" else 1]
             if is_copy or any(tensor.dim() and tensor.numel() and not tensor.is_cuda for tensor in everything):
                 self._on_hazard("it copies between the CPU and the GPU", False)
+        if "empty" in facts.name and isinstance(result, Tensor) and not result.is_cuda:
+            self._uninitialised.add(torch_private.storage_key(result))
         if not facts.is_view and facts.name not in _INCIDENTAL:
             self.ops[facts.name, _describe((*args, *kwargs.values()))] += 1
 
@@ -97,6 +110,10 @@ class TensorAccess(torch_private.DispatchMode):
 def _draws(facts: op_facts.OpFacts, args: tuple, kwargs: dict) -> bool:
     """Attention and recurrent layers count as random even without dropout."""
     return all(facts.argument(name, args, kwargs, default=0) != 0 for name in ("dropout_p", "dropout"))
+
+
+def _some_values(tensor: Tensor) -> str:
+    return repr(tensor.flatten()[:: tensor.numel() // SAMPLED_VALUES + 1].tolist())
 
 
 def _describe(value: Any) -> Any:

@@ -78,11 +78,24 @@ def _seeming_to_capture() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def _intercepting_causal_test() -> Iterator[None]:
+    def may_skip() -> bool:
+        if thread.skips_causal_test and thread.watcher is not None:
+            thread.watcher.access.host_use.tests_for_causal_mask = True
+        return thread.skips_causal_test
+
+    with contextlib.ExitStack() as undo:
+        torch_private.intercept_causal_test(Patcher(undo), may_skip)
+        yield
+
+
 class _Switches:
     """Compiled code would hide the Python that it stands for, and a collection would run finalizers in the call."""
 
     def __init__(self) -> None:
         self.eager, self.rehearsal = SharedSwitch(self._eager_without_collections), SharedSwitch(_seeming_to_capture)
+        self.causal_test = SharedSwitch(_intercepting_causal_test)
 
     @staticmethod
     @contextlib.contextmanager
@@ -104,16 +117,26 @@ def all_eager() -> contextlib.AbstractContextManager:
 @contextlib.contextmanager
 def rehearsing_capture() -> Iterator[None]:
     """Libraries such as Transformers leave out their checks of values during a capture, and so must its trial run."""
-    with runtime.part(_Switches).rehearsal.held(), thread.having(rehearses_capture=True):
+    with runtime.part(_Switches).rehearsal.held(), thread.having(rehearses_capture=True), skipping_causal_test():
         yield
+
+
+@contextlib.contextmanager
+def skipping_causal_test() -> Iterator[None]:
+    with runtime.part(_Switches).causal_test.held(), thread.having(skips_causal_test=True):
+        yield
+
+
+def _seeing_uploads() -> contextlib.AbstractContextManager:
+    return torch_private.visible_uploads() if thread.rehearses_capture else contextlib.nullcontext()
 
 
 def recover() -> None:
     """From a Ctrl-C that struck while a watch was being started or ended."""
     if isinstance(getattr(sys.getprofile(), "__self__", None), Watcher):
         sys.setprofile(None)
-    runtime.part(_Switches).eager.release()
-    runtime.part(_Switches).rehearsal.release()
+    for switch in vars(runtime.part(_Switches)).values():
+        switch.release()
 
 
 class Watcher:
@@ -134,7 +157,7 @@ class Watcher:
         if sys.getprofile() is not None:
             self.note_hazard("a Python profiler is running", True)
         numpy_state, hook = numpy_random_state(), self._on_event
-        with all_eager(), thread.having(watcher=self, eager_only=True), self.access:
+        with all_eager(), thread.having(watcher=self, eager_only=True), self.access, _seeing_uploads():
             self._stop_at_blind_spot()
             try:
                 sys.setprofile(hook)

@@ -14,6 +14,7 @@ from ..casting.policy import Policy
 from ..core import torch_private
 from ..core.state import ModelState
 from ..python_state.places import SCALARS
+from .structure import Structure, flatten, unflatten
 
 
 @dataclass
@@ -31,7 +32,7 @@ class Call:
         return self.function(*self.args, **self.kwargs)
 
     @functools.cached_property
-    def flat(self) -> tuple[list[Any], Any]:
+    def flat(self) -> tuple[list[Any], Structure]:
         """The leaves of its arguments, and their structure."""
         return flatten_arguments(self.args, self.kwargs)
 
@@ -44,13 +45,13 @@ class Call:
     def roots(self) -> list[Any]:
         """The objects from which it can read state."""
         objects = (leaf for leaf in self.flat[0] if not isinstance(leaf, (Tensor, *SCALARS)))
-        return [*self.modules, *objects, *self.context]
+        return [*self.modules, *objects, *self.flat[1].classes(), *self.context]
 
     def with_tensors(self, tensors: list[Tensor] | None = None) -> "Call":
         """A copy with lists and dicts of its own, and with these tensors in place of the call's."""
         replacements = {} if tensors is None else dict(zip(map(id, self.tensors), tensors, strict=True))
         leaves = [replacements.get(id(leaf), leaf) for leaf in self.flat[0]]
-        args, kwargs = torch_private.tree_unflatten(leaves, self.flat[1])
+        args, kwargs = unflatten(leaves, self.flat[1])
         args, kwargs = tuple(map(_closed, args)), {name: _closed(value) for name, value in kwargs.items()}
         # Not `dataclasses.replace`: a trial run would take its `getattr` for the script's, and follow every attribute.
         return Call(self.function, self.traceable, args, kwargs, self.modules, self.models, self.policies, self.context)
@@ -61,10 +62,10 @@ class Call:
             return self.with_tensors(list(map(_twin, self.tensors)))
 
 
-def flatten_arguments(args: tuple, kwargs: dict) -> tuple[list[Any], Any]:
+def flatten_arguments(args: tuple, kwargs: dict, opened: list[Any] | None = None) -> tuple[list[Any], Structure]:
     if any(isinstance(value, UserDict) for value in (*args, *kwargs.values())):
         args, kwargs = tuple(map(_opened, args)), {name: _opened(value) for name, value in kwargs.items()}
-    return torch_private.tree_flatten((args, kwargs))
+    return flatten((args, kwargs), opened)
 
 
 class _Batch(NamedTuple):

@@ -104,7 +104,8 @@ def test_reset_takes_back_every_patch(untouched, graph_device):
     whole_batch.share_statistics(ModelState(nn.ReLU(), runtime.recipe, torch.device("cpu"), 0))  # as under --ddp
     whole_batch.count_all_targets()
     assert {key[0] if isinstance(key, tuple) else key for key in runtime.patches.installed} == set(Patch) - {
-        Patch.REHEARSAL
+        Patch.REHEARSAL,
+        Patch.CAUSAL_TEST,
     }
     assert all(events()[name] for name in ("CUDA graph replays", "graphs compiled", "weights stored in 16 bits"))
     assert {("torch", "Tensor"), ("torch.nn", "Module"), "hooks", "settings"} <= set(changed_since(untouched))

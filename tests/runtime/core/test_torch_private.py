@@ -397,3 +397,48 @@ def test_checkpoints_are_intercepted_under_any_name():
         torch_private.intercept_checkpoints(Patcher(undo), lambda plain, *args, **options: -plain(*args, **options))
         assert checkpoint(torch.square, x, use_reentrant=False) == -1
     assert checkpoint(torch.square, x, use_reentrant=False) == 1
+
+
+class Seeing(torch_private.DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        self.names.append(op.overloadpacket.__name__)
+        return op(*args, **kwargs or {})
+
+
+@pytest.mark.gpu
+def test_a_copy_of_python_numbers_to_the_gpu_can_be_seen():
+    with Seeing() as seeing:
+        with torch_private.visible_uploads():
+            torch.tensor([1, 2], device="cuda")
+        torch.tensor([1, 2], device="cuda")
+    assert seeing.names == ["lift_fresh", "_to_copy", "lift_fresh"]
+
+
+def test_a_dispatch_mode_can_be_paused():
+    with Seeing() as seeing:
+        with torch_private.without_dispatch_mode():
+            torch.ones(1)
+        torch.zeros(1)
+    assert seeing.names == ["zeros"]
+
+
+def test_a_distribution_reads_its_check_straight_after_making_it():
+    with Seeing() as seeing:
+        torch.distributions.Exponential(torch.ones(2), validate_args=True)
+    assert seeing.names[-2:] == [torch_private.ARGUMENT_CHECK, "_local_scalar_dense"]
+
+
+@pytest.mark.parametrize("layer", [nn.TransformerEncoderLayer, type("Own", (nn.TransformerEncoderLayer,), {})])
+def test_the_causal_test_is_skipped_for_stock_layers(layer):
+    encoder = nn.TransformerEncoder(layer(4, 2, 4, dropout=0.0, batch_first=True), 1)
+    x, mask = torch.randn(2, 3, 4), nn.Transformer.generate_square_subsequent_mask(3)
+    expected = encoder(x, mask)
+    with contextlib.ExitStack() as undo, Seeing() as seeing:
+        torch_private.intercept_causal_test(Patcher(undo), lambda: True)
+        found = encoder(x, mask)
+    torch.testing.assert_close(found, expected)
+    assert ("_local_scalar_dense" in seeing.names) == (layer is not nn.TransformerEncoderLayer)

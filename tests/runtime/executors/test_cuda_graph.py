@@ -156,7 +156,7 @@ def test_a_model_that_writes_into_its_batch_runs_eagerly():
         with autohalf.autocast():
             autohalf.backward(model(batch).sum())
         assert batch["total"] == 8 * step
-    assert "changes a list or a dict" in autohalf.report()["notes"][0]
+    assert "changes a list, a dict or a dataclass" in autohalf.report()["notes"][0]
 
 
 def carry_a_mean(self, h):
@@ -174,7 +174,7 @@ def count_calls(self, h):
     [
         (lambda self, h: h if h.mean().item() > 0 else -h, "waits for the GPU"),
         (lambda self, h: h * h[h > 0].mean(), "waits for the GPU"),
-        pytest.param(lambda self, h: h + torch.arange(32).to(DEVICE), "copies between", marks=pytest.mark.gpu),
+        pytest.param(lambda self, h: h + h.cpu().sum(0).cuda(), "copies between", marks=pytest.mark.gpu),
         pytest.param(lambda self, h: (torch.cuda.synchronize(), h)[1], "waits for the GPU", marks=pytest.mark.gpu),
         pytest.param(
             lambda self, h: h + torch.linalg.matrix_exp(h.T @ h / 999).mean(), "no CUDA graphs", marks=pytest.mark.gpu
@@ -194,7 +194,7 @@ def test_unsafe_models_run_eagerly_with_a_note(middle, reason):
     assert replays == 0 and reason in notes
 
 
-def test_attention_with_dropout_and_a_mask_is_replayed():
+def test_attention_with_dropout_and_a_mask_is_replayed(one_attention_kernel):
     def attend(self, h):
         rows, mask = h.view(1, 2, -1, 16), h.new_zeros(len(h), len(h))
         return F.scaled_dot_product_attention(rows, rows, rows, mask, dropout_p=0.2).reshape(h.shape)

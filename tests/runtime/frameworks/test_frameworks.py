@@ -144,5 +144,5 @@ def test_a_framework_is_tuned_through_its_own_batch_options(tune):
     pytest.importorskip("accelerate")
     write({"train.py": DATA + ACCELERATE})
     done = tune("--trials", "3", "--dtype", "bf16", "--run-steps", "1")
-    assert [trial["status"] in ("ok", "pruned") for trial in done.trials] == [True] * 4
+    assert [trial["status"] in ("ok", "pruned") for trial in done.trials] == [True] * 4, done.stderr
     assert "bf16 gradient_accumulation_steps=1 batch_size=16" in " ".join(trial["summary"] for trial in done.trials)

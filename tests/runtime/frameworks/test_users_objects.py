@@ -96,6 +96,7 @@ def test_the_trainer_trl_and_accelerate(project):
 
 def test_lightning_and_fabric(project):
     skip_without("lightning")
+    pytest.importorskip("hydra")
     found = outcomes("lightning_objects.py")
     usual = (
         "subclass_without_precision subclass_that_uses_its_class own_fused_optimizer_with_clipping made_by_hydra "

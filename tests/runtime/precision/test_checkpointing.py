@@ -97,6 +97,33 @@ def test_recomputed_compiled_blocks_are_captured(graph_device, monkeypatch):
     assert events()["graphs compiled"] and events()["CUDA graph replays"] and not notes()
 
 
+@pytest.mark.gpu  # the emulated graphs do not replay the random state that a checkpoint restores
+@pytest.mark.parametrize("compile", ["off", "blocks"])
+def test_a_replayed_recomputation_drops_what_its_forward_pass_dropped(compile):
+    """Without biases the result is linear in each layer's weight, so a true gradient gives the result back."""
+
+    class Dropping(nn.Module):
+        def __init__(self):
+            super().__init__()
+            layers = lambda: nn.Sequential(nn.Dropout(0.5), nn.Linear(16, 16, bias=False))  # noqa: E731
+            self.blocks = nn.ModuleList(layers() for _ in range(2))
+
+        def forward(self, x):
+            return usual(self.blocks[1], usual(self.blocks[0], x))
+
+    autohalf.configure(level="O0", graphs=True, compile=compile)
+    model, x, results = Dropping().cuda(), torch.randn(100, 16).cuda(), set()
+    for _ in range(12):
+        model.zero_grad()
+        with autohalf.autocast():
+            total = model(x).sum()
+        autohalf.backward(total)
+        results.add(total.item())
+        for weight in model.parameters():
+            torch.testing.assert_close((weight * weight.grad).sum(), total, rtol=1e-3, atol=1e-3)
+    assert events()["CUDA graph replays"] and len(results) == 12
+
+
 @LEVELS
 def test_a_segment_that_is_more_than_a_block_runs_eagerly(level, monkeypatch):
     with_quick_compiler(monkeypatch)

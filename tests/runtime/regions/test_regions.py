@@ -272,7 +272,7 @@ def gpt2(transformers):
     ("make", "is_padded"),
     [(bert, False), (bert, True), (gpt2, False), (gpt2, True)],
 )
-def test_hugging_face_models_are_replayed(make, is_padded, transformers, graph_device):
+def test_hugging_face_models_are_replayed(make, is_padded, transformers, graph_device, one_attention_kernel):
     results = []
     for graphs in (False, True):
         autohalf.configure(level="O2", dtype="bf16", graphs=graphs)

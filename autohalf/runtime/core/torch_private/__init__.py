@@ -27,6 +27,7 @@ tree_leaves = _private("torch.utils._pytree:tree_leaves")
 tree_map = _private("torch.utils._pytree:tree_map")
 FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
 GRADIENT_ATTRIBUTES = ("grad", "_grad")
+ARGUMENT_CHECK = "_is_all_true"  # the op that distributions ask before they raise
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
 unobserved = _private("torch._C:DisableTorchFunction", contextlib.nullcontext)
 subclasses_unobserved = _private("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
@@ -53,6 +54,27 @@ class DispatchMode(_TorchDispatchMode):
 
     def __exit__(self, *error: object) -> None:
         _python_dispatch._pop_mode()
+
+
+@contextlib.contextmanager
+def without_dispatch_mode() -> Iterator[None]:
+    """Without the innermost one."""
+    mode = _python_dispatch._pop_mode()
+    try:
+        yield
+    finally:
+        _python_dispatch._push_mode(mode)
+
+
+@contextlib.contextmanager
+def visible_uploads() -> Iterator[None]:
+    """`torch.tensor(values, device=gpu)` then makes its copy to the GPU where a dispatch mode sees it."""
+    before = torch._C._only_lift_cpu_tensors()
+    try:
+        torch._C._set_only_lift_cpu_tensors(True)
+        yield
+    finally:
+        torch._C._set_only_lift_cpu_tensors(before)
 
 
 def runs_while_tracing(function: AnyFunction) -> AnyFunction:

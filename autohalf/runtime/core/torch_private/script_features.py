@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -67,6 +68,26 @@ def compiles_to_cuda_graphs(module: nn.Module) -> bool:
     compiled: Any = module._compiled_call_impl or module
     config = compiled.get_compiler_config() if hasattr(compiled, "get_compiler_config") else None
     return bool(config and config.get("triton.cudagraphs"))
+
+
+def intercept_causal_test(patcher: Patcher, may_skip: Callable[[], bool]) -> None:
+    """nn.Transformer compares a mask with a triangle, for a hint. Its own layers compute the same without the hint."""
+    home: Any = nn.modules.transformer
+    plain = home._detect_is_causal_mask
+
+    def detect(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+        if is_causal is None and mask is not None:
+            layers = getattr(sys._getframe(1).f_locals.get("self"), "layers", None)
+            if layers and all(map(_is_stock_layer, layers)) and may_skip():
+                return False
+        return plain(mask, is_causal, size)
+
+    patcher.replace(home, "_detect_is_causal_mask", detect)
+
+
+def _is_stock_layer(layer: nn.Module) -> bool:
+    is_stock = type(layer) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
+    return is_stock and type(layer.self_attn) is nn.MultiheadAttention and "forward" not in vars(layer)
 
 
 def intercept_checkpoints(patcher: Patcher, around: Callable[..., Any]) -> None:

@@ -179,6 +179,9 @@ def _cuda_graphs(patcher: Patcher) -> dict[str, bool]:
     acting = (torch.autograd.backward, torch.save, torch.Tensor.register_hook, torch.cuda.synchronize)
     with torch.autograd.graph.save_on_cpu():
         sees_hooks = api.has_saved_tensor_hooks()
+    api.intercept_causal_test(patcher, bool)
+    with api.visible_uploads(), api.DispatchMode(), api.without_dispatch_mode():
+        _ones()
     return {
         "a function with side effects": all(api.action_of(function.__code__) for function in acting),
         "the hooks on saved tensors": sees_hooks,

@@ -1,0 +1,233 @@
+"""Passes that copy from the CPU, check a distribution, test a mask or handle dataclasses are replayed all the same."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.distributions import Categorical, Independent, Normal
+from torch.utils.checkpoint import checkpoint
+
+import autohalf
+from helpers import events, notes, with_quick_compiler
+
+pytestmark = pytest.mark.usefixtures("graph_device")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STEPS, REPLAYS = 12, 7
+
+
+@pytest.fixture(autouse=True)
+def checked_arguments(monkeypatch):
+    """torch.compile switches the checks off for the whole process."""
+    monkeypatch.setattr(torch.distributions.Distribution, "_validate_args", True)
+
+
+class Net(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2)))
+        self.log_std, self.own_forward = nn.Parameter(torch.zeros(8)), forward
+        self.table, self.array, self.number = (
+            torch.linspace(0, 1, 8),
+            np.linspace(0, 1, 8, dtype="f"),
+            torch.tensor(0.5),
+        )
+
+    def forward(self, x):
+        return self.own_forward(self, x)
+
+
+def compare(make, loss_of=lambda out: out.sin().mean(), batch_of=lambda x: x, between=None, **recipe):
+    results = []
+    for graphs in (False, True):
+        autohalf.reset()
+        autohalf.configure(**{"level": "O0"} | recipe, graphs=graphs)
+        torch.manual_seed(0)
+        model = (make() if isinstance(make, type) else Net(make)).to(DEVICE)
+        optimizer, losses = torch.optim.SGD(model.parameters(), lr=0.05), []
+        for step in range(STEPS):
+            between and between(model, step)
+            with autohalf.autocast():
+                out = model(batch_of(torch.randn(4, 8).to(DEVICE)))
+            autohalf.backward(loss := loss_of(out))
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.detach())
+        results.append((losses, model.state_dict()))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    return events()["CUDA graph replays"]
+
+
+def assigning_a_number(self, x):
+    h = self.blocks(x).clone()
+    h[torch.arange(2, device=DEVICE)] = self.number
+    return h
+
+
+def writing_to_the_copy(self, x):
+    return self.blocks(x) + torch.arange(8.0).to(DEVICE).mul_(2)
+
+
+def on_gpu(forward):
+    return pytest.param(forward, marks=pytest.mark.gpu)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        assigning_a_number,
+        lambda self, x: self.blocks(x) + torch.empty_like(x).copy_(self.number),
+        on_gpu(writing_to_the_copy),
+        on_gpu(lambda self, x: self.blocks(x + torch.exp(-torch.arange(8) / 4).to(x.device))),
+        on_gpu(lambda self, x: self.blocks(x) * torch.tensor([1.0, 2.0] * 4, device=DEVICE)),
+        on_gpu(lambda self, x: self.blocks(x)[:, [1, 0, 0]] + self.blocks(x)[:, torch.tensor([2, 3, 4])]),
+        on_gpu(lambda self, x: self.blocks(x) + self.table.expand(4, 8).type_as(x) + torch.ones(8, 4).T.cuda()),
+        on_gpu(lambda self, x: self.blocks(x) + torch.from_numpy(self.array * 2).cuda()),
+        on_gpu(lambda self, x: self.blocks(x) + torch.empty(4, 8).cuda().normal_()),
+        on_gpu(lambda self, x: checkpoint(writing_to_the_copy, self, x, use_reentrant=False).square()),
+    ],
+)
+def test_what_is_made_on_the_cpu_is_copied_once(forward):
+    assert (compare(forward), notes()) == (REPLAYS, "")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", ["blocks", "whole"])
+def test_compiled_code_is_captured_beside_a_copy_from_the_cpu(compile):
+    assert (compare(writing_to_the_copy, compile=compile, level="O2", dtype="bf16"), notes()) == (REPLAYS, "")
+
+
+def test_compiled_blocks_are_captured_beside_a_distribution(monkeypatch):
+    with_quick_compiler(monkeypatch)
+    replays = compare(lambda self, x: Normal(self.blocks(x), self.log_std.exp(), True).log_prob(x), compile="blocks")
+    assert (replays, notes()) == (REPLAYS, "") and events()["graphs compiled"]
+
+
+@pytest.mark.parametrize(
+    ("forward", "change"),
+    [
+        (assigning_a_number, lambda model: model.number.numpy().fill(2)),
+        pytest.param(
+            lambda self, x: self.blocks(x) + self.table.cuda(), lambda m: m.table.data.neg_(), marks=pytest.mark.gpu
+        ),
+        pytest.param(
+            lambda self, x: self.blocks(x) + torch.tensor(self.array).cuda(),
+            lambda m: m.array.fill(2),
+            marks=pytest.mark.gpu,
+        ),
+    ],
+)
+def test_a_change_on_the_cpu_reaches_the_gpu(forward, change):
+    assert 0 < compare(forward, between=lambda model, step: step == 7 and change(model)) < REPLAYS
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("forward", "reason"),
+    [
+        (lambda self, x: self.blocks(x) + torch.randn(8).cuda(), "random numbers on the CPU"),
+        (lambda self, x: self.blocks(x) + torch.ones(8, requires_grad=True).cuda(), "copies between"),
+        (lambda self, x: self.blocks(x) + torch.ones(1 << 22).cuda().mean(), "large tensors"),
+    ],
+)
+def test_other_copies_rule_graphs_out(forward, reason):
+    compare(forward)
+    assert reason in notes()
+
+
+@pytest.mark.parametrize("level", ["O0", "O2"])
+@pytest.mark.parametrize(
+    ("forward", "loss_of"),
+    [
+        (lambda self, x: Normal(self.blocks(x), self.log_std.exp()), lambda d: -d.log_prob(d.sample() + 1).mean()),
+        (lambda self, x: Independent(Normal(self.blocks(x), 1.0), 1), lambda d: d.rsample().square().mean()),
+        (lambda self, x: (Categorical(logits=self.blocks(x)), x), lambda pair: -pair[0].entropy().mean()),
+    ],
+)
+def test_distributions_are_returned(forward, loss_of, level):
+    assert (compare(forward, loss_of, level=level, dtype="bf16"), notes()) == (REPLAYS, "")
+
+
+def test_invalid_arguments_of_a_distribution_are_reported_late():
+    autohalf.configure(level="O0", graphs=True)
+    model = Net(lambda self, x: Normal(self.blocks(x), 1.0)).to(DEVICE)
+
+    def step(value):
+        with autohalf.autocast():
+            mean = model(torch.full((4, 8), value, device=DEVICE)).mean
+        autohalf.backward(mean.sum())
+        mean.cpu()
+
+    for value in [1.0] * 10 + [float("nan")]:
+        step(value)
+    with pytest.raises(ValueError, match="Net gave a distribution invalid parameters"):
+        step(1.0)
+    step(1.0)
+    step(1.0)
+    assert events()["CUDA graph replays"] == 8
+
+
+class Translator(nn.Transformer):
+    def __init__(self):
+        super().__init__(4, 2, 1, 1, 8, dropout=0.0, batch_first=True)
+
+    def forward(self, x):
+        x = x.view(4, 2, 4)
+        return super().forward(x, x.flip(0), tgt_mask=self.generate_square_subsequent_mask(2, x.device))
+
+
+def test_a_transformer_with_a_causal_mask_is_replayed():
+    assert (compare(Translator), notes()) == (REPLAYS, "")
+
+
+@dataclasses.dataclass
+class Batch:
+    x: torch.Tensor
+    factor: float = 2.0
+
+    def scaled(self):
+        return self.x * self.factor
+
+
+@dataclasses.dataclass(frozen=True)
+class Output:
+    hidden: torch.Tensor
+    extras: dict
+
+
+def test_dataclasses_go_in_and_come_out():
+    def forward(self, batch):
+        return Output(hidden := self.blocks(batch.scaled()), {"penalty": hidden.abs().mean()})
+
+    replays = compare(forward, lambda out: out.hidden.sin().mean() + out.extras["penalty"], Batch)
+    assert (replays, notes()) == (REPLAYS, "")
+
+
+def test_a_method_of_the_batch_may_be_replaced(monkeypatch):
+    def between(model, step):
+        if step in (0, 7):
+            monkeypatch.setattr(Batch, "scaled", lambda batch: batch.x * (step + 1))
+
+    assert 0 < compare(lambda self, batch: self.blocks(batch.scaled()), batch_of=Batch, between=between) < REPLAYS
+
+
+def filling_the_batch(self, batch):
+    batch.hidden = self.blocks(batch.x)
+    return batch
+
+
+def returning_a_lasting_object(self, batch):
+    return self.blocks(batch.x), vars(self).setdefault("state", Batch(self.log_std))
+
+
+@pytest.mark.parametrize(
+    ("forward", "loss_of", "reason"),
+    [
+        (filling_the_batch, lambda batch: batch.hidden.sum(), "changes a list, a dict or a dataclass"),
+        (lambda self, batch: (self.blocks(batch.x), batch), lambda out: out[0].sum(), "was there before the call"),
+        (returning_a_lasting_object, lambda out: out[0].sum(), "was there before the call"),
+    ],
+)
+def test_a_dataclass_whose_identity_counts_is_not_copied(forward, loss_of, reason):
+    assert compare(forward, loss_of, Batch) == 0 and reason in notes()
