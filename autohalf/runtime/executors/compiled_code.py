@@ -62,8 +62,9 @@ class CompiledCode:
         place["compiled_models"] = {id(model.module()): model for model in call.models}
         place["assumes_causal"] = self._assumes_causal
         attention = without_cudnn() if shapes_vary else contextlib.nullcontext()
+        floats, warnings = torch_private.exact_floats(), torch_private.warnings_afterwards()
         try:
-            with thread.having(**place), torch_private.exact_floats(), attention, outside_the_bypass():
+            with thread.having(**place), floats, warnings, attention, outside_the_bypass():
                 return self._function(call.traceable[0], call.traceable[1:], call.args, call.kwargs)
         except torch.OutOfMemoryError:
             raise

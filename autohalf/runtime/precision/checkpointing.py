@@ -15,6 +15,7 @@ from ..core.origins import Origin, origin_of_class
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.thread_state import thread
+from ..script_code.forwarding import wrapped_module
 from . import recomputation
 from .mode import PrecisionMode
 
@@ -82,6 +83,8 @@ class _Segment(NamedTuple):
             return cls.of(function.func, (*function.args, *args), function.keywords | kwargs)
         if inspect.ismethod(function):
             return cls.of(function.__func__, (function.__self__, *args), kwargs)
+        if (wrapped := wrapped_module(function)) is not None:
+            return cls.of(wrapped, args, kwargs)
         if function is nn.Module.__call__:
             return cls(args[0], functools.partial(function, args[0]), args[1:], kwargs)
         owners = (*args[:1],) if inspect.isfunction(function) else (function,)

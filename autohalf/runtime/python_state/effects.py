@@ -3,7 +3,7 @@
 from collections.abc import Hashable
 from typing import Any
 
-from torch import Size, Tensor
+from torch import Tensor
 
 from ..core import torch_private
 from . import snapshot
@@ -11,7 +11,7 @@ from .places import ABSENT, SCALARS, Attributes, Change, Place
 
 
 def is_plain(leaf: Any) -> bool:
-    return leaf is ABSENT or isinstance(leaf, (Tensor, Size, *SCALARS))
+    return leaf is ABSENT or isinstance(leaf, (Tensor, *SCALARS))
 
 
 def first_unrepeatable(changes: list[Change], known_objects: dict[int, Any]) -> Change | None:

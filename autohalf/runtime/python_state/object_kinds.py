@@ -49,7 +49,8 @@ def _is_inert_kind(kind: type) -> bool:
     if package == "numpy":  # its numbers, dtypes and functions
         return kind.__name__ != "ndarray" and "random" not in kind.__module__ and not hasattr(kind, "__setitem__")
     is_native_enum = package == "torch" and hasattr(kind, "__members__")
-    is_native_function = kind.__name__.startswith("pybind11_detail_function_record")  # the watcher judges its calls
+    # Only native code can look into these, and the watcher judges its calls.
+    is_native_function = kind.__name__.startswith(("pybind11_detail_function_record", "PyCapsule"))
     is_ours = origin_of_class(kind) in (Origin.OURS, Origin.KERNEL) and not issubclass(kind, torch.Tensor)
     return (
         is_ours

@@ -19,7 +19,7 @@ import torch
 from ..core import torch_private
 
 ABSENT: Any = type("Absent", (), {"__repr__": lambda _: "absent"})()
-SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, range)
+SCALARS = (int, float, complex, str, bytes, type(None), torch.dtype, torch.device, torch.Size, range)
 
 
 def is_same(new: Any, old: Any) -> bool:

@@ -327,8 +327,7 @@ def _held_by(item: Any) -> Iterable[Any] | None:
     if isinstance(item, types.MethodType):
         return item.__self__, item.__func__
     if isinstance(item, types.BuiltinMethodType | types.MethodWrapperType):
-        # A function that pybind11 made is bound to its own record, which is no state.
-        return [] if type(item.__self__).__name__ == "PyCapsule" else [item.__self__]
+        return [item.__self__]
     if isinstance(item, functools.partial):
         return item.func, item.args, item.keywords
     if isinstance(item, staticmethod | classmethod):

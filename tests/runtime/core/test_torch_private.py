@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import warnings
 
 import pytest
 import torch
@@ -442,3 +443,12 @@ def test_the_causal_test_is_skipped_for_stock_layers(layer):
         found = encoder(x, mask)
     torch.testing.assert_close(found, expected)
     assert ("_local_scalar_dense" in seeing.names) == (layer is not nn.TransformerEncoderLayer)
+
+
+def test_compiled_code_can_warn():
+    def warning(x):
+        warnings.warn("the masks differ in type", stacklevel=2)
+        return x + 1
+
+    with torch_private.warnings_afterwards(), pytest.warns(UserWarning, match="masks differ"):
+        assert torch.compile(warning, backend="eager", fullgraph=True)(torch.ones(())) == 2

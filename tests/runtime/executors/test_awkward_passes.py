@@ -1,6 +1,8 @@
 """Passes that copy from the CPU, check a distribution, test a mask or handle dataclasses are replayed all the same."""
 
 import dataclasses
+import datetime
+import functools
 
 import numpy as np
 import pytest
@@ -166,6 +168,22 @@ def test_invalid_arguments_of_a_distribution_are_reported_late():
     step(1.0)
     step(1.0)
     assert events()["CUDA graph replays"] == 8
+
+
+@functools.lru_cache
+def halves(shape):
+    return shape[0], 2, shape[1] // 2
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.blocks(x).view(halves(x.shape)),
+        lambda self, x, interface=datetime.datetime_CAPI: self.blocks(x),
+    ],
+)
+def test_shapes_and_capsules_hold_no_state(forward):
+    assert (compare(forward), notes()) == (REPLAYS, "")
 
 
 class Translator(nn.Transformer):

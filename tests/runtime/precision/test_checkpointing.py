@@ -54,6 +54,14 @@ def inside_the_block(block, x):
     return block(x)
 
 
+def through_a_wrapper(block, x):
+    def custom_forward(*inputs):
+        outputs = block(*inputs)
+        return outputs  # noqa: RET504
+
+    return checkpoint(custom_forward, x, use_reentrant=True)
+
+
 def through_a_function(block, x):
     return checkpoint(lambda x: block(x) / 2, x, use_reentrant=False)
 
@@ -81,7 +89,7 @@ LEVELS = pytest.mark.parametrize("level", [{"level": "O0"}, {"level": "O2", "dty
 
 
 @LEVELS
-@pytest.mark.parametrize("segment", [usual, reentrant, inside_the_block])
+@pytest.mark.parametrize("segment", [usual, reentrant, inside_the_block, through_a_wrapper])
 def test_compiled_blocks_are_recomputed(segment, level, monkeypatch):
     with_quick_compiler(monkeypatch)
     expected, _ = train(segment, **level)
@@ -90,10 +98,11 @@ def test_compiled_blocks_are_recomputed(segment, level, monkeypatch):
     assert events()["graphs compiled"] and not keeps_activations and not notes()
 
 
-def test_recomputed_compiled_blocks_are_captured(graph_device, monkeypatch):
+@pytest.mark.parametrize("segment", [usual, through_a_wrapper])
+def test_recomputed_compiled_blocks_are_captured(segment, graph_device, monkeypatch):
     with_quick_compiler(monkeypatch)
-    expected, _ = train(usual, level="O0")
-    torch.testing.assert_close(train(usual, level="O0", compile="blocks", graphs=True)[0], expected)
+    expected, _ = train(segment, level="O0")
+    torch.testing.assert_close(train(segment, level="O0", compile="blocks", graphs=True)[0], expected)
     assert events()["graphs compiled"] and events()["CUDA graph replays"] and not notes()
 
 

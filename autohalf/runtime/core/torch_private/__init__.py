@@ -5,6 +5,7 @@ import functools
 import operator
 import os
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
@@ -167,6 +168,12 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
 def exact_floats() -> contextlib.AbstractContextManager:
     """Otherwise a float that changes becomes a tensor, and ops such as `clamp` go on using its first value."""
     return torch._dynamo.config.patch(specialize_float=True)
+
+
+def warnings_afterwards() -> contextlib.AbstractContextManager:
+    """Compiled code then gives its warnings when it has run. Otherwise one is a graph break."""
+    config = torch._dynamo.config
+    return config.patch(reorderable_logging_functions={*config.reorderable_logging_functions, warnings.warn})
 
 
 def example_value(node: torch.fx.Node) -> Any:

@@ -194,7 +194,7 @@ def _compile(patcher: Patcher) -> dict[str, bool]:
 
     api.mark_as_varying(_ones(), 0)
     api.never_compile_on_its_own((lambda: None).__code__)
-    with api.exact_floats():
+    with api.exact_floats(), api.warnings_afterwards():
         return {"Inductor": callable(compile_fx)}
 
 
