@@ -37,6 +37,7 @@ class Recipe:
     takeover: bool = False  # the level replaces the script's own autocast, or the one that it asks a framework for
     pad_lengths: bool = False  # to a few buckets, where the added positions are masked and unlabelled
     checkpointing: bool = True  # False: activations are kept where the script would recompute them
+    adapt: bool = False  # a model without a CUDA graph is timed in parts and as written too, and runs the fastest way
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):

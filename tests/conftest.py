@@ -80,7 +80,7 @@ def tune(monkeypatch, capfd, project):
 @pytest.fixture(autouse=True)
 def fresh_runtime(monkeypatch):
     # By name: importing it at the top would import Triton, which reads TRITON_INTERPRET once.
-    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph.SPARE_MEMORY", 0)  # the GPU may be shared
+    monkeypatch.setattr("autohalf.runtime.executors.graph_budget.SPARE_MEMORY", 0)  # the GPU may be shared
     torch.manual_seed(0)
     yield
     autohalf.reset()

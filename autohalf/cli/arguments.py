@@ -105,7 +105,8 @@ def _add_settings(command: Any) -> None:
     add("--loss-scale", type=values.scale, metavar="N|dynamic", help="a fixed loss scale for fp16 (default: dynamic)")
     switches = {
         "--tf32": "let fp32 products use TF32",
-        "--graphs": "replay forward and backward passes from CUDA graphs",
+        "--graphs": "replay forward and backward passes from CUDA graphs (default: on)",
+        "--adapt": "time a model that gets no CUDA graph, and run it in parts or as written if that is faster",
         "--whole-step": "take the loss into the graphs and the compiled code",
         "--overlap": "copy batches to the GPU while it computes",
         "--channels-last": "run convolutions in the channels_last layout",

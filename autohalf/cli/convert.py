@@ -74,7 +74,8 @@ def convert(arguments: argparse.Namespace) -> int:
     for script in scripts:
         converter = converter_for(script, arguments)
         try:
-            conversion = converter.convert(converter.recipe_for(stated, reset=bool(arguments.reset)), last=True)
+            recipe = converter.recipe_for(stated, reset=bool(arguments.reset), adaptive=True)
+            conversion = converter.convert(recipe, last=True)
         except NothingToConvert:
             if not arguments.check:
                 raise

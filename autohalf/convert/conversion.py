@@ -85,11 +85,14 @@ class Converter:
                 f"{self.project.entry}:{call.lineno}: unreadable settings ({error}); pass --level to replace them"
             ) from error
 
-    def recipe_for(self, stated: Mapping[str, Any], *, reset: bool = False) -> Recipe:
-        """The stated settings, and for the rest those of an earlier conversion, unless they are to be `reset`."""
+    def recipe_for(self, stated: Mapping[str, Any], *, reset: bool = False, adaptive: bool = False) -> Recipe:
+        """The stated settings, and for the rest those of an earlier conversion, unless they are to be `reset`.
+
+        With `adaptive`, a script that has no settings yet gets those by which the runtime finds its own way.
+        """
         stated = {**stated, **self._precision_owner(stated)}
         from_apex = stated_settings(self.analysis.project) if "apex" in self.rules and not self.plain else {}
-        own = Recipe.from_dict(from_apex)
+        own = Recipe.from_dict({**(self._adaptive_settings(stated) if adaptive else {}), **from_apex})
         try:
             earlier = (None if reset else self.earlier_recipe()) or own
         except CommandError:
@@ -100,6 +103,11 @@ class Converter:
             # Whoever names a 16-bit dtype wants it used, unless the script itself tells apex to stay in fp32.
             earlier = dataclasses.replace(earlier, level=own.level)
         return joined(earlier, stated)
+
+    def _adaptive_settings(self, stated: Mapping[str, Any]) -> dict[str, Any]:
+        if self.plain or not self.trains or stated.get("micro_batches", 1) > 1 or stated.get("ddp"):
+            return {}
+        return {"graphs": True, "adapt": "level" not in stated and stated.get("compile", "off") == "off"}
 
     def _precision_owner(self, stated: Mapping[str, Any]) -> dict[str, Any]:
         """Naming a level puts it in charge of a script that has mixed precision of its own, unless that is to stay."""

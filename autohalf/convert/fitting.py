@@ -36,6 +36,7 @@ _SETTINGS_OF = {
     "ddp": {"ddp": False, "compress_gradients": False},
 }
 _RUNTIME_ONLY = (
+    "adapt",
     "pad_lengths",
     "checkpointing",
     "whole_step",

@@ -51,11 +51,33 @@ def test_a_new_flag_keeps_the_rest_and_each_change_is_named(flags, changed, proj
 def test_reset_starts_from_the_defaults(project, capsys):
     write({"train.py": SCRIPT})
     converted(TUNED, capsys)
-    assert converted("--reset --level O0 --tf32", capsys)[0] == Recipe(level="O0", tf32=True)
-    assert converted("--dtype bf16", capsys)[0] == Recipe(dtype="bf16", tf32=True)
+    assert converted("--reset --level O0 --tf32", capsys)[0] == Recipe(level="O0", tf32=True, graphs=True)
+    assert converted("--dtype bf16", capsys)[0] == Recipe(dtype="bf16", tf32=True, graphs=True)
     Path("train.py").write_text(Path("train.py").read_text().replace("tf32=True", "tf32=args.fast"))
     assert main(["convert", "train.py", "--graphs"]) == 1 and "unreadable settings" in capsys.readouterr().err
-    assert converted("--reset", capsys)[0] == Recipe()
+    assert converted("--reset", capsys)[0] == Recipe(graphs=True, adapt=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "settings"),
+    [
+        ("", {"graphs": True, "adapt": True}),
+        ("--no-graphs", {"adapt": True}),
+        ("--no-adapt", {"graphs": True}),
+        ("--level O1", {"graphs": True}),
+        ("--compile blocks", {"graphs": True, "compile": "blocks"}),
+        ("--micro-batches 2", {"micro_batches": 2}),
+    ],
+)
+def test_a_first_conversion_adapts_unless_told_how_to_run(flags, settings, project, capsys):
+    write({"train.py": SCRIPT})
+    assert converted(flags, capsys)[0] == Recipe(**settings)
+
+
+def test_a_script_that_was_converted_without_graphs_stays_so(project, capsys):
+    write({"train.py": SCRIPT})
+    converted("--no-graphs --no-adapt", capsys)
+    assert converted("", capsys)[0] == Recipe()
 
 
 def test_a_stated_level_takes_over_unless_the_precision_is_to_stay(project, capsys):
@@ -67,4 +89,5 @@ def test_a_stated_level_takes_over_unless_the_precision_is_to_stay(project, caps
     recipe = converted("--level O2 --keep-precision", capsys)[0]
     assert (recipe.level, recipe.takeover) == ("O0", False)
     write({"train.py": SCRIPT})
-    assert converted("--level O2", capsys)[0] == converted("--keep-precision", capsys)[0] == Recipe(level="O2")
+    expected = Recipe(level="O2", graphs=True)
+    assert converted("--level O2", capsys)[0] == converted("--keep-precision", capsys)[0] == expected

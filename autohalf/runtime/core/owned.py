@@ -27,6 +27,10 @@ class ByObject(Generic[T]):
         references[key], by_id[key] = weakref.ref(owner, drop), value
         return value
 
+    def discard(self, owner: object) -> None:
+        self._references.pop(id(owner), None)
+        self.by_id.pop(id(owner), None)
+
     def __contains__(self, owner: object) -> bool:
         return id(owner) in self.by_id
 

@@ -20,6 +20,7 @@ class ThreadState(threading.local):
         self.has_auditor = False  # an enclosing region compares its models with fp32
         self.eager_only = False
         self.block_regions: Any = None  # the blocks of the running model that are compiled, by id
+        self.parts: Any = None  # of the running model, if each of them runs as a model of its own
         self.weight_casts: Any = None  # of the compiled code that is running
         self.compiled_models: Any = None  # the states of the models in that code, by their modules' ids
         self.assumes_causal = False

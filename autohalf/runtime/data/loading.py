@@ -20,6 +20,7 @@ from . import opened_files, worker_safety
 from .batches import Delivery, InWorker, as_delivered, pinned, samples_of, storages_in
 from .dataset_state import DatasetState
 from .shm_pool import collate_into_pool
+from .whole_batches import at_once
 
 AnyLoader = TypeVar("AnyLoader")
 
@@ -160,13 +161,21 @@ class _Epoch:
             return delivery.batch
         indices = next(self._indices)
         started = time.perf_counter()
-        samples = samples_of(self._owner.dataset, indices)
-        batch = self._owner.collate_fn(samples)
+        samples, batch = self._fetch(indices)
         if self._considering:
             self._seconds.append(time.perf_counter() - started)
         if self._is_datasets_own is None:
             self._is_datasets_own = self._hands_out_own_tensors(samples, batch)
         return pinned(batch) if torch.cuda.is_initialized() and not self._is_datasets_own else batch
+
+    def _fetch(self, indices: Any) -> tuple[Any, Any]:
+        """The single samples, if there are any, and the batch."""
+        owner = self._owner
+        if owner.collate_fn is default_collate and (batch := at_once(owner.dataset, indices)) is not None:
+            activity.count(activity.Event.BATCH_AT_ONCE)
+            return None, batch
+        samples = samples_of(owner.dataset, indices)
+        return samples, owner.collate_fn(samples)
 
     def _hands_out_own_tensors(self, samples: Any, batch: Any) -> bool:
         """The script may then write to them, which a pinned copy or a worker's would not hand on."""

@@ -19,8 +19,10 @@ from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, runtime
 from ..core.thread_state import thread
 from ..distributed import grad_sync
+from ..executors.adaptive import Adaptive
 from ..executors.compiled_blocks import CompiledModel
 from ..executors.cuda_graph import CudaGraph, TrainingThreads
+from ..executors.forward_graph import ForwardGraph
 from ..executors.microbatch import MicroBatches
 from ..executors.padded_lengths import PaddedLengths
 from ..fused_ops import output_layer
@@ -55,7 +57,7 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
     recipe = runtime.recipe
     if isinstance(module, WRAPPERS):
         return _call_wrapper(module, args, kwargs)
-    weight = first_weight(module)
+    weight = first_weight(module) if thread.parts is None or thread.parts.includes(module) else None
     if recipe is None or weight is None or torch.jit.is_tracing() or _is_redirected(module):
         return model_pass.plain_call(module, *args, **kwargs)
     is_replica = torch_private.is_replica(module)
@@ -118,8 +120,9 @@ def _region_of(model: ModelState) -> Region:
     own, recipe = model.part(_ModelRegion), model.recipe
     if own.region is None:
         kinds: list[Any] = [*runtime.part(ExtraExecutors), PrecisionAudit]
+        kinds += [Adaptive] if recipe.adapt and recipe.compile == "off" and recipe.micro_batches == 1 else []
         kinds += [PaddedLengths] if recipe.pad_lengths else []
-        kinds += [CudaGraph] if recipe.graphs else []
+        kinds += [CudaGraph, ForwardGraph] if recipe.graphs else []
         kinds += [MicroBatches] if recipe.micro_batches > 1 else []
         kinds += [CompiledModel] if recipe.compile != "off" else []
         own.region = Region(model.name, kinds)

@@ -17,6 +17,7 @@ from ..core.state import runtime
 from ..core.thread_state import thread
 from ..executors.compiled import Compiled
 from ..executors.cuda_graph import CudaGraph
+from ..executors.padded_lengths import LengthsSeen
 from ..regions.call import Call
 from ..regions.region import Region
 from ..script_code.lifted_calls import check_names, unread_results
@@ -81,10 +82,10 @@ class _Step:
         self.region = Region(name, kinds)
         # The models of its latest eager call, each with the dtype of the script's autocast around it.
         self._called: list[tuple[weakref.ref[nn.Module], torch.dtype | None]] = []
-        self._has_wrapper = False
+        self._is_left_to_models = False
 
     def run(self, function: Any, unread: frozenset[int], args: tuple, kwargs: dict) -> Any:
-        if self._has_wrapper:
+        if self._is_left_to_models:
             return function(*args, **kwargs)
         states, policies = {}, []
         for reference, around in self._called:
@@ -92,6 +93,9 @@ class _Step:
                 states[module] = models.state_of(module, self.recipe, weight.device)
                 policy = models.prepare(states[module], module, weight, around)
                 policies += [policy] if policy and policy not in policies else []
+        if self.recipe.pad_lengths and any(len(state.part(LengthsSeen)) > 1 for state in states.values()):
+            self._leave_to_models("its batches vary in length, and only a model's own can be padded")
+            return function(*args, **kwargs)
         traceable = _without_unread, function, tuple(sorted(unread))
         eager = functools.partial(self._run_eagerly, *traceable)
         context = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
@@ -105,16 +109,15 @@ class _Step:
             self._note_models(called)
         return result
 
+    def _leave_to_models(self, cause: str) -> None:
+        self._is_left_to_models = True
+        for path in (executor.path for executor in self.region.executors[1:]):
+            refuse(path, self.region.name, cause, quiet=True)
+        self.region.executors.clear()  # with their graphs
+
     def _note_models(self, called: dict[tuple, None]) -> None:
         if any(isinstance(module, models.WRAPPERS) for module, _ in called):
-            self._has_wrapper = True
-            for path in (executor.path for executor in self.region.executors[1:]):
-                refuse(
-                    path,
-                    self.region.name,
-                    "it calls a model through DataParallel or DistributedDataParallel",
-                    quiet=True,
-                )
+            self._leave_to_models("it calls a model through DataParallel or DistributedDataParallel")
         self._called = [(weakref.ref(module, self._forget), around) for module, around in called]
 
 

@@ -5,6 +5,7 @@ in a trial run, which shows what it reads, what it changes and what it does besi
 every replay, what it changes is changed again, and anything else refuses the graph.
 """
 
+import sys
 import threading
 import weakref
 from collections.abc import Hashable
@@ -26,15 +27,15 @@ from ..python_state.watcher import rehearsing_capture
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
+from ..script_code.handlers import is_caught_above
+from .graph_budget import MAX_GRAPHS, GraphBudget
 from .graph_capture import CapturedPass
 from .graph_pool import GraphPool, Uncapturable
-from .graph_validity import Observation, Validity
+from .graph_validity import CATCHES_CHECKS, Observation, Validity
 
 WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale, and compiling
-MAX_GRAPHS = 64
 MAX_RESTARTS, FORGIVING_REPLAYS = 3, 100
 MAX_SINGLE_CALLS = 16  # kinds of call that came only once, although their shapes had come before
-SPARE_MEMORY = 0.3  # of the GPU, left for the shapes and the evaluation that run eagerly
 _KEEP_IN_A_TENSOR = "Keep that value in a GPU tensor, and update it in place, to turn them on."
 
 
@@ -49,6 +50,7 @@ class TrainingThreads(weakref.WeakSet[threading.Thread]):
 
 class CudaGraph(Executor):
     path = FastPath.CUDA_GRAPHS
+    trains = True  # it takes the calls with gradients
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
@@ -58,15 +60,20 @@ class CudaGraph(Executor):
 
     def _start_anew(self) -> None:
         self._validity, self._pool, self._is_full = Validity(), GraphPool(), False
+        self._budget = GraphBudget()
         self._observed: dict[Hashable, Observation] = {}
         self._captured: dict[Hashable, CapturedPass] = {}
+
+    @property
+    def _calls(self) -> int:
+        return self.region.training_calls if self.trains else self.region.other_calls
 
     def give_up(self, *args: Any, **kwargs: Any) -> None:
         super().give_up(*args, **kwargs)
         self._start_anew()
 
     def run(self, call: Call, rest: Rest) -> Any:
-        if thread.has_graph_owner:
+        if thread.has_graph_owner or torch.is_grad_enabled() != self.trains:
             return rest(call)
         if cause := self._why_not_now(call):
             return self.skip(cause, call, rest)
@@ -79,21 +86,22 @@ class CudaGraph(Executor):
 
         try:
             chosen = self._choose(call, without_inner_graphs)
+            if isinstance(chosen, CapturedPass) and chosen.bypass.checks and is_caught_above(sys._getframe()):
+                raise Uncapturable(CATCHES_CHECKS)
         except Uncapturable as refusal:
             self.give_up(refusal.cause, refusal.remedy, refusal.where, refusal.affected_calls)
             chosen = None
         if isinstance(chosen, CapturedPass):
             self._replays += 1
+            self._budget.note_replay()
             if chosen.bypass.checks:
                 chosen.bypass.checks.raise_failure()
             return chosen.replay(call, without_inner_graphs)
-        if isinstance(chosen, Observation):
+        if isinstance(chosen, Observation) and self.trains:
             return chosen.run_noting_use(call, without_inner_graphs)
         return without_inner_graphs(call) if self.is_enabled else rest(call)
 
     def _why_not_now(self, call: Call) -> str | None:
-        if not torch.is_grad_enabled():
-            return "calls without gradients run eagerly"
         if torch_private.in_backward() or torch_private.in_function_transform():
             return "it is called inside a backward pass or a function transform"
         if torch_private.has_saved_tensor_hooks():
@@ -112,11 +120,11 @@ class CudaGraph(Executor):
             raise Uncapturable(self._pool.surprise)
         if any(model.exchanges_in_forward for model in call.models):
             raise Uncapturable("batch statistics are exchanged among the ranks in the middle of each pass")
-        if self.region.training_calls < PROFILED_PASSES or not self._still_holds(call):
+        if self._calls < PROFILED_PASSES or not self._still_holds(call):
             return None
         key = self._validity.key_of(call)
         if (captured := self._captured.get(key)) is not None:
-            if self._schedule.is_due(self.region.training_calls):
+            if self._schedule.is_due(self._calls):
                 with giving_memory_back(), rehearsing_capture():
                     self._audit(call, captured, self._observed[key])
             return captured
@@ -124,9 +132,12 @@ class CudaGraph(Executor):
             refuse(self.path, self.region.name, "further shapes would take too much memory", quiet=True)
             return None
         if (observation := self._observed.get(key)) is None:
-            return self._observe(call)
+            if self._budget.admits(tuple(tensor.shape for tensor in call.tensors)):
+                return self._observe(call)
+            refuse(self.path, self.region.name, "its rarer shapes would not pay for their captures", quiet=True)
+            return None
         observation.has_recurred = True
-        if self.region.training_calls < WARM_UP_CALLS or not observation.used_outputs or not self._has_room():
+        if self._calls < WARM_UP_CALLS or (self.trains and not observation.used_outputs) or not self._has_room():
             return observation
         if other_threads.may_draw_random_numbers():
             refuse(self.path, self.region.name, "a capture waits while another thread may draw random numbers")
@@ -172,12 +183,11 @@ class CudaGraph(Executor):
         return observation
 
     def _has_room(self) -> bool:
-        free, total = torch.cuda.mem_get_info()
-        self._is_full = len(self._captured) >= MAX_GRAPHS or (bool(self._captured) and free < SPARE_MEMORY * total)
+        self._is_full = bool(self._captured) and not self._budget.has_room_for_more(len(self._captured))
         return not self._is_full
 
     def _audit(self, call: Call, captured: CapturedPass, observation: Observation) -> None:
-        calls = self.region.training_calls
+        calls = self._calls
         try:
             trials = self._validity.fresh_trials(call)
             expected = fast_against_eager.eager_results(trials, call)

@@ -82,7 +82,8 @@ class CapturedPass:
         finally:
             # A capture runs the Python but no kernel, so what it left holds no values.
             before.restore(observation.own_changes(before))
-        self.edges = WeightEdges(self.weights, self.device)
+        if self.used:
+            self.edges = WeightEdges(self.weights, self.device)
 
     def _capture(self, call: Call, rest: Rest, observation: Observation, before: Snapshot, stand_ins: StandIns) -> None:
         self.static_inputs = list(map(_leaf_like, call.tensors))
@@ -112,7 +113,10 @@ class CapturedPass:
         self.differentiable = [isinstance(item, Tensor) and item.requires_grad for item in outputs]
         if not all(index < len(outputs) and self.differentiable[index] for index in self.used):
             raise Uncapturable("its outputs differ from call to call")
-        self._capture_backward(outputs, before, stand_ins)
+        if self.used:
+            self._capture_backward(outputs, before, stand_ins)
+        elif any(self.differentiable):
+            raise Uncapturable("it returns something that needs a gradient")
 
     def _capture_backward(self, outputs: list[Any], before: Snapshot, stand_ins: StandIns) -> None:
         roots = [outputs[index] for index in self.used]
@@ -168,7 +172,11 @@ class CapturedPass:
         return [self.pool.static_grads[runtime.weight(weight), grad.dtype] for weight, grad in pairs]
 
     def replay(self, call: Call, rest: Rest) -> Any:
-        fresh = iter(_Replay.apply(self, call, rest, self.edges.hub, self.edges.anchor, *call.tensors))
+        if self.used:
+            fresh = iter(_Replay.apply(self, call, rest, self.edges.hub, self.edges.anchor, *call.tensors))
+        else:
+            self.replay_forward(call.tensors)
+            fresh = iter([item.clone() for item in self.outputs if isinstance(item, Tensor)])
         result, left_behind = self._assemble(
             [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
         )

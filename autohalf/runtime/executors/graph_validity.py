@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core import torch_private
 from ..core.autocast_state import autocast_dtype
-from ..core.origins import Location
+from ..core.origins import Location, Origin, origin_of_namespace
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..fused_ops.output_layer import Logits
@@ -23,11 +23,13 @@ from ..python_state.trial_runs import TrialRuns, without_saved_tensors
 from ..regions.call import Call, flatten_arguments
 from ..regions.region import Rest
 from ..regions.structure import flatten, unflatten
+from ..script_code.handlers import may_catch
 from .graph_pool import GraphPool, Uncapturable
 
 MAX_HOST_BYTES = 1 << 20  # they are compared by value at every step
 MAX_UPLOADED_BYTES = 1 << 23  # each graph keeps its own
 MAX_TRIALS = 3
+CATCHES_CHECKS = "the script may catch the ValueError of a distribution's checks, which a replay would raise late"
 _COPY = operator.attrgetter("copy")
 
 
@@ -119,6 +121,9 @@ class Validity:
         watcher = trials.watcher
         for hazard in watcher.hazards[:1]:
             raise Uncapturable(hazard.cause, where=hazard.where)
+        ran = (code for code, home in self._reads.code.values() if origin_of_namespace(home) is Origin.USER)
+        if watcher.access.host_use.checks_arguments and any(map(may_catch, ran)):
+            raise Uncapturable(CATCHES_CHECKS)
         parts = watcher.snapshot.modules
         if any(torch_private.global_hooks()) or any(any(torch_private.backward_hooks(part)) for part in parts):
             raise Uncapturable("it has backward hooks, or there are hooks on all modules")

@@ -54,6 +54,10 @@ class _Known:
     shortest_checked: dict[int, int] = dataclasses.field(default_factory=dict)  # by bucket
 
 
+class LengthsSeen(set[int]):
+    """Of a model's batches inside a `whole_step`, which leaves the model to its own graphs if they vary."""
+
+
 class PaddedLengths(Executor):
     path = FastPath.PADDING
 
@@ -66,6 +70,7 @@ class PaddedLengths(Executor):
         if not thread.in_own_call or not torch.is_grad_enabled():
             return rest(call)
         if thread.has_graph_owner:
+            call.models[0].part(LengthsSeen).add(_Tokens(call).length)
             return self.skip("whole_step captures the step around it, with the lengths that come", call, rest)
         later = self.region.executors[self.region.executors.index(self) + 1 :]
         if not any(executor.is_enabled for executor in later):

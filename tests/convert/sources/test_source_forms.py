@@ -71,7 +71,7 @@ def test_form_survives(form, project):
     name, source, keeps = FORMS[form]
     subprocess.run(["git", "init", "-q", ".."], check=True)  # below a repository's root, some headers are skipped
     Path("clean.py").write_bytes(UTF8)
-    convert("clean.py")
+    assert autohalf_command("convert", "clean.py", "--write").returncode == 0
     (path := Path(name)).write_bytes(source)
     path.chmod(0o755)
 
@@ -79,7 +79,7 @@ def test_form_survives(form, project):
     converted = path.read_bytes()
     assert ast.dump(ast.parse(converted)) == ast.dump(ast.parse(Path("clean.py").read_bytes()))
     assert keeps(converted) and path.stat().st_mode & 0o777 == 0o755
-    assert not convert(name).changes
+    assert not convert(name, graphs=True, adapt=True).changes
 
     subprocess.run(["git", "apply", "-R", *Path(".autohalf/applied").glob("*/changes.diff")], check=True)
     assert path.read_bytes() == source

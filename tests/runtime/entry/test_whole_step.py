@@ -188,7 +188,7 @@ def test_a_setting_that_always_changes_leaves_the_model_its_own_graphs(graph_dev
 
 
 def test_the_cache_of_shapes_is_bounded(monkeypatch, graph_device):
-    monkeypatch.setattr("autohalf.runtime.executors.cuda_graph.MAX_GRAPHS", 3)
+    monkeypatch.setattr("autohalf.runtime.executors.graph_budget.MAX_GRAPHS", 3)
     assert (
         compare(graph_device, {"graphs": True}, 40, 1e-4, rows=lambda step: 1 + step % 6)[0]["CUDA graphs captured"]
         == 3

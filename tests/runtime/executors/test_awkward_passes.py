@@ -170,6 +170,17 @@ def test_invalid_arguments_of_a_distribution_are_reported_late():
     assert events()["CUDA graph replays"] == 8
 
 
+def with_a_fallback(self, x):
+    try:
+        return Normal(self.blocks(x), 1.0).log_prob(x)
+    except ValueError:
+        return x * self.log_std
+
+
+def test_a_check_that_the_model_catches_is_not_put_off():
+    assert compare(with_a_fallback) == 0 and "may catch the ValueError" in notes()
+
+
 @functools.lru_cache
 def halves(shape):
     return shape[0], 2, shape[1] // 2

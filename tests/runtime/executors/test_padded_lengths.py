@@ -35,7 +35,12 @@ class Tagger(nn.Module):
         return self.loss(self, logits, attention_mask, labels), logits
 
 
-def train(pad, unlabelled=-100, **options):
+def forward(model, ids, mask, labels):
+    with autohalf.autocast():
+        return model(ids, mask, labels=labels)
+
+
+def train(pad, unlabelled=-100, forward=forward, **options):
     autohalf.reset()
     autohalf.configure(level="O0", graphs=pad, pad_lengths=pad)
     torch.manual_seed(0)
@@ -44,8 +49,7 @@ def train(pad, unlabelled=-100, **options):
     for length in LENGTHS:
         ids = torch.randint(1, 20, (3, length)).to(DEVICE)
         mask = (torch.arange(length) < torch.tensor([[length], [9], [12]])).long().to(DEVICE)
-        with autohalf.autocast():
-            loss, logits = model(ids, mask, labels=(ids % 5).masked_fill(mask == 0, unlabelled))
+        loss, logits = forward(model, ids, mask, (ids % 5).masked_fill(mask == 0, unlabelled))
         optimizer.zero_grad()
         autohalf.backward(loss + 0.01 * logits.view(-1, 5).square().mean())
         optimizer.step()
@@ -63,6 +67,11 @@ def test_lengths_that_never_repeat_share_a_graph_and_train_the_same():
     counted = compare()
     assert counted["batches padded"] == len(LENGTHS) - 1 and not notes()
     assert counted["CUDA graphs captured"] <= 2 and counted["CUDA graph replays"] >= 6
+
+
+def test_a_whole_step_leaves_varying_lengths_to_its_model():
+    counted = compare(forward=autohalf.whole_step(forward))
+    assert counted["batches padded"] >= 8 and counted["CUDA graph replays"] >= 4 and not notes()
 
 
 def mean_of_all(self, logits, mask, labels):

@@ -273,6 +273,7 @@ def action_of(code: types.CodeType) -> tuple[str, bool] | None:
         ("manual_seed", "random.py"): ("it seeds the random generator", True),
         ("synchronize", "__init__.py"): ("it waits for the GPU", False),
         ("synchronize", "streams.py"): ("it waits for the GPU", False),
+        ("get_cached_parametrization", "parametrize.py"): ("it runs under parametrize.cached()", True),
         ("materialize", "parameter.py"): ("it initialises a lazy module", True),
     }
     return actions.get((code.co_name, os.path.basename(code.co_filename)))

@@ -1,0 +1,130 @@
+"""A model without a CUDA graph is timed in each form. The tests set the clock, so that each form wins in turn."""
+
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import autohalf
+from autohalf.runtime.core.state import runtime
+from autohalf.runtime.core.thread_state import thread
+from autohalf.runtime.executors import adaptive
+from helpers import events, notes
+
+pytestmark = pytest.mark.usefixtures("graph_device", "reference_kernels")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STEPS = 45
+
+
+def layers():
+    return nn.Sequential(nn.Linear(8, 16), nn.Tanh(), nn.Linear(16, 8))
+
+
+class Branching(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner, self.head = inner, nn.Linear(8, 8)
+
+    def forward(self, x):
+        h = self.inner(x)
+        return self.head(h / max(1.0, h.abs().max().item()))
+
+
+class Checkpointing(Branching):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
+def nested():
+    return Branching(nn.Sequential(layers(), Branching(layers())))
+
+
+@pytest.fixture
+def train(monkeypatch):
+    monkeypatch.setattr(adaptive, "WINDOW", 4)
+    monkeypatch.setattr(adaptive, "FP32_MEMORY", 0)  # the GPU may be shared
+
+    def train(make, seconds, **recipe):
+        """`seconds` are what a step takes in each form. Returns the losses, and the form of each step."""
+        now, forms, losses = 0.0, [], []
+        monkeypatch.setattr(adaptive, "synchronised_clock", lambda: now)
+        autohalf.reset()
+        if seconds:
+            autohalf.configure(**{"dtype": "bf16", "graphs": True, "adapt": True} | recipe)
+        torch.manual_seed(0)
+        model = make().to(DEVICE)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
+        if isinstance(model, Branching):
+            model.head.register_forward_hook(lambda *_: setattr(optimizer, "form", form_now()))
+        for _ in range(STEPS):
+            optimizer.form, x = "graph", torch.randn(16, 8).to(DEVICE)
+            with autohalf.autocast():
+                loss = (model(x) - x).square().mean()
+            forms.append(optimizer.form)
+            optimizer.zero_grad()
+            autohalf.backward(loss)
+            optimizer.step()
+            losses.append(loss.item())
+            now += seconds.get(forms[-1], 1)
+        return losses, forms
+
+    return train
+
+
+def form_now():
+    return "whole" if thread.mode else "parts" if thread.parts else "written"
+
+
+@pytest.mark.parametrize(
+    ("seconds", "winner", "told"),
+    [
+        ({"whole": 1.3, "written": 1.0, "parts": 0.5}, "parts", "Branching runs with CUDA graphs for its parts"),
+        ({"whole": 1.3, "written": 1.0, "parts": 1.1}, "written", "1000.0 ms as written, against 1300.0 ms"),
+        ({"whole": 1.0, "written": 1.01, "parts": 1.0}, "written", "as written"),
+        ({"whole": 1.0, "written": 3.0, "parts": 1.2}, "whole", "it waits for the GPU"),
+    ],
+)
+def test_the_fastest_form_goes_on(seconds, winner, told, train):
+    expected, _ = train(nested, {})
+    losses, forms = train(nested, seconds)
+    assert losses == pytest.approx(expected, rel=0.01)
+    assert set(forms) == set(seconds) and set(forms[-10:]) == {winner} and told in notes()
+    assert (events()["CUDA graphs captured"], bool(events()["models run in parts"])) == (2, winner == "parts")
+
+
+def test_parts_that_lose_give_their_graphs_up(train):
+    model = nested()
+    train(lambda: model, {"parts": 2})
+    assert [state.module() for state in runtime.models.values()] == [model]
+
+
+def test_a_hopeless_form_gets_one_turn(train):
+    assert train(nested, {"written": 3})[1].count("written") == adaptive.WINDOW
+
+
+def test_a_model_with_a_graph_is_not_timed(train):
+    train(layers, {"graph": 1})
+    assert events()["CUDA graph replays"] == STEPS - 5 and not notes()
+
+
+@pytest.mark.parametrize(
+    ("make", "recipe", "tried"),
+    [
+        (nested, {"adapt": False}, {"whole"}),
+        (nested, {"graphs": False}, {"whole", "written"}),
+        (nested, {"dtype": "fp16"}, {"whole", "written"}),
+        (nested, {"black_list": ["module:head"]}, {"whole", "written"}),
+        (lambda: Checkpointing(layers()), {}, {"whole", "written"}),
+        (lambda: Branching(nn.Linear(8, 8)), {}, {"whole", "written"}),
+    ],
+)
+def test_only_forms_that_can_train_the_same_are_tried(make, recipe, tried, train):
+    expected, _ = train(make, {})
+    losses, forms = train(make, {"whole": 2}, **recipe)
+    assert set(forms) == tried and losses == pytest.approx(expected, rel=0.01)
+
+
+def test_fp32_is_not_tried_without_the_memory_for_it(train, monkeypatch):
+    monkeypatch.setattr(adaptive, "FP32_MEMORY", 2)
+    monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1 << 40)
+    assert set(train(nested, {"whole": 2})[1]) == {"whole"}
