@@ -225,8 +225,11 @@ def _pointwise(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
 
 def _may_downcast(mode: CastContext, weight: Tensor) -> bool:
     """Once in a pass. Applied again and again, as a decay of 0.999 is, its rounding error would add up."""
-    is_first = id(weight) not in mode.applied_weights
-    mode.applied_weights[id(weight)] = True
+    applied = mode.applied_weights
+    if torch.compiler.is_compiling():  # an id would tie the compiled code to one block's weight
+        is_first, applied[len(applied)] = True not in [other is weight for other in applied.values()], weight
+    else:
+        is_first, applied[id(weight)] = id(weight) not in applied, weight
     return is_first and weight.requires_grad and mode.casting()
 
 

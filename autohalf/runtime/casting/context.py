@@ -45,7 +45,7 @@ class CastContext(TorchFunctionMode):
         self.dense_results: list[tuple[Tensor, int]] = []
         self.copied_views: list[tuple[Tensor, int]] = []
         self.attention_results: list[Tensor] = []
-        self.applied_weights: dict[int, bool] = {}  # those that have been added to activations, or multiplied in
+        self.applied_weights: dict[int, Tensor] = {}  # those that have been added to activations, or multiplied in
         self.last_squashed: tuple[Tensor, Tensor, int | None, int] | None = None
         self.last_input: tuple[Tensor, int, Tensor] | None = None
 

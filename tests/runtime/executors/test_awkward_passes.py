@@ -106,6 +106,26 @@ def test_compiled_blocks_are_captured_beside_a_distribution(monkeypatch):
     assert (replays, notes()) == (REPLAYS, "") and events()["graphs compiled"]
 
 
+class Gain(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer, self.gain = nn.Linear(8, 8), nn.Parameter(torch.ones(8))
+
+    def forward(self, x):
+        return self.gain * self.layer(x) + x
+
+
+class Deep(nn.Sequential):
+    def __init__(self):
+        super().__init__(*(Gain() for _ in range(10)))
+
+
+def test_blocks_that_multiply_by_a_weight_share_their_compiled_code(monkeypatch):
+    with_quick_compiler(monkeypatch)
+    assert (compare(Deep, compile="blocks", level="O2", dtype="bf16"), notes()) == (REPLAYS, "")
+    assert 1 <= events()["graphs compiled"] <= 2  # the first block's input needs no gradient
+
+
 @pytest.mark.parametrize(
     ("forward", "change"),
     [
