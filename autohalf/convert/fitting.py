@@ -112,7 +112,8 @@ class Fitting:
         source, call, kind, _ = analysis.drivers[0]
         if self.recipe.ddp:
             raise UnusableInput(f"--ddp cannot be used with {kind}, which runs on several GPUs by itself")
-        self._leave_out(("whole_step", "overlap"), Hazard(source, call, f"{kind} drives the loop"))
+        in_the_loop = ("whole_step",) if analysis.training_loops else ("whole_step", "overlap")
+        self._leave_out(in_the_loop, Hazard(source, call, f"{kind} drives the loop"))
         # A hand-written loop just gets no block around such a call. A framework's models are all cast, or none.
         if self.recipe.level != "O0" and (hazard := next(iter(calls_that_need_fp32(analysis).values()), None)):
             self._decline(

@@ -93,7 +93,7 @@ class _Step:
                 states[module] = models.state_of(module, self.recipe, weight.device)
                 policy = models.prepare(states[module], module, weight, around)
                 policies += [policy] if policy and policy not in policies else []
-        if self.recipe.pad_lengths and any(len(state.part(LengthsSeen)) > 1 for state in states.values()):
+        if self.recipe.pad_lengths and any(state.part(LengthsSeen).vary for state in states.values()):
             self._leave_to_models("its batches vary in length, and only a model's own can be padded")
             return function(*args, **kwargs)
         traceable = _without_unread, function, tuple(sorted(unread))

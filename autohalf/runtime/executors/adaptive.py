@@ -5,6 +5,7 @@ for each of its parts, or just as the script has written it.
 """
 
 import enum
+import math
 import time
 from typing import Any
 
@@ -24,7 +25,7 @@ from ..regions.region import Executor, Region, Rest
 from .cuda_graph import CudaGraph, is_on_gpu
 
 WINDOW = 12  # in calls; a whole number of steps, if a step makes 1, 2, 3, 4 or 6
-ROUNDS = 2
+SHORTEST_TURN_S, ROUNDS = 0.25, 2
 HOPELESS, MARGIN = 1.5, 1.03
 SMALLEST_PART = 4  # in modules; a replay costs the host about as much as three layers do
 FP32_MEMORY = 2  # against the peak so far
@@ -44,21 +45,20 @@ def synchronised_clock() -> float:
 
 
 class Race:
-    """The forms take turns, for a window each. A form's best window counts, since an evaluation may fall into one."""
+    """The forms take turns of one window or more. A form's best turn counts, since an evaluation may fall into one."""
 
     def __init__(self, forms: list[Form]) -> None:
         self.form = Form.WHOLE
         self.seconds: dict[Form, float] = {}  # for each call
         self._turns = [form for form in forms if form is Form.PARTS] + forms * ROUNDS  # the parts warm up first
-        self._calls, self._started = 0, 0.0
+        self._calls, self._started = 0, -math.inf
         self.is_over = False
 
     def count_call(self) -> None:
-        if self._calls % WINDOW == 0:
-            now = synchronised_clock()
+        if self._calls % WINDOW == 0 and (now := synchronised_clock()) >= self._started + SHORTEST_TURN_S:
             if self._calls:
-                self._record((now - self._started) / WINDOW)
-            self._started, self.is_over = now, not self._turns
+                self._record((now - self._started) / self._calls)
+            self._calls, self._started, self.is_over = 0, now, not self._turns
             self.form = self._winner() if self.is_over else self._turns.pop(0)
         self._calls += 1
 
@@ -69,7 +69,7 @@ class Race:
 
     def _winner(self) -> Form:
         limit = MARGIN * min(self.seconds.values())
-        return next(form for form in Form if self.seconds.get(form, float("inf")) <= limit)
+        return next(form for form in Form if self.seconds.get(form, math.inf) <= limit)
 
 
 class Parts:

@@ -22,6 +22,7 @@ from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
 from .compiled_code import CompiledCode, NotCompiled
 from .eager_use import EagerUse
+from .padded_lengths import LengthsSeen
 
 RARE_CALLS = 100  # a second shape that comes up more often is compiled for too
 AUDITED_SHAPES = 4  # before their first use. Code for varying sizes can be wrong for some of them
@@ -33,6 +34,7 @@ class _Shapes:
     def __init__(self) -> None:
         self._calls: collections.Counter[tuple] = collections.Counter()
         self.compiled: set[tuple] = set()
+        self.are_known_to_vary = False  # so a second shape is no short last batch
 
     def are_worth_compiling(self, shapes: tuple) -> bool:
         if shapes not in self.compiled and thread.stand_ins is None:
@@ -43,7 +45,7 @@ class _Shapes:
 
     @property
     def vary(self) -> bool:
-        return len(self._calls) > 2
+        return len(self._calls) > (1 if self.are_known_to_vary else 2)
 
 
 class Compiling(Executor):
@@ -80,6 +82,7 @@ class Compiling(Executor):
         if any(model.exchanges_in_forward for model in call.models):
             self.give_up("batch statistics are exchanged among the ranks in the middle of each pass")
             return rest(call)
+        self.shapes.are_known_to_vary = any(model.part(LengthsSeen).vary for model in call.models)
         known, calls = len(self.shapes.compiled), self.region.training_calls
         if not self.shapes.are_worth_compiling(tuple(tensor.shape for tensor in call.tensors)):
             waiting = functools.partial(self._run_waiting, rest=rest)

@@ -55,7 +55,11 @@ class _Known:
 
 
 class LengthsSeen(set[int]):
-    """Of a model's batches inside a `whole_step`, which leaves the model to its own graphs if they vary."""
+    """Of a model's first batches of tokens. If they vary, a `whole_step` leaves the model to its own graphs."""
+
+    @property
+    def vary(self) -> bool:
+        return len(self) > 1
 
 
 class PaddedLengths(Executor):
@@ -69,8 +73,9 @@ class PaddedLengths(Executor):
     def run(self, call: Call, rest: Rest) -> Any:
         if not thread.in_own_call or not torch.is_grad_enabled():
             return rest(call)
+        if not (seen := call.models[0].part(LengthsSeen)).vary:
+            seen.add(_Tokens(call).length)
         if thread.has_graph_owner:
-            call.models[0].part(LengthsSeen).add(_Tokens(call).length)
             return self.skip("whole_step captures the step around it, with the lengths that come", call, rest)
         later = self.region.executors[self.region.executors.index(self) + 1 :]
         if not any(executor.is_enabled for executor in later):

@@ -20,7 +20,7 @@ def clip_grad_norm_(
     recipe = runtime.recipe
     if recipe is None or torch.compiler.is_compiling():
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, *args, **kwargs)
-    params = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    params = [parameters] if isinstance(parameters, Tensor) else torch_private.listed(parameters)
     with torch.no_grad(), torch_private.unobserved():
         gradients = grad_store.Gradients(params)
         is_usual = recipe.kernels != "torch" and norm_type == 2 and not args and not kwargs

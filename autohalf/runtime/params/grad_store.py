@@ -146,7 +146,7 @@ def _intercept_grad(patcher: Patcher) -> None:
     for name in torch_private.GRADIENT_ATTRIBUTES:
         patcher.replace(nn.Parameter, name, property(look, assign, lambda weight: assign(weight, None)))
     patcher.on_removal(lambda: release(states.values()))
-    _intercept_zeroing(patcher, nn.Module, lambda module: list(module.parameters()))
+    _intercept_zeroing(patcher, nn.Module, lambda module: torch_private.listed(module.parameters()))
     _intercept_zeroing(patcher, Optimizer, parameters_of)
 
 

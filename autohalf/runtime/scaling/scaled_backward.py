@@ -195,7 +195,8 @@ def _leaves_of(loss: ScaledLoss) -> list[Tensor]:
         modules = (
             module for model in runtime.models.values() if _may_be_hidden(model, loss) for module in [model.module()]
         )
-        leaves |= {id(w): w for module in modules if module is not None for w in module.parameters() if w.requires_grad}
+        weights = (w for module in modules if module is not None for w in torch_private.listed(module.parameters()))
+        leaves |= {id(weight): weight for weight in weights if weight.requires_grad}
     return list(leaves.values())
 
 

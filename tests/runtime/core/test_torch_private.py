@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import itertools
 import warnings
 
 import pytest
@@ -452,3 +453,18 @@ def test_compiled_code_can_warn():
 
     with torch_private.warnings_afterwards(), pytest.warns(UserWarning, match="masks differ"):
         assert torch.compile(warning, backend="eager", fullgraph=True)(torch.ones(())) == 2
+
+
+def test_parameters_are_listed_as_torch_lists_them():
+    class Hiding(nn.Sequential):
+        def named_parameters(self, *args, **kwargs):
+            return itertools.islice(super().named_parameters(*args, **kwargs), 1)
+
+    shared, tied = nn.Linear(1, 1, bias=False), nn.Linear(1, 1)
+    tied.weight = shared.weight
+    model = nn.Sequential(nn.Sequential(nn.LayerNorm(1), shared), nn.Sequential(), tied, shared)
+    model.add_module("absent", None)
+    for make in (model.parameters, lambda: model.parameters(recurse=False), Hiding(model).parameters):
+        assert list(map(id, torch_private.listed(given := make()))) == list(map(id, make())) and not list(given)
+    next(started := model.parameters())
+    assert len(torch_private.listed(started)) == 3

@@ -260,6 +260,8 @@ def bert(transformers):
     config = transformers.BertConfig(
         vocab_size=50, hidden_size=16, num_hidden_layers=2, num_attention_heads=2, intermediate_size=32
     )
+    # During a capture it passes a mask where it otherwise has none, and that kernel draws its dropout in another way.
+    config.attention_probs_dropout_prob = 0.0
     return transformers.BertForSequenceClassification(config), lambda tokens: tokens[:, 0] % 2
 
 

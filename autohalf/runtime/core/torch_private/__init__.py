@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import os
 import types
 import warnings
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -341,6 +342,33 @@ def is_replica(module: nn.Module) -> bool:
 
 def parameter_table(module: nn.Module) -> dict[str, Any]:
     return module._parameters
+
+
+def listed(parameters: Iterable[Tensor]) -> list[Tensor]:
+    """`list(parameters)`. For a fresh `module.parameters()`, without making the names, which takes most of its time."""
+    given: Any = parameters
+    is_torchs = type(given) is types.GeneratorType and given.gi_code is _PARAMETERS
+    if not is_torchs or inspect.getgeneratorstate(given) != inspect.GEN_CREATED:
+        return list(given)
+    arguments = inspect.getgeneratorlocals(given)
+    modules, pending = {}, [arguments["self"]]
+    while pending:
+        if (module := pending.pop()) is not None and id(module) not in modules:
+            modules[id(module)] = module
+            pending += reversed(module._modules.values())
+    if not arguments["recurse"] or not all(map(_lists_as_usual, set(map(type, modules.values())))):
+        return list(given)
+    given.close()  # as if it had been used up
+    found = [weight for module in modules.values() for weight in module._parameters.values() if weight is not None]
+    return list(dict(zip(map(id, found), found, strict=True)).values())
+
+
+def _lists_as_usual(kind: type) -> bool:
+    return all(getattr(kind, name) is method for name, method in _LISTING.items())
+
+
+_PARAMETERS = nn.Module.parameters.__code__
+_LISTING = {name: getattr(nn.Module, name, None) for name in ("named_parameters", "named_modules", "_named_members")}
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
