@@ -21,7 +21,8 @@ from workloads import copy_scripts
 
 import autohalf
 from autohalf.runtime.audit.precision import PrecisionAudit
-from autohalf.runtime.executors.compiled import Compiled, CompiledBlocks
+from autohalf.runtime.executors.compiled import Compiled
+from autohalf.runtime.executors.compiled_blocks import CompiledBlocks
 from autohalf.runtime.executors.cuda_graph import CudaGraph
 
 RECIPE = "--level O3 --dtype bf16 --kernels autohalf --graphs --whole-step --overlap --compile blocks"

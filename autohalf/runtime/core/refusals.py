@@ -18,6 +18,7 @@ class FastPath(enum.Enum):
     CUDA_GRAPHS = "CUDA graphs"
     COMPILE = "torch.compile"
     MICRO_BATCHES = "micro-batches"
+    ADAPTING = "timing of other forms"
     PADDING = "padding to buckets"
     KEPT_ACTIVATIONS = "switching off of checkpointing"
     CHANNELS_LAST = "channels_last"

@@ -63,6 +63,7 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
     is_replica = torch_private.is_replica(module)
     owner = _original_of(module) if is_replica else module
     model = state_of(owner, recipe, first_weight(owner).device)  # type: ignore[union-attr]
+    model.is_called_by_script |= thread.parts is None
     own_precision.look_for_inner_autocast(model, module, args, kwargs)
     policy = prepare(model, owner, weight, around := autocast_dtype(model.device.type))
     run = functools.partial(run_model, model, policy, module)

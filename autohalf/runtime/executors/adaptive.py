@@ -14,7 +14,7 @@ from torch import nn
 
 from ..audit.precision import PrecisionAudit
 from ..casting.context import suspended
-from ..core import activity
+from ..core import activity, torch_private
 from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
@@ -82,26 +82,31 @@ class Parts:
         if (is_large := self._offered.get(module)) is None:
             inside = list(module.modules())
             is_large = len(inside) >= SMALLEST_PART or any(isinstance(part, nn.RNNBase) for part in inside)
-            self._offered.set(module, is_large and module not in runtime.models)  # or the script calls it too
+            self._offered.set(module, is_large)
         return bool(self._offered.get(module))
+
+    def owns(self, module: nn.Module) -> bool:
+        return bool(self._offered.get(module)) and not runtime.models.by_id[id(module)].is_called_by_script
 
     def discard(self) -> None:
         """With their graphs."""
         for model in runtime.models.values():
-            if (module := model.module()) is not None and self._offered.get(module):
+            if (module := model.module()) is not None and self.owns(module):
                 runtime.models.discard(module)
 
 
 class Adaptive(Executor):
-    path = FastPath.MIXED_PRECISION
+    path = FastPath.ADAPTING
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self._race: Race | None = None
-        self._parts, self._revision = Parts(), 0
+        self._parts, self._revision, self._known_models = Parts(), 0, 0
 
     def run(self, call: Call, rest: Rest) -> Any:
         if not thread.in_own_call or thread.has_graph_owner or self._has_graphs():
+            return rest(call)
+        if torch_private.has_saved_tensor_hooks():  # a checkpoint has to recompute it as it first ran
             return rest(call)
         form = Form.PARTS if thread.parts else self._form_for(call)
         if form is Form.WHOLE:
@@ -114,6 +119,10 @@ class Adaptive(Executor):
         return any(type(executor) is CudaGraph and executor.is_enabled for executor in self.region.executors)
 
     def _form_for(self, call: Call) -> Form:
+        if self._known_models != (known := sum(model.is_called_by_script for model in runtime.models.values())):
+            self._known_models = known
+            if self._has_relatives(call.modules[0]):
+                return self._stop("another model shares its class or its modules, and has to give the same numbers")
         if self._race and self._revision != call.models[0].revision and self._is_audited():
             self._race = None  # an audit has moved some modules to fp32, which the parts know nothing of
             self._parts.discard()
@@ -121,8 +130,7 @@ class Adaptive(Executor):
             return self._race.form if self._race else Form.WHOLE
         if self._race is None:
             if len(forms := _possible_forms(call)) == 1:
-                self.is_enabled = False
-                return Form.WHOLE
+                return self._stop("it has several ranks, too little free memory, or nothing else to try")
             self._race, self._revision = Race(forms), call.models[0].revision
         if not self._race.is_over:
             self._race.count_call()
@@ -130,8 +138,29 @@ class Adaptive(Executor):
                 self._settle(self._race)
         return self._race.form
 
+    def _has_relatives(self, module: nn.Module) -> bool:
+        """Such as an old policy, or an actor that a rollout calls by itself."""
+        own, others = set(map(id, module.modules())), (model.module() for model in runtime.models.values())
+        return any(
+            type(other) is type(module)
+            or not own.isdisjoint(id(part) for part in other.modules() if _has_weights(part))
+            for other in others
+            if other is not None and other is not module and not self._parts.owns(other)
+        )
+
+    def _stop(self, cause: str) -> Form:
+        refuse(FastPath.ADAPTING, self.region.name, cause, where=self.region.where, quiet=True)
+        self.is_enabled = False
+        self._parts.discard()
+        self._audit_precision(True)
+        return Form.WHOLE
+
     def _is_audited(self) -> bool:
         return any(isinstance(executor, PrecisionAudit) and executor.is_enabled for executor in self.region.executors)
+
+    def _audit_precision(self, on: bool) -> None:
+        for executor in (executor for executor in self.region.executors if isinstance(executor, PrecisionAudit)):
+            executor.is_enabled = on
 
     def _settle(self, race: Race) -> None:
         whole, chosen = (f"{1000 * race.seconds[form]:.1f} ms" for form in (Form.WHOLE, race.form))
@@ -142,9 +171,13 @@ class Adaptive(Executor):
         self._parts.discard()
         if race.form is Form.AS_WRITTEN:
             cause = f"the GPU mostly waits for the host, and a call takes {chosen} as written, against {whole}"
-            refuse(self.path, self.region.name, cause, "--no-adapt keeps the 16 bits.", where=self.region.where)
-            for executor in self.region.executors:
-                executor.is_enabled &= not isinstance(executor, PrecisionAudit)
+            remedy = "--no-adapt keeps the 16 bits."
+            refuse(FastPath.MIXED_PRECISION, self.region.name, cause, remedy, where=self.region.where)
+            self._audit_precision(False)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    return next(module.parameters(recurse=False), None) is not None
 
 
 def _possible_forms(call: Call) -> list[Form]:

@@ -5,7 +5,6 @@ in a trial run, which shows what it reads, what it changes and what it does besi
 every replay, what it changes is changed again, and anything else refuses the graph.
 """
 
-import sys
 import threading
 import weakref
 from collections.abc import Hashable
@@ -27,11 +26,10 @@ from ..python_state.watcher import rehearsing_capture
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
-from ..script_code.handlers import is_caught_above
 from .graph_budget import MAX_GRAPHS, GraphBudget
 from .graph_capture import CapturedPass
 from .graph_pool import GraphPool, Uncapturable
-from .graph_validity import CATCHES_CHECKS, Observation, Validity
+from .graph_validity import Observation, Validity
 
 WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale, and compiling
 MAX_RESTARTS, FORGIVING_REPLAYS = 3, 100
@@ -85,20 +83,16 @@ class CudaGraph(Executor):
                 return rest(call)
 
         try:
-            chosen = self._choose(call, without_inner_graphs)
-            if isinstance(chosen, CapturedPass) and chosen.bypass.checks and is_caught_above(sys._getframe()):
-                raise Uncapturable(CATCHES_CHECKS)
+            chosen = self._choose(opened := call.opened(), without_inner_graphs)
         except Uncapturable as refusal:
             self.give_up(refusal.cause, refusal.remedy, refusal.where, refusal.affected_calls)
             chosen = None
         if isinstance(chosen, CapturedPass):
             self._replays += 1
             self._budget.note_replay()
-            if chosen.bypass.checks:
-                chosen.bypass.checks.raise_failure()
-            return chosen.replay(call, without_inner_graphs)
+            return chosen.replay(opened, without_inner_graphs)
         if isinstance(chosen, Observation) and self.trains:
-            return chosen.run_noting_use(call, without_inner_graphs)
+            return chosen.run_noting_use(opened, without_inner_graphs)
         return without_inner_graphs(call) if self.is_enabled else rest(call)
 
     def _why_not_now(self, call: Call) -> str | None:
@@ -192,13 +186,17 @@ class CudaGraph(Executor):
             trials = self._validity.fresh_trials(call)
             expected = fast_against_eager.eager_results(trials, call)
             mismatch = observation.differs_from(trials, call, captured.effects.slots)
+            if observation.host_use.tests_for_causal_mask:  # the graph has to do without what the script has
+                with thread.having(skips_causal_test=False):
+                    expected = fast_against_eager.eager_results(self._validity.fresh_trials(call), call)
             mismatch = mismatch or fast_against_eager.difference(
                 trials.run(lambda: fast_against_eager.results_of(captured.forward_only(call)), eager=False),
                 expected,
                 lambda: fast_against_eager.eager_results(trials, call),
             )
         except NoTrial as problem:
-            if not problem.is_out_of_memory:  # it could be run again when it was captured
+            may_be_invalid_batch = problem.has_failed and observation.host_use.checks_arguments
+            if not problem.is_out_of_memory and not may_be_invalid_batch:  # it could be run when it was captured
                 mismatch = problem.cause
             elif self._schedule.was_impossible(calls):
                 refuse(FastPath.AUDIT, self.region.name, f"its replay cannot be checked, since {problem.cause}")

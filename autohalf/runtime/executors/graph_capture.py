@@ -61,7 +61,7 @@ class CapturedPass:
         self._copied_states = runtime.weight_states(self._copied)
         self._copies = [state.copy for state in self._copied_states]  # held, since the graphs read them
         self.forward_graph, self.backward_graph = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        self.bypass = HostBypass(observation.host_use, self.device, type(call.modules[0]).__name__)
+        self.bypass = HostBypass(observation.host_use, self.device)
         if pool.keeps_grads_apart is None:
             # A script that zeroes them after the forward pass would have them copied out at each step.
             pool.keeps_grads_apart = grad_store.any_in_place(self._copied_states)
@@ -89,10 +89,9 @@ class CapturedPass:
         self.static_inputs = list(map(_leaf_like, call.tensors))
         with stand_ins.in_place(), self.pool.capturing(self.forward_graph):
             self.overwritten = _copies(self.written)  # for a pass that has to be computed again
+            self.bypass.start_checks()
             with self.bypass.capturing():
                 result = rest(call.with_tensors(self.static_inputs))
-            if self.bypass.checks:
-                self.bypass.checks.send()
             changes = [c for c in observation.own_changes(before) if not stand_ins.accounts_for(c.place.target, c.key)]
             outputs, self._structure = flatten((result, [change.new for change in changes]))
             if first_unrepeatable(changes, before.objects) or not all(map(can_leave, outputs)):
@@ -172,17 +171,27 @@ class CapturedPass:
         return [self.pool.static_grads[runtime.weight(weight), grad.dtype] for weight, grad in pairs]
 
     def replay(self, call: Call, rest: Rest) -> Any:
+        random_state = torch.cuda.get_rng_state(self.device) if self.bypass.checks_passed is not None else None
         if self.used:
             fresh = iter(_Replay.apply(self, call, rest, self.edges.hub, self.edges.anchor, *call.tensors))
         else:
             self.replay_forward(call.tensors)
             fresh = iter([item.clone() for item in self.outputs if isinstance(item, Tensor)])
+        if random_state is not None and not self.bypass.checks_passed:
+            del fresh  # an ordinary run raises the error where the script expects it
+            torch.cuda.set_rng_state(random_state, self.device)
+            self.undo_writes()
+            return rest(call)
         result, left_behind = self._assemble(
             [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
         )
         self.effects.apply(left_behind)
         activity.count(activity.Event.GRAPH_REPLAY)
         return result
+
+    def undo_writes(self) -> None:
+        """Those of its latest forward replay."""
+        torch_private.copy_(list(map(torch_private.without_version, self.written)), self.overwritten)
 
     def forward_only(self, call: Call) -> Any:
         """For an audit. The result lies in the graph's own memory."""
@@ -259,7 +268,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
     try:
         before.restore(since)  # the model may be in eval mode by now, say
         captured.effects.apply(ctx.slots_before)
-        torch_private.copy_(list(map(torch_private.without_version, captured.written)), captured.overwritten)
+        captured.undo_writes()
         with torch.enable_grad(), torch.random.fork_rng([captured.device]):
             torch.cuda.set_rng_state(ctx.random_state, captured.device)
             tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]

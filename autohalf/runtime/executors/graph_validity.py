@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core import torch_private
 from ..core.autocast_state import autocast_dtype
-from ..core.origins import Location, Origin, origin_of_namespace
+from ..core.origins import Location
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..fused_ops.output_layer import Logits
@@ -22,14 +22,12 @@ from ..python_state.state_guard import StateGuard, TensorGuard
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
 from ..regions.call import Call, flatten_arguments
 from ..regions.region import Rest
-from ..regions.structure import flatten, unflatten
-from ..script_code.handlers import may_catch
+from ..regions.structure import flatten, is_record, unflatten
 from .graph_pool import GraphPool, Uncapturable
 
 MAX_HOST_BYTES = 1 << 20  # they are compared by value at every step
 MAX_UPLOADED_BYTES = 1 << 23  # each graph keeps its own
 MAX_TRIALS = 3
-CATCHES_CHECKS = "the script may catch the ValueError of a distribution's checks, which a replay would raise late"
 _COPY = operator.attrgetter("copy")
 
 
@@ -48,6 +46,7 @@ class Validity:
         self._by_version: dict[int, Tensor] = {}
         self._state: StateGuard | None = None
         self._was_training = False
+        self._records: dict[int, Any] = {}  # those that its code can reach
 
     def key_of(self, call: Call) -> Hashable:
         """Calls with the same key can share a graph."""
@@ -61,6 +60,7 @@ class Validity:
         if self._state is None:
             return None
         roots = call.roots
+        self._check_records(call)
         if len(roots) != len(self._roots) or any(
             root is not held() for root, held in zip(roots, self._roots, strict=True)
         ):
@@ -73,6 +73,10 @@ class Validity:
         if not same_copies or self._revisions != [model.revision for model in call.models]:
             return Difference("its precision", is_the_scripts=False)
         return None
+
+    def _check_records(self, call: Call) -> None:
+        if not self._records.keys().isdisjoint(map(id, call.records)):
+            raise Uncapturable("it is given an object that it also knows by itself, and a graph would be given a copy")
 
     def is_evaluation(self, call: Call) -> bool:
         return self._was_training and not any(module.training for module in call.modules)
@@ -121,9 +125,6 @@ class Validity:
         watcher = trials.watcher
         for hazard in watcher.hazards[:1]:
             raise Uncapturable(hazard.cause, where=hazard.where)
-        ran = (code for code, home in self._reads.code.values() if origin_of_namespace(home) is Origin.USER)
-        if watcher.access.host_use.checks_arguments and any(map(may_catch, ran)):
-            raise Uncapturable(CATCHES_CHECKS)
         parts = watcher.snapshot.modules
         if any(torch_private.global_hooks()) or any(any(torch_private.backward_hooks(part)) for part in parts):
             raise Uncapturable("it has backward hooks, or there are hooks on all modules")
@@ -162,6 +163,8 @@ class Validity:
     def _guard(self, trials: TrialRuns, call: Call) -> None:
         found = trials.watcher.snapshot
         self._by_version |= {id(tensor): tensor for tensor in trials.watcher.by_version if id(tensor) in found.objects}
+        self._records |= {key: item for key, item in found.objects.items() if is_record(item)}
+        self._check_records(call)
         self._loaded_names |= found.loaded_names
         self._state = StateGuard(found, set(self._outputs.slots))
         self._tensors = TensorGuard(found.tensors, list(self._by_version.values()))
@@ -258,7 +261,7 @@ def _check_arguments_and_result(call: Call) -> None:
     given = flatten_arguments(own.args, own.kwargs, given_records)
     outputs, _ = flatten(own.run(), returned_records)
     lasting = {*thread.watcher.snapshot.objects, *map(id, given_records)}
-    now = flatten_arguments(own.args, own.kwargs)
+    now = flatten_arguments(own.args, own.kwargs, [])
     if now[1] != given[1] or not all(map(operator.is_, now[0], given[0])):
         refusal = "it changes a list, a dict or a dataclass that it is given"
     elif any(

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..casting.context import CastContext, active
+from ..casting.context import CastContext, active, suspended
 from ..core import activity, torch_private
 from ..core.origins import Origin, origin_of_class
 from ..core.refusals import FastPath, refuse
@@ -32,6 +32,9 @@ def run_segment(checkpoint: Callable[..., Any], function: Callable[..., Any], /,
     is_ours = thread.blocks or thread.mode is not None or thread.running_model is not None
     if recipe is None or not is_ours or torch.compiler.is_compiling():
         return checkpoint(function, *args, **kwargs)
+    if thread.parts is not None and thread.running_model is None:  # between the parts, ops run as written
+        with suspended():
+            return checkpoint(function, *args, **kwargs)
     own = {name: value for name, value in kwargs.items() if name not in _OPTIONS}
     segment, is_usual = _Segment.of(function, args, own), _only_saves_memory(args, kwargs)
     module, offers = segment.module, thread.mode.blocks if thread.mode is not None else thread.block_regions

@@ -126,6 +126,10 @@ def _call_block_or_layer(mode: CastContext, module: nn.Module, args: tuple, kwar
 
 
 def _call_eagerly(mode: CastContext, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    if isinstance(module, nn.TransformerEncoder) and _may_zero_padding(module, args, kwargs):
+        cause = "in evaluation it zeroes padded positions, by a path that torch only takes in fp32"
+        refuse(FastPath.MIXED_PRECISION, type(module).__name__, cause, quiet=True)
+        return call_in_fp32(mode.low, functools.partial(_call_unobserved, module), args, kwargs)
     if not type(module).__module__.startswith("torch.nn."):
         if isinstance(module, torch.jit.ScriptModule):
             refuse(FastPath.MIXED_PRECISION, "TorchScript modules", "the cast rules cannot see their ops")
@@ -142,6 +146,18 @@ def _call_eagerly(mode: CastContext, module: nn.Module, /, *args: Any, **kwargs:
     if mode.searches_overflow:
         overflow.inspect(mode.policy.model, module, result)
     return result
+
+
+def _may_zero_padding(encoder: nn.TransformerEncoder, args: tuple, kwargs: dict) -> bool:
+    padding = args[2] if len(args) > 2 else kwargs.get("src_key_padding_mask")
+    if encoder.training or padding is None or not getattr(encoder, "use_nested_tensor", False):
+        return False
+    return not torch.is_grad_enabled() or not any(weight.requires_grad for weight in encoder.parameters())
+
+
+def _call_unobserved(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    with torch_private.unobserved():
+        return plain_call(module, *args, **kwargs)
 
 
 def _call_listed(mode: CastContext, module: nn.Module, args: tuple, kwargs: dict) -> Any:

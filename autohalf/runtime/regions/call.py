@@ -27,6 +27,7 @@ class Call:
     models: list[ModelState]
     policies: list[Policy]  # of those that run in 16 bits
     context: tuple = ()  # what else its code can reach, such as a closure's cells
+    opens_records: bool = False  # the tensors in a dataclass count among its own, and a copy of the call copies that
 
     def run(self) -> Any:
         return self.function(*self.args, **self.kwargs)
@@ -34,7 +35,15 @@ class Call:
     @functools.cached_property
     def flat(self) -> tuple[list[Any], Structure]:
         """The leaves of its arguments, and their structure."""
-        return flatten_arguments(self.args, self.kwargs)
+        return flatten_arguments(self.args, self.kwargs, self.records if self.opens_records else None)
+
+    @functools.cached_property
+    def records(self) -> list[Any]:
+        """Those that `flat` has opened."""
+        return []
+
+    def opened(self) -> "Call":
+        return self._with(self.args, self.kwargs, opens_records=True)
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -53,8 +62,12 @@ class Call:
         leaves = [replacements.get(id(leaf), leaf) for leaf in self.flat[0]]
         args, kwargs = unflatten(leaves, self.flat[1])
         args, kwargs = tuple(map(_closed, args)), {name: _closed(value) for name, value in kwargs.items()}
+        return self._with(args, kwargs, opens_records=self.opens_records)
+
+    def _with(self, args: tuple, kwargs: dict, *, opens_records: bool) -> "Call":
         # Not `dataclasses.replace`: a trial run would take its `getattr` for the script's, and follow every attribute.
-        return Call(self.function, self.traceable, args, kwargs, self.modules, self.models, self.policies, self.context)
+        owned = self.modules, self.models, self.policies, self.context
+        return Call(self.function, self.traceable, args, kwargs, *owned, opens_records)
 
     def for_trial(self) -> "Call":
         """With other tensors over the same memory, whose shapes and autograd history a trial run is free to change."""
@@ -62,10 +75,14 @@ class Call:
             return self.with_tensors(list(map(_twin, self.tensors)))
 
 
-def flatten_arguments(args: tuple, kwargs: dict, opened: list[Any] | None = None) -> tuple[list[Any], Structure]:
+def flatten_arguments(args: tuple, kwargs: dict, opened: list[Any] | None) -> tuple[list[Any], Structure]:
+    """Records are opened only if there is a list for them."""
     if any(isinstance(value, UserDict) for value in (*args, *kwargs.values())):
         args, kwargs = tuple(map(_opened, args)), {name: _opened(value) for name, value in kwargs.items()}
-    return flatten((args, kwargs), opened)
+    if opened is not None:
+        return flatten((args, kwargs), opened)
+    leaves, containers = torch_private.tree_flatten((args, kwargs))
+    return leaves, Structure(containers)
 
 
 class _Batch(NamedTuple):

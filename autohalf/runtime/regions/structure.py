@@ -31,7 +31,7 @@ def flatten(value: Any, opened: list[Any] | None = None) -> tuple[list[Any], Str
         return found, Structure(containers)
     leaves, records, opened = [], [], [] if opened is None else opened
     for place, item in enumerate(found):
-        if _is_record(item) and not any(item is other for other in opened):
+        if is_record(item) and not any(item is other for other in opened):
             opened.append(item)
             own, inner = flatten(vars(item), opened)
             leaves += own
@@ -60,7 +60,7 @@ def _build_record(leaves: Iterator[Any], kind: Any, structure: Any) -> Any:
     return record
 
 
-def _is_record(item: Any) -> bool:
+def is_record(item: Any) -> bool:
     """A dataclass without tensors is a configuration, of which only the fields that are read matter."""
     kind: Any = type(item)
     if not _is_record_class(kind):

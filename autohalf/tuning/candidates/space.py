@@ -157,6 +157,7 @@ def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bo
     # A convolutional network's blocks differ in shape, so compiling them one by one saves no time.
     units = ["whole"] if is_stock else ["whole", "blocks"] if original.has_convolutions else ["blocks", "whole"]
     units = [unit for unit in units if on_gpu and "compile" in rules and abilities.keeps("compile", unit)]
+    may_vary = original.lengths_vary or not original.loader_batch_sizes  # only a loader's batches are looked at
     parts = [count for count in PARTS if count <= (original.batch_size or PARTS[-1])]
     return {
         "graphs": switch("graphs", "cuda-graphs" in rules),
@@ -165,7 +166,7 @@ def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bo
         "overlap": switch("overlap", "overlapped-copies" in rules),
         "channels_last": switch("channels_last", original.has_convolutions),
         "cudnn_benchmark": switch("cudnn_benchmark", original.has_convolutions),
-        "pad_lengths": switch("pad_lengths", not is_stock and _may_take_tokens(abilities.converter)),
+        "pad_lengths": switch("pad_lengths", not is_stock and may_vary and _may_take_tokens(abilities.converter)),
         "checkpointing": [True, False] if on_gpu and not is_stock else [True],
         "kernels": ["autohalf", "torch"] if on_gpu and not abilities.converter.plain else ["auto"],
         "workers": _worker_choices(original) if "loader-workers" in rules else [None],

@@ -1,5 +1,7 @@
 """A model without a CUDA graph is timed in each form. The tests set the clock, so that each form wins in turn."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -128,3 +130,57 @@ def test_fp32_is_not_tried_without_the_memory_for_it(train, monkeypatch):
     monkeypatch.setattr(adaptive, "FP32_MEMORY", 2)
     monkeypatch.setattr(torch.cuda, "max_memory_allocated", lambda: 1 << 40)
     assert set(train(nested, {"whole": 2})[1]) == {"whole"}
+
+
+def run_steps(model, step, winner, monkeypatch):
+    monkeypatch.setattr(adaptive, "WINDOW", 4)
+    monkeypatch.setattr(adaptive, "FP32_MEMORY", 0)
+    monkeypatch.setattr(adaptive, "SHORTEST_TURN_S", 0)
+    monkeypatch.setattr(adaptive.Race, "_winner", lambda race: winner)
+    autohalf.configure(dtype="bf16", graphs=True, adapt=True)
+    for number in range(STEPS):
+        with autohalf.autocast():
+            result = step(model.to(DEVICE), torch.randn(16, 8).to(DEVICE), number)
+        autohalf.backward(result.square().mean())
+
+
+OTHER_FORMS = pytest.mark.parametrize("winner", [adaptive.Form.AS_WRITTEN, adaptive.Form.PARTS])
+
+
+@OTHER_FORMS
+@pytest.mark.parametrize("first_rollout", [0, 38])
+def test_a_part_that_the_script_calls_too_gives_the_same_numbers_in_both(first_rollout, winner, monkeypatch):
+    def step(model, x, number):
+        with torch.no_grad():
+            alone = model.inner(x) if number >= first_rollout else None
+        with model.inner.register_forward_hook(lambda *seen: inside.append(seen[-1].float())):
+            result = model(x)
+        assert alone is None or torch.equal(alone, inside[-1])
+        return result
+
+    inside = []
+    run_steps(Branching(layers()), step, winner, monkeypatch)
+
+
+@OTHER_FORMS
+def test_an_old_policy_gives_the_same_numbers(winner, monkeypatch):
+    def step(model, x, number):
+        with torch.no_grad():
+            expected = old.to(DEVICE)(x)
+        assert torch.equal(result := model(x), expected)
+        return result
+
+    run_steps(copy.deepcopy(old := nested()), step, winner, monkeypatch)
+
+
+@OTHER_FORMS
+def test_checkpointing_may_start_late(winner, monkeypatch):
+    class Late(Branching):
+        def forward(self, x, is_late):
+            return super().forward(checkpoint(self.head, x, use_reentrant=False) if is_late else x)
+
+    def step(model, x, number):
+        return checkpoint(model, x, False, use_reentrant=False) if number == 43 else model(x, number > 40)
+
+    run_steps(model := Late(layers()), step, winner, monkeypatch)
+    assert all(weight.grad.isfinite().all() for weight in model.parameters()) and "Late" in notes()

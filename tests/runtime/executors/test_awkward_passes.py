@@ -3,10 +3,12 @@
 import dataclasses
 import datetime
 import functools
+import itertools
 
 import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributions import Categorical, Independent, Normal
 from torch.utils.checkpoint import checkpoint
@@ -171,34 +173,19 @@ def test_distributions_are_returned(forward, loss_of, level):
     assert (compare(forward, loss_of, level=level, dtype="bf16"), notes()) == (REPLAYS, "")
 
 
-def test_invalid_arguments_of_a_distribution_are_reported_late():
-    autohalf.configure(level="O0", graphs=True)
-    model = Net(lambda self, x: Normal(self.blocks(x), 1.0)).to(DEVICE)
-
-    def step(value):
-        with autohalf.autocast():
-            mean = model(torch.full((4, 8), value, device=DEVICE)).mean
-        autohalf.backward(mean.sum())
-        mean.cpu()
-
-    for value in [1.0] * 10 + [float("nan")]:
-        step(value)
-    with pytest.raises(ValueError, match="Net gave a distribution invalid parameters"):
-        step(1.0)
-    step(1.0)
-    step(1.0)
-    assert events()["CUDA graph replays"] == 8
-
-
 def with_a_fallback(self, x):
+    h = self.blocks(F.dropout(x, 0.1))
+    self.log_std.data.add_(0.01)
     try:
-        return Normal(self.blocks(x), 1.0).log_prob(x)
+        return Normal(h, x[0, 0]).log_prob(x)
     except ValueError:
-        return x * self.log_std
+        return h * self.log_std
 
 
-def test_a_check_that_the_model_catches_is_not_put_off():
-    assert compare(with_a_fallback) == 0 and "may catch the ValueError" in notes()
+def test_a_failed_check_runs_the_call_again_in_the_ordinary_way():
+    steps = itertools.count()
+    replays = compare(with_a_fallback, batch_of=lambda x: (x.abs() + 1) * (-1 if next(steps) % STEPS == 9 else 1))
+    assert (replays, notes()) == (REPLAYS - 1, "")
 
 
 @functools.lru_cache

@@ -86,8 +86,17 @@ def intercept_causal_test(patcher: Patcher, may_skip: Callable[[], bool]) -> Non
 
 
 def _is_stock_layer(layer: nn.Module) -> bool:
-    is_stock = type(layer) in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer)
-    return is_stock and type(layer.self_attn) is nn.MultiheadAttention and "forward" not in vars(layer)
+    """Nothing else is given the hint, and its attention has no extra key, which only the hint would hide."""
+    if type(layer) not in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer):
+        return False
+    attention: Any = layer.self_attn
+    if type(attention) is not nn.MultiheadAttention or attention.bias_k is not None or attention.add_zero_attn:
+        return False
+    functions = layer.forward, layer._sa_block, attention.forward, nn.functional.multi_head_attention_forward
+    homes = (getattr(function, "__globals__", {}).get("__name__", "") for function in functions)
+    has_hooks = any(part._forward_pre_hooks or part._forward_hooks for part in (layer, attention))
+    is_native = inspect.isbuiltin(nn.functional.scaled_dot_product_attention)
+    return is_native and not has_hooks and all(home.startswith("torch.nn.") for home in homes)
 
 
 def intercept_checkpoints(patcher: Patcher, around: Callable[..., Any]) -> None:
