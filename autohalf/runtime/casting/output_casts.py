@@ -1,8 +1,10 @@
 """Whatever leaves a model is fp32 again: its result, what it stores on itself, and what hooks receive."""
 
+import collections
 import functools
 import inspect
-from collections.abc import Iterable, Iterator
+import types
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -60,10 +62,27 @@ def upcast_result(result: Any, policy: Policy, *, is_alone: bool = True) -> Any:
         made.clear()  # `upcast` refers to itself, and would keep them until the next collection
 
 
-def upcast_additions(holders: Any, given: Iterable[Tensor], policy: Policy) -> None:
-    """What a forward has put into the lists and dicts that it was given."""
-    known = set(map(id, given))
-    map_nested(lambda t: t if id(t) in known else upcast_result(t, policy, is_alone=False), holders)
+class Holders:
+    """The arguments of a call in which its forward can leave results: lists, dicts and the script's own objects."""
+
+    def __init__(self, arguments: Iterable[Any]) -> None:
+        self._depths = [(value, depth) for value in arguments if (depth := _depth_to_start_at(type(value))) is not None]  # type: ignore[arg-type]
+        self._given: dict[int, Tensor] = {}
+        self._map(lambda tensor: self._given.setdefault(id(tensor), tensor))
+
+    def upcast_additions(self, policy: Policy) -> None:
+        self._map(lambda tensor: tensor if id(tensor) in self._given else upcast_result(tensor, policy, is_alone=False))
+
+    def _map(self, convert: Callable[[Tensor], Tensor]) -> None:
+        for value, depth in self._depths:
+            map_nested(convert, value, depth)
+
+
+@functools.lru_cache(maxsize=1024)
+def _depth_to_start_at(kind: type) -> int | None:
+    if kind in (dict, list, collections.deque):
+        return 1
+    return HELPERS_DEPTH if _is_a_helper(kind) and not issubclass(kind, Tensor | tuple) else None  # type: ignore[arg-type]
 
 
 def watch_attributes(module: nn.Module) -> None:
@@ -107,13 +126,14 @@ def _filled_globals(forward: Any) -> frozenset[str]:
 
 
 def _may_hold_results(value: Any) -> bool:
-    return isinstance(value, (Tensor, list, tuple, dict)) or _is_a_helper(type(value))  # type: ignore[arg-type]
+    return isinstance(value, (Tensor, list, tuple, dict, collections.deque)) or _is_a_helper(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)
 def _is_a_helper(kind: type) -> bool:
     """An object of the script's own, such as a store of features or a running mean."""
-    return origin_of_class(kind) is Origin.USER and not issubclass(kind, nn.Module | torch.utils.data.Dataset)
+    is_own = origin_of_class(kind) is Origin.USER or kind is types.SimpleNamespace
+    return is_own and not issubclass(kind, nn.Module | torch.utils.data.Dataset)
 
 
 def upcast_for_hooks(module: nn.Module, policy: Policy) -> RemovableHandle:

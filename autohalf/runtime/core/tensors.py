@@ -1,5 +1,6 @@
 """Finding and converting the tensors inside arguments and results."""
 
+import collections
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -62,7 +63,7 @@ def map_nested(convert: Callable[[Tensor], Tensor], value: Any, depth: int = 0) 
         if True not in [_is_new(new, old) for new, old in zip(items, value, strict=True)]:
             return value
         return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
-    if isinstance(value, list):
+    if isinstance(value, (list, collections.deque)):
         for index in reversed(range(len(value))):
             if not _update(convert, value, index, depth) and len(value) - index > _LONG_LIST:
                 break  # a history that grows at every step: its older entries have been seen

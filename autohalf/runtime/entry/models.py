@@ -73,14 +73,13 @@ def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bo
         if thread.called_models is not None:
             thread.called_models[module, around] = None
         call = Call(run, (run_traced, policy, module), args, kwargs, [module], [model], [policy] if policy else [])
-        holders = [value for value in (*args, *kwargs.values()) if type(value) in (dict, list)] if policy else ()
-        given = call.tensors if holders else ()
+        holders = output_casts.Holders((*args, *kwargs.values()) if policy else ())
         if policy and around and any(tensor.dtype == around != policy.low for tensor in call.tensors):
             call = call.with_tensors([tensor.float() if tensor.dtype == around else tensor for tensor in call.tensors])
         with autocast_in(policy.device_type, None) if policy and around else contextlib.nullcontext():
             result = _region_of(model)(call)
-        if holders and policy:
-            output_casts.upcast_additions(holders, given, policy)
+        if policy:
+            holders.upcast_additions(policy)
     if policy is None:
         return result
     logits = output_layer.as_logits(result, policy.low) if keeps_logits else None

@@ -1,8 +1,9 @@
 """Captures one forward and backward pass of a region as two CUDA graphs, and replays them as one autograd node."""
 
 import contextlib
+import itertools
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,6 +25,7 @@ from ..python_state.watcher import skipping_causal_test
 from ..regions.call import Call
 from ..regions.region import Rest
 from ..regions.structure import flatten, unflatten
+from .graph_outputs import resolved, with_aliases_marked
 from .graph_pool import GraphPool, Uncapturable, leave_capture_mode
 from .graph_validity import Observation, Validity, can_leave, first_places
 from .host_bypass import HostBypass
@@ -34,27 +36,14 @@ class _Ticket:
     """Lives as long as the autograd node of one replay awaits its backward pass."""
 
 
-class _Kept(NamedTuple):
-    """An output that is one of the script's lasting tensors, which it may go on to write to."""
-
-    tensor: Tensor
-
-
-def _with_state_kept(outputs: list[Any], before: Snapshot) -> list[Any]:
-    with torch_private.subclasses_unobserved():
-        lasting = {torch_private.storage_key(tensor) for tensor in before.tensors}
-        own = [
-            isinstance(o, Tensor) and not o.requires_grad and torch_private.storage_key(o) in lasting for o in outputs
-        ]
-    return [_Kept(output) if is_own else output for output, is_own in zip(outputs, own, strict=True)]
-
-
 class CapturedPass:
     def __init__(self, call: Call, rest: Rest, observation: Observation, validity: Validity, pool: GraphPool) -> None:
         self.pool, self.validity, self.observation = pool, validity, observation
         self.used = sorted(observation.used_outputs)
         before = validity.new_snapshot(call)
         stand_ins = StandIns(before.modules, observation.written)
+        if not stand_ins.weights:
+            raise Uncapturable("it has no parameters of its own, as under functional_call")
         self.device = stand_ins.weights[0].device
         self.written = [tensor for tensor in before.tensors if torch_private.storage_key(tensor) in observation.written]
         self._copied = [weight for weight in stand_ins.weights if runtime.weight(weight).copy is not None]
@@ -98,7 +87,7 @@ class CapturedPass:
                 raise Uncapturable("it leaves something other than GPU tensors and constants behind")
             self._first_places = first_places(outputs)
             outputs = [item if self._first_places[at] == at else None for at, item in enumerate(outputs)]
-            outputs = _with_state_kept(outputs, before)
+            outputs = with_aliases_marked(outputs, before.tensors, self.static_inputs, call.tensors)
             self._are_logits = [type(item) is Logits for item in outputs]
             with torch_private.subclasses_unobserved():
                 outputs = [item.as_subclass(Tensor) if type(item) is Logits else item for item in outputs]
@@ -121,6 +110,10 @@ class CapturedPass:
         roots = [outputs[index] for index in self.used]
         graph, inputs = ancestry(roots), [tensor for tensor in self.static_inputs if tensor.requires_grad]
         reached = set(map(id, graph.leaves))
+        every_output = list(itertools.compress(outputs, self.differentiable))
+        behind_any = reached if len(every_output) == len(roots) else set(map(id, ancestry(every_output).leaves))
+        # An edge to any other input would lead the backward pass into a graph that the script may have freed.
+        self._is_differentiated = [id(tensor) in behind_any for tensor in self.static_inputs]
         sources = [(weight, leaf) for weight, leaf in stand_ins.sources() if id(leaf) in reached]
         others = reached - set(map(id, inputs)) - {id(leaf) for _, leaf in sources}
         # A leaf that the pass makes and keeps to itself, as `enable_input_require_grads` does, needs no gradient.
@@ -173,7 +166,9 @@ class CapturedPass:
     def replay(self, call: Call, rest: Rest) -> Any:
         random_state = torch.cuda.get_rng_state(self.device) if self.bypass.checks_passed is not None else None
         if self.used:
-            fresh = iter(_Replay.apply(self, call, rest, self.edges.hub, self.edges.anchor, *call.tensors))
+            pairs = zip(call.tensors, self._is_differentiated, strict=True)
+            inputs = [tensor.detach() if tensor.requires_grad and not is_ else tensor for tensor, is_ in pairs]
+            fresh = iter(_Replay.apply(self, call, rest, self.edges.hub, self.edges.anchor, *inputs))
         else:
             self.replay_forward(call.tensors)
             fresh = iter([item.clone() for item in self.outputs if isinstance(item, Tensor)])
@@ -183,7 +178,7 @@ class CapturedPass:
             self.undo_writes()
             return rest(call)
         result, left_behind = self._assemble(
-            [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs]
+            [next(fresh) if isinstance(item, Tensor) else item for item in self.outputs], call.tensors
         )
         self.effects.apply(left_behind)
         activity.count(activity.Event.GRAPH_REPLAY)
@@ -197,11 +192,11 @@ class CapturedPass:
         """For an audit. The result lies in the graph's own memory."""
         with torch.no_grad():
             self.replay_forward(call.tensors)
-        return self._assemble(self.outputs)[0]
+        return self._assemble(self.outputs, call.tensors)[0]
 
-    def _assemble(self, outputs: list[Any]) -> tuple[Any, list[Any]]:
+    def _assemble(self, outputs: list[Any], given: list[Tensor]) -> tuple[Any, list[Any]]:
         typed = [item.as_subclass(Logits) if is_ else item for item, is_ in zip(outputs, self._are_logits, strict=True)]
-        leaves = [item.tensor if type(item) is _Kept else item for item in map(typed.__getitem__, self._first_places)]
+        leaves = list(map([resolved(item, given) for item in typed].__getitem__, self._first_places))
         return unflatten(leaves, self._structure)
 
     def replay_forward(self, tensors: list[Tensor]) -> None:

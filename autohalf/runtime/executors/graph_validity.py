@@ -22,7 +22,7 @@ from ..python_state.state_guard import StateGuard, TensorGuard
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
 from ..regions.call import Call, flatten_arguments
 from ..regions.region import Rest
-from ..regions.structure import flatten, is_record, unflatten
+from ..regions.structure import containers_in, flatten, is_record, unflatten
 from .graph_pool import GraphPool, Uncapturable
 
 MAX_HOST_BYTES = 1 << 20  # they are compared by value at every step
@@ -110,8 +110,12 @@ class Validity:
         is_compatible = True
         for _ in range(MAX_TRIALS):
             trials = TrialRuns(call.roots, self._reads, set(self._outputs.slots))
-            without_saved_tensors(trials, functools.partial(_check_arguments_and_result, call))
+            returned = without_saved_tensors(trials, functools.partial(_check_arguments_and_result, call))
             self._check(trials)
+            kept = {*trials.watcher.snapshot.objects, *containers_in([change.new for change in trials.changes])}
+            if not kept.isdisjoint(returned):
+                raise Uncapturable("it returns a list or a dict that it also keeps, and a replay would make two of it")
+            del returned
             has_new_slots = self._outputs.add(trials.changes)
             is_compatible &= not has_new_slots
             if not has_new_slots and not trials.watcher.snapshot.has_filled_caches():
@@ -254,12 +258,13 @@ def first_places(outputs: list[Any]) -> list[int]:
     return [places.setdefault(id(item), index) for index, item in enumerate(outputs)]
 
 
-def _check_arguments_and_result(call: Call) -> None:
+def _check_arguments_and_result(call: Call) -> dict[int, Any]:
+    """Returns the result's lists and dicts."""
     own = call.for_trial()
     given_records: list[Any] = []
     returned_records: list[Any] = []
     given = flatten_arguments(own.args, own.kwargs, given_records)
-    outputs, _ = flatten(own.run(), returned_records)
+    outputs, _ = flatten(result := own.run(), returned_records)
     lasting = {*thread.watcher.snapshot.objects, *map(id, given_records)}
     now = flatten_arguments(own.args, own.kwargs, [])
     if now[1] != given[1] or not all(map(operator.is_, now[0], given[0])):
@@ -274,8 +279,9 @@ def _check_arguments_and_result(call: Call) -> None:
     elif not all(map(can_leave, outputs)):
         refusal = "it returns something other than GPU tensors and constants"
     else:
-        return
+        return containers_in(result)
     thread.watcher.note_hazard(refusal, False)
+    return {}
 
 
 def _has_attributes(tensor: Tensor) -> bool:

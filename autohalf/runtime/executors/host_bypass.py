@@ -21,6 +21,11 @@ from ..python_state.watcher import skipping_causal_test
 from .graph_pool import Uncapturable
 
 USES = 3  # the forward pass, a checkpoint's recomputation and the backward pass may each ask for a tensor
+# After a failed check, these would stop the GPU. Each has the place of the operand at fault, and a value that is safe.
+_ASSERTING = {
+    "gather": (2, 0),
+    **dict.fromkeys(("multinomial", "bernoulli", "poisson", "binary_cross_entropy"), (0, 0.5)),
+}
 
 
 class HostBypass(torch_private.DispatchMode):
@@ -69,6 +74,9 @@ class HostBypass(torch_private.DispatchMode):
                 return True
             if found := {id(tensor): self._on_gpu(tensor) for tensor in uploads(facts.name, args, kwargs)}:
                 args, kwargs = map_operands(lambda tensor: found.get(id(tensor), tensor), args, kwargs)
+            if self.checks_passed is not None and facts.name in _ASSERTING:
+                place, harmless = _ASSERTING[facts.name]
+                args = (*args[:place], args[place].where(self.checks_passed, harmless), *args[place + 1 :])
             result = op(*args, **kwargs)
             self._verdict = result if facts.name == torch_private.ARGUMENT_CHECK and result.is_cuda else None
         return result

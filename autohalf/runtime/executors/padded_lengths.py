@@ -96,17 +96,21 @@ class PaddedLengths(Executor):
         if is_first and not (known.longest >= CLEAR_GROWTH * tokens.length and tokens.shows_unlabelled()):
             return False
         is_shortest = tokens.length < known.shortest_checked.get(target, target)
-        if not is_shortest and not self._schedule.is_due(calls):
+        is_due = is_first or self._schedule.is_due(calls)
+        if not is_shortest and not is_due:
             return True
         try:
             with giving_memory_back():
-                known.axes = _checked_axes(tokens, known.longest if is_first else target)
+                if is_due:
+                    known.axes = _checked_axes(tokens, known.longest if is_first else target)
+                _check_length_has_no_effect(tokens, known.longest if is_first else target)
         except (NoTrial, NotMasked) as problem:
             affected = None if is_first or isinstance(problem, NoTrial) else self._schedule.affected(calls)
             self.give_up(str(problem), affected_calls=affected)
             return False
         known.shortest_checked[target] = min(tokens.length, known.shortest_checked.get(target, target))
-        self._schedule.passed(calls)
+        if is_due:
+            self._schedule.passed(calls)
         return True
 
 
@@ -148,8 +152,9 @@ def _checked_axes(tokens: _Tokens, target: int) -> Axes:
     call, parts = tokens.call, list(tokens.call.modules[0].modules())
     if any(any(torch_private.backward_hooks(part)) for part in parts):
         raise NotMasked("its backward hooks would see the added positions")
-    shapes = [getattr(leaf, "shape", ()) for leaf in _leaves_of(call)]
-    padded = _leaves_of(tokens.padded(target))
+    trials = TrialRuns(call.roots)
+    shapes = [getattr(leaf, "shape", ()) for leaf in _leaves_of(call, trials)]
+    padded = _leaves_of(tokens.padded(target), trials)
     if len(padded) != len(shapes) or not all(map(effects.is_plain, padded)):
         raise NotMasked("it returns an object, such as a cache of keys and values, that cannot be cut back")
     axes = [
@@ -160,19 +165,23 @@ def _checked_axes(tokens: _Tokens, target: int) -> Axes:
     if [getattr(leaf, "shape", ()) for leaf in cut(padded)] != shapes:
         raise NotMasked("its results cannot be cut back to the batch's length")
     # With the same shapes and random state, dropout draws the same.
-    if _differ(cut(padded), cut(_leaves_of(tokens.padded(target, with_other_tokens=True))), _SAME_WITHIN):
+    if _differ(cut(padded), cut(_leaves_of(tokens.padded(target, with_other_tokens=True), trials)), _SAME_WITHIN):
         raise NotMasked("the added positions are not masked: their tokens change its results")
-    del padded
+    return axes
+
+
+def _check_length_has_no_effect(tokens: _Tokens, target: int) -> None:
+    call, parts = tokens.call, list(tokens.call.modules[0].modules())
     modes = [part.training for part in parts]
     try:
         for part in parts:
             part.training = False  # other shapes would draw other dropout masks
-        if _differ(_leaves_of(call), _leaves_of(tokens.padded(target)), _rounding_of(call)):
+        trials = TrialRuns(call.roots)
+        if _differ(_leaves_of(call, trials), _leaves_of(tokens.padded(target), trials), _rounding_of(call)):
             raise NotMasked("its results depend on the length of the batch")
     finally:
         for part, was_training in zip(parts, modes, strict=True):
             part.training = was_training
-    return axes
 
 
 def _rounding_of(call: Call) -> float:
@@ -182,12 +191,12 @@ def _rounding_of(call: Call) -> float:
     return _ROUNDING_IN_16_BITS if is_cast or has_low_weights else _ROUNDING_IN_TF32
 
 
-def _leaves_of(call: Call) -> list[Any]:
+def _leaves_of(call: Call, trials: TrialRuns) -> list[Any]:
     def results() -> list[Any]:
         leaves = torch_private.tree_leaves(call.for_trial().run())
         return [leaf.detach() if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
-    leaves = without_saved_tensors(trials := TrialRuns(call.roots), results)
+    leaves = without_saved_tensors(trials, results)
     if trials.changes or trials.watcher.access.written:
         raise NotMasked("it changes its own state, which would take in the added positions")
     return leaves

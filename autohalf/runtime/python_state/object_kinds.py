@@ -85,8 +85,13 @@ def is_random_generator(item: Any) -> bool:
 
 
 def is_global_generator(item: Any) -> bool:
+    pythons, torchs, numpys = global_generators()
+    return item is pythons or item is torchs or item is numpys
+
+
+def global_generators() -> tuple[Any, Any, Any]:
     numpys = getattr(getattr(sys.modules.get("numpy.random"), "rand", None), "__self__", None)
-    return item is random.random.__self__ or item is torch.default_generator or item is numpys  # type: ignore[attr-defined]
+    return random.random.__self__, torch.default_generator, numpys  # type: ignore[attr-defined]
 
 
 def attributes_of(item: Any) -> dict | None:

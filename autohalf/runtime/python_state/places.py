@@ -11,7 +11,7 @@ import pickle
 import random
 import sys
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -71,10 +71,16 @@ class Place:
 
     def changes(self) -> Iterator[Change]:
         old, new = self.recorded, self.read()
+        if len(old) == len(new) and (not old or (_are_same(old, new) and _are_same(old.values(), new.values()))):
+            return
         for key in [*old, *(key for key in new if key not in old)]:
             before, now = old.get(key, ABSENT), new.get(key, ABSENT)
             if before is not now and self.watches(key) and not is_same(now, before):
                 yield Change(self, key, before, now)
+
+
+def _are_same(these: Iterable[Any], those: Iterable[Any]) -> bool:
+    return all(map(operator.is_, these, those))
 
 
 class Entries(Place):

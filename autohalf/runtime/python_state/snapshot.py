@@ -65,6 +65,8 @@ class _Vocabulary:
         return key in self.attributes
 
     def may_name(self, key: Any) -> bool:
+        if key in torch_private.IDLE_TABLES:
+            return False
         return key in self.attributes or (self.is_computed and not str(key).startswith("__") and key not in _TO_DRIVERS)
 
     def may_call(self, key: Any) -> bool:
@@ -159,7 +161,8 @@ class Snapshot:
 
     def restore_order(self) -> str | None:
         """Of the dicts. Returns the name of one whose order had changed."""
-        changed = [place.label for place in self.places if type(place) is places.Entries and place.restore_order()]
+        dicts = (place for place in self.places if type(place) is places.Entries and len(place.recorded) > 1)
+        changed = [place.label for place in dicts if place.restore_order()]
         return next(iter(changed), None)
 
     def _learn(self, code: types.CodeType, namespace: dict) -> None:
@@ -214,7 +217,9 @@ class Snapshot:
 
     def _visit(self, item: Any, name: str | None) -> None:
         kind, label = type(item), name or type(item).__name__
-        if issubclass(kind, Tensor):
+        if kind is dict or (kind is collections.OrderedDict and name in torch_private.HOOK_TABLES):
+            self._visit_container(item, name)  # first, since a large model has tens of thousands
+        elif issubclass(kind, Tensor):
             self.tensors.append(item)
             if vars(item) or not self._for_dataset:
                 self._watch_attributes(places.Attributes(vars(item), label, self._vocabulary.names))

@@ -176,8 +176,9 @@ class Watcher:
     @property
     def may_draw_in_numpy(self) -> bool:
         """NumPy's functions cannot be seen being called, and another thread may be the one that draws."""
-        is_reached = any(map(object_kinds.is_global_generator, self.snapshot.objects.values()))
-        return threading.active_count() == 1 or is_reached or "random" in self.snapshot.loaded_names
+        if threading.active_count() == 1 or "random" in self.snapshot.loaded_names:
+            return True
+        return any(id(generator) in self.snapshot.objects for generator in object_kinds.global_generators())
 
     def reads_earlier_graph(self) -> bool:
         """Whether the call has read a lasting tensor with an autograd history, such as an RNN's state."""

@@ -60,6 +60,18 @@ def _build_record(leaves: Iterator[Any], kind: Any, structure: Any) -> Any:
     return record
 
 
+def containers_in(value: Any) -> dict[int, Any]:
+    """Its lists and dicts, by id. `unflatten` makes each of them anew."""
+    found: dict[int, Any] = {}
+
+    def note(item: Any) -> bool:
+        found.update({id(item): item} if isinstance(item, list | dict) else {})
+        return False
+
+    torch_private.tree_leaves(value, is_leaf=note)
+    return found
+
+
 def is_record(item: Any) -> bool:
     """A dataclass without tensors is a configuration, of which only the fields that are read matter."""
     kind: Any = type(item)

@@ -468,3 +468,15 @@ def test_parameters_are_listed_as_torch_lists_them():
         assert list(map(id, torch_private.listed(given := make()))) == list(map(id, make())) and not list(given)
     next(started := model.parameters())
     assert len(torch_private.listed(started)) == 3
+
+
+def test_a_modules_tables_have_these_names():
+    assert {*torch_private.HOOK_TABLES, *torch_private.IDLE_TABLES} <= set(vars(nn.Module()))
+
+
+def test_an_autocast_block_that_was_never_left_is_forgotten():
+    restore = torch_private.thread_settings()
+    torch_private.set_autocast_depth(2)
+    assert torch_private.autocast_depth() == 2
+    restore()
+    assert torch_private.autocast_depth() == 0

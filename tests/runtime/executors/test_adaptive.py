@@ -1,6 +1,8 @@
 """A model without a CUDA graph is timed in each form. The tests set the clock, so that each form wins in turn."""
 
+import collections
 import copy
+import types
 
 import pytest
 import torch
@@ -171,6 +173,30 @@ def test_an_old_policy_gives_the_same_numbers(winner, monkeypatch):
         return result
 
     run_steps(copy.deepcopy(old := nested()), step, winner, monkeypatch)
+
+
+class Tapping(nn.Sequential):
+    def forward(self, x, context):
+        context.tap = self[0](x)
+        self.queue.append(context.tap.detach())
+        return self[2](self[1](context.tap))
+
+
+@OTHER_FORMS
+def test_what_is_left_on_an_argument_or_in_a_deque_is_fp32_in_every_form(winner, monkeypatch):
+    class Tapped(Branching):
+        def forward(self, x, context):
+            h = self.inner(x, context) + self.side(context.tap) + self.side(self.inner.queue[0])
+            return h / max(1.0, h.abs().max().item())
+
+    def step(model, x, number):
+        result = model(x, context := types.SimpleNamespace())
+        assert context.tap.dtype == model.inner.queue[-1].dtype == torch.float32
+        return result
+
+    model = Tapped(Tapping(*layers()))
+    model.side, model.inner.queue = nn.Linear(16, 8), collections.deque(maxlen=3)
+    run_steps(model, step, winner, monkeypatch)
 
 
 @OTHER_FORMS

@@ -267,3 +267,11 @@ def returning_a_lasting_object(self, batch):
 )
 def test_a_dataclass_whose_identity_counts_is_not_copied(forward, loss_of, reason):
     assert compare(forward, loss_of, Batch) == 0 and reason in notes()
+
+
+def test_an_input_that_is_only_detached_is_not_differentiated_again():
+    def target_of(x):
+        (target := x.clone().requires_grad_().exp()).sum().backward()
+        return x, target
+
+    assert compare(lambda self, pair: self.blocks(pair[0]) - pair[1].detach(), batch_of=target_of) == REPLAYS

@@ -16,6 +16,7 @@ import torch.utils.checkpoint
 from torch import Tensor, nn
 
 from ..patches import Patcher
+from . import script_features
 from .lookups import private as _private
 from .script_features import *  # noqa: F403
 from .updates import *  # noqa: F403
@@ -31,6 +32,13 @@ FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
 GRADIENT_ATTRIBUTES = ("grad", "_grad")
 ARGUMENT_CHECK = "_is_all_true"  # the op that distributions ask before they raise
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+# A module's tables that only saving and loading read, or that change only together with the hooks.
+IDLE_TABLES = frozenset({
+    "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
+    "_non_persistent_buffers_set", "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs",
+    "_forward_hooks_always_called", "_is_full_backward_hook",
+})  # fmt: skip
 unobserved = _private("torch._C:DisableTorchFunction", contextlib.nullcontext)
 subclasses_unobserved = _private("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
 observed = _private("torch._C:_EnableTorchFunction", contextlib.nullcontext)
@@ -286,6 +294,7 @@ def thread_settings() -> Callable[[], None]:
     switches = [(kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cpu", "cuda")]
     dispatch_depth, with_hooks = torch._C._len_torch_dispatch_stack(), has_saved_tensor_hooks()
     with_gradients, caches = torch.is_grad_enabled(), torch.is_autocast_cache_enabled()
+    open_blocks = script_features.autocast_depth()
 
     def restore() -> None:
         while torch._C._len_torch_function_stack() > depth:
@@ -300,6 +309,7 @@ def thread_settings() -> Callable[[], None]:
             torch.set_autocast_dtype(kind, dtype)
         torch.set_grad_enabled(with_gradients)
         torch.set_autocast_cache_enabled(caches)
+        script_features.set_autocast_depth(open_blocks)
 
     return restore
 

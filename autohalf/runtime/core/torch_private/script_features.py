@@ -47,13 +47,13 @@ def at_autocast_depth(depth: int) -> Iterator[None]:
     """As if this many blocks were open."""
     before = autocast_depth()
     try:
-        _set_autocast_depth(depth)
+        set_autocast_depth(depth)
         yield
     finally:
-        _set_autocast_depth(before)
+        set_autocast_depth(before)
 
 
-def _set_autocast_depth(depth: int) -> None:
+def set_autocast_depth(depth: int) -> None:
     while (found := autocast_depth()) != depth:
         torch.autocast_increment_nesting() if found < depth else torch.autocast_decrement_nesting()
 
