@@ -2,13 +2,16 @@
 
 import contextlib
 import copy
+import dataclasses
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
+from torch.utils.data import default_collate
 
+from ...recipe import Recipe
 from ..data import loading, worker_safety
 from ..entry.scope import attach
 from ..optim.clipping import clip_grad_norm_
@@ -40,8 +43,8 @@ def make(stock: StockPrecision, kind: Any, base: type, /, *args: Any, **kwargs: 
     accelerator = construct(kind, base, adjust, args, kwargs)
     collect_predecessors(accelerator)
     connect(stock, accelerator, asked)
-    if stock.recipe.workers:
-        override(accelerator, "prepare_data_loader", _prepare_with_workers, stock.recipe.workers)
+    if stock.recipe.workers or stock.recipe.overlap:
+        override(accelerator, "prepare_data_loader", _prepare_loader, stock.recipe, accelerator)
     return accelerator
 
 
@@ -87,17 +90,29 @@ def _clip(accelerator: Any, _: Any, /, parameters: Any, max_norm: float, norm_ty
     return clip_grad_norm_(parameters, max_norm, norm_type)
 
 
-def _prepare_with_workers(
-    count: int, prepare: Callable[..., Any], /, data_loader: Any, *args: Any, **kwargs: Any
+def _prepare_loader(
+    recipe: Recipe, accelerator: Any, prepare: Callable[..., Any], /, data_loader: Any, *args: Any, **kwargs: Any
 ) -> Any:
+    data_loader, config = _with_workers(data_loader, recipe.workers), accelerator.dataloader_config
+    is_fresh = getattr(data_loader, "num_workers", 0) or getattr(data_loader, "collate_fn", None) is default_collate
+    if recipe.overlap and is_fresh and data_loader.pin_memory:
+        # Accelerate's copy of a batch waits for the step before. It need not, where each batch is pinned anew.
+        accelerator.dataloader_config = dataclasses.replace(config, non_blocking=True)
+    try:
+        return prepare(data_loader, *args, **kwargs)
+    finally:
+        accelerator.dataloader_config = config
+
+
+def _with_workers(data_loader: Any, count: int | None) -> Any:
     """Accelerate builds a loader of its own from the options of this one, so it cannot be watched as it runs."""
     is_offered = isinstance(data_loader, loading.WatchfulLoader) and not data_loader.num_workers
-    if is_offered and loading.suits_workers(data_loader.dataset, data_loader.collate_fn):
+    if count and is_offered and loading.suits_workers(data_loader.dataset, data_loader.collate_fn):
         data_loader = copy.copy(data_loader)
         data_loader.num_workers, data_loader.prefetch_factor = count, 2
         data_loader.multiprocessing_context = worker_safety.start_method(data_loader)  # as in the trial
         data_loader.worker_init_fn = None  # without workers, the script never ran it
-    return prepare(data_loader, *args, **kwargs)
+    return data_loader
 
 
 def precision_from_launch() -> str | None:

@@ -87,6 +87,14 @@ def test_code_that_stock_autocast_breaks_gets_the_level_unless_it_is_sharded(pro
     assert "autohalf.framework(L.Trainer, stock_autocast=False)" in Path("train.py").read_text()
 
 
+@pytest.mark.parametrize("pins", [True, False])
+def test_accelerate_copies_pinned_batches_without_waiting(pins, project):
+    pytest.importorskip("accelerate")
+    script = ACCELERATE.replace("shuffle=True", f"shuffle=True, pin_memory={pins}")
+    write({"train.py": f"{DATA}{script}assert (loader._non_blocking, accelerator.non_blocking) == ({pins}, False)"})
+    assert convert(overlap=True).recipe.overlap and run().report["events"]
+
+
 def test_plain_options_are_literal(project):
     write({"train.py": DATA + ACCELERATE})
     convert(plain=True, dtype="bf16")
