@@ -74,6 +74,7 @@ def test_with_no_flag(case, project):
 @each(
     named(
         "alibi_added_by_baddbmm",
+        "checkpointed_segments_with_batch_norm_resumed",
         "convolution_with_fixed_point_gradients",
         "folds_trained_in_threads",
         "pressure_and_flow_heads_in_physical_units",

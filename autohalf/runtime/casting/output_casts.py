@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
+from torch.distributions import Distribution
 from torch.utils.hooks import RemovableHandle
 
 from ..core import torch_private
@@ -80,9 +81,9 @@ class Holders:
 
 @functools.lru_cache(maxsize=1024)
 def _depth_to_start_at(kind: type) -> int | None:
-    if kind in (dict, list, collections.deque):
-        return 1
-    return HELPERS_DEPTH if _is_a_helper(kind) and not issubclass(kind, Tensor | tuple) else None  # type: ignore[arg-type]
+    if issubclass(kind, dict | list | tuple | collections.deque):
+        return 0
+    return HELPERS_DEPTH if _is_a_helper(kind) and not issubclass(kind, Tensor) else None  # type: ignore[arg-type]
 
 
 def watch_attributes(module: nn.Module) -> None:
@@ -109,24 +110,39 @@ def upcast_attributes(modules: Iterable[nn.Module], policy: Policy) -> None:
 
 
 def _stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
-    """Its attributes, and the globals that its forward may fill."""
+    """Its attributes, and the globals that its forward, or a function which that names, may fill."""
     yield from torch_private.attribute_stores(module)
-    if names := _filled_globals(forward := type(module).forward):
-        yield from ((forward.__globals__, name) for name in names if name in forward.__globals__)
+    for function in _with_helpers(type(module)):  # type: ignore[arg-type]
+        yield from ((function.__globals__, name) for name in _filled_globals(function) if name in function.__globals__)
 
 
 @functools.lru_cache(maxsize=1024)
-def _filled_globals(forward: Any) -> frozenset[str]:
-    if not inspect.isfunction(forward) or origin_of_namespace(forward.__globals__) is not Origin.USER:
-        return frozenset()
-    names, writes = names_in(forward.__code__), writes_of(forward.__code__)
+def _with_helpers(kind: Any) -> list[Any]:
+    """Its forward and the script's functions and methods that this leads to, as far as they fill globals."""
+    found = [kind.forward] if _is_the_scripts(kind.forward) else []
+    for function in found:
+        names = names_in(function.__code__)
+        named = [*map(function.__globals__.get, names.globals)]
+        owners = [kind, *(item for item in named if inspect.ismodule(item))]
+        named += [inspect.getattr_static(owner, name, None) for owner in owners for name in names.attributes]
+        found += dict.fromkeys(item for item in named if _is_the_scripts(item) and item not in found)
+    return list(filter(_filled_globals, found))
+
+
+def _is_the_scripts(function: Any) -> bool:
+    return inspect.isfunction(function) and origin_of_namespace(function.__globals__) is Origin.USER
+
+
+@functools.lru_cache(maxsize=1024)
+def _filled_globals(function: Any) -> frozenset[str]:
+    names, writes = names_in(function.__code__), writes_of(function.__code__)
     fills = writes.keys or writes.computes_keys or not names.attributes.isdisjoint(("append", "extend", "update"))
-    may_be_filled = (name for name in names.globals if type(forward.__globals__.get(name)) in (list, dict))
+    may_be_filled = (name for name in names.globals if type(function.__globals__.get(name)) in (list, dict))
     return frozenset((*(may_be_filled if fills else ()), *names.globals.intersection(writes.keys)))
 
 
 def _may_hold_results(value: Any) -> bool:
-    return isinstance(value, (Tensor, list, tuple, dict, collections.deque)) or _is_a_helper(type(value))  # type: ignore[arg-type]
+    return isinstance(value, (Tensor, list, tuple, dict, collections.deque, Distribution)) or _is_a_helper(type(value))  # type: ignore[arg-type]
 
 
 @functools.lru_cache(maxsize=1024)

@@ -112,9 +112,7 @@ class Validity:
             trials = TrialRuns(call.roots, self._reads, set(self._outputs.slots))
             returned = without_saved_tensors(trials, functools.partial(_check_arguments_and_result, call))
             self._check(trials)
-            kept = {*trials.watcher.snapshot.objects, *containers_in([change.new for change in trials.changes])}
-            if not kept.isdisjoint(returned):
-                raise Uncapturable("it returns a list or a dict that it also keeps, and a replay would make two of it")
+            _check_copied_containers(trials, call, returned)
             del returned
             has_new_slots = self._outputs.add(trials.changes)
             is_compatible &= not has_new_slots
@@ -282,6 +280,16 @@ def _check_arguments_and_result(call: Call) -> dict[int, Any]:
         return containers_in(result)
     thread.watcher.note_hazard(refusal, False)
     return {}
+
+
+def _check_copied_containers(trials: TrialRuns, call: Call, returned: dict[int, Any]) -> None:
+    """A graph is given copies of its lists and dicts, and returns new ones."""
+    kept = {*trials.watcher.snapshot.objects, *containers_in([change.new for change in trials.changes])}
+    if not kept.isdisjoint(returned):
+        raise Uncapturable("it returns a list or a dict that it also keeps, and a replay would make two of it")
+    given = containers_in((call.args, call.kwargs))
+    for change in (change for change in trials.changes if id(change.place.target) in given):
+        raise Uncapturable(f"it is given `{change.place.label}`, and also changes that under another name")
 
 
 def _has_attributes(tensor: Tensor) -> bool:

@@ -41,6 +41,7 @@ def _handlers(low: torch.dtype, *, low_activations: bool) -> dict[str, Handler]:
         (ops.FILLS, cast_rules.with_fill),
         ([f"{name}_" for name in ops.OFFSETS | ops.FILLS | {"copy"}], cast_rules.with_constants_in_place),
         ([f"{name}_" for name in ops.FACTORS], cast_rules.with_factor_in_place),
+        (["instance_norm"], _instance_norm),
         (["tanh"], cast_rules.tanh),
         (ops.GATHERS, cast_rules.gathered),
         (ops.MADE, cast_rules.made),
@@ -62,6 +63,12 @@ def _handlers(low: torch.dtype, *, low_activations: bool) -> dict[str, Handler]:
         if low == torch.bfloat16:
             kinds.append((ops.WIDE_RANGE, cast_rules.as_given))
     return {name: handler for names, handler in kinds for name in names}
+
+
+def _instance_norm(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
+    """Without weights, torch would round the running statistics to the type of the input."""
+    has_statistics = (args[1] if len(args) > 1 else kwargs.get("running_mean")) is not None
+    return (cast_rules.in_fp32 if has_statistics else cast_rules.unlisted)(mode, op, args, kwargs)
 
 
 def _outside_the_model(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:

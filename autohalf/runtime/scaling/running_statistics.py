@@ -1,11 +1,13 @@
 """A forward pass that overflows in fp16 costs one step. It must not leave NaN in the running statistics for good."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TypeGuard
 
 import torch
 from torch import Tensor
 
-from ..core import torch_private
+from ..core import activity, torch_private
 from ..core.state import ModelState
 
 LARGEST = 1 << 16  # in elements. A larger buffer is a table or a queue, and too costly to copy at each step
@@ -38,6 +40,19 @@ def restore(model: ModelState) -> None:
     for buffer, copy in zip(buffers, backup.copies, strict=False):
         if buffer.shape == copy.shape and not buffer.isfinite().all():
             torch_private.without_version(buffer).copy_(torch.where(buffer.isfinite(), buffer, copy))
+
+
+@contextlib.contextmanager
+def kept_as_they_are(models: list[ModelState]) -> Iterator[None]:
+    """Around extra backward passes, each of which would run a checkpointed segment's updates again."""
+    modules = (module for model in models if (module := model.module()) is not None)
+    buffers = [buffer for module in modules for buffer in module.buffers() if buffer.layout == torch.strided]
+    saved = [(buffer, buffer.clone()) for buffer in buffers] if activity.total(activity.Event.CHECKPOINT) else []
+    try:
+        yield
+    finally:
+        for buffer, values in saved:
+            torch_private.without_version(buffer).copy_(values.detach())
 
 
 def _is_statistic(value: object) -> TypeGuard[Tensor]:

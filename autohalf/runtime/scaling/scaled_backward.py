@@ -210,7 +210,7 @@ def _choose_scale(loss: ScaledLoss, leaves: list[Tensor], gradient: Any) -> floa
     scale = loss.scale
     # A line search cannot recover from a dropped evaluation, so a closure is always tried first.
     if (scale.calibrations_left or (thread.in_closure and not scale.fixed)) and _can_run_twice(loss.graph):
-        with thread.having(is_calibrating=True):
+        with thread.having(is_calibrating=True), running_statistics.kept_as_they_are(loss.models):
             _calibrate(loss, gradient)
     if not scale.value:
         scale.guess(1.0 if loss.group else _gradient_size(loss.outputs, gradient))
@@ -316,7 +316,7 @@ def scaled_grad(loss: ScaledLoss, inputs: list, given: Any, options: dict) -> tu
             return torch.autograd.grad(outputs, inputs, _seeds(outputs, given, trial), **options)
 
     if scale.calibrations_left:
-        with thread.having(is_calibrating=True):
+        with thread.having(is_calibrating=True), running_statistics.kept_as_they_are(loss.models):
             scale.calibrate(lambda trial: _any_overflow(attempt(trial)))
     scale.guess(1.0)
     value = scale.value

@@ -141,3 +141,11 @@ def test_a_number_that_a_forward_makes_a_tensor_is_as_in_the_original(value, opt
         found = model(x)
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
     assert [tensor.requires_grad for tensor in found] == [tensor.requires_grad for tensor in expected]
+
+
+def test_instance_norm_keeps_its_running_statistics_in_fp32():
+    autohalf.configure(dtype="bf16")
+    norm = torch.nn.InstanceNorm1d(4, track_running_stats=True, momentum=0.001)
+    with autohalf.autocast():
+        torch.nn.Sequential(torch.nn.Conv1d(4, 4, 1), norm)(torch.randn(8, 4, 16))
+    assert ((norm.running_var > 0.999) & (norm.running_var < 1)).all()
