@@ -2,28 +2,24 @@
 
 import collections
 import functools
-import inspect
-import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
-from torch.distributions import Distribution
 from torch.utils.hooks import RemovableHandle
 
 from ..core import torch_private
 from ..core.autograd_graph import MODELS, UPCAST
-from ..core.origins import Origin, origin_of_class, origin_of_namespace
 from ..core.owned import ByObject
 from ..core.patches import Patch
 from ..core.state import runtime
 from ..core.tensors import map_nested, tensors_in
 from ..core.thread_state import thread
-from ..python_state.code_names import names_in, writes_of
 from ..scaling import scaled_hooks
 from .layouts import row_major
+from .leftovers import is_a_helper, may_hold_results, stores_of
 from .policy import Policy
 
 HELPERS_DEPTH = 3  # leaves room for its attributes and their items. A trainer would lead to everything
@@ -83,7 +79,7 @@ class Holders:
 def _depth_to_start_at(kind: type) -> int | None:
     if issubclass(kind, dict | list | tuple | collections.deque):
         return 0
-    return HELPERS_DEPTH if _is_a_helper(kind) and not issubclass(kind, Tensor) else None  # type: ignore[arg-type]
+    return HELPERS_DEPTH if is_a_helper(kind) and not issubclass(kind, Tensor) else None  # type: ignore[arg-type]
 
 
 def watch_attributes(module: nn.Module) -> None:
@@ -91,7 +87,7 @@ def watch_attributes(module: nn.Module) -> None:
     watched = runtime.part(Own16BitAttributes)
     if module not in watched:
         with torch_private.unobserved():
-            held = ((name, store[name]) for store, name in _stores(module) if _may_hold_results(store[name]))
+            held = ((name, store[name]) for store, name in stores_of(module) if may_hold_results(store[name]))
             watched.set(module, {name for name, value in held if any(t.element_size() == 2 for t in tensors_in(value))})
 
 
@@ -104,52 +100,9 @@ def upcast_attributes(modules: Iterable[nn.Module], policy: Policy) -> None:
     watched = runtime.part(Own16BitAttributes)
     for module in modules:
         exempt = watched.get(module)
-        for store, name in () if exempt is None else _stores(module):
-            if _may_hold_results(value := store[name]) and name not in (exempt or ()):
-                store[name] = map_nested(upcast, value, HELPERS_DEPTH if _is_a_helper(type(value)) else 0)  # type: ignore[arg-type]
-
-
-def _stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
-    """Its attributes, and the globals that its forward, or a function which that names, may fill."""
-    yield from torch_private.attribute_stores(module)
-    for function in _with_helpers(type(module)):  # type: ignore[arg-type]
-        yield from ((function.__globals__, name) for name in _filled_globals(function) if name in function.__globals__)
-
-
-@functools.lru_cache(maxsize=1024)
-def _with_helpers(kind: Any) -> list[Any]:
-    """Its forward and the script's functions and methods that this leads to, as far as they fill globals."""
-    found = [kind.forward] if _is_the_scripts(kind.forward) else []
-    for function in found:
-        names = names_in(function.__code__)
-        named = [*map(function.__globals__.get, names.globals)]
-        owners = [kind, *(item for item in named if inspect.ismodule(item))]
-        named += [inspect.getattr_static(owner, name, None) for owner in owners for name in names.attributes]
-        found += dict.fromkeys(item for item in named if _is_the_scripts(item) and item not in found)
-    return list(filter(_filled_globals, found))
-
-
-def _is_the_scripts(function: Any) -> bool:
-    return inspect.isfunction(function) and origin_of_namespace(function.__globals__) is Origin.USER
-
-
-@functools.lru_cache(maxsize=1024)
-def _filled_globals(function: Any) -> frozenset[str]:
-    names, writes = names_in(function.__code__), writes_of(function.__code__)
-    fills = writes.keys or writes.computes_keys or not names.attributes.isdisjoint(("append", "extend", "update"))
-    may_be_filled = (name for name in names.globals if type(function.__globals__.get(name)) in (list, dict))
-    return frozenset((*(may_be_filled if fills else ()), *names.globals.intersection(writes.keys)))
-
-
-def _may_hold_results(value: Any) -> bool:
-    return isinstance(value, (Tensor, list, tuple, dict, collections.deque, Distribution)) or _is_a_helper(type(value))  # type: ignore[arg-type]
-
-
-@functools.lru_cache(maxsize=1024)
-def _is_a_helper(kind: type) -> bool:
-    """An object of the script's own, such as a store of features or a running mean."""
-    is_own = origin_of_class(kind) is Origin.USER or kind is types.SimpleNamespace
-    return is_own and not issubclass(kind, nn.Module | torch.utils.data.Dataset)
+        for store, name in () if exempt is None else stores_of(module):
+            if may_hold_results(value := store[name]) and name not in (exempt or ()):
+                store[name] = map_nested(upcast, value, HELPERS_DEPTH if is_a_helper(type(value)) else 0)  # type: ignore[arg-type]
 
 
 def upcast_for_hooks(module: nn.Module, policy: Policy) -> RemovableHandle:

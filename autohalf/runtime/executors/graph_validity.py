@@ -148,6 +148,7 @@ class Validity:
 
     def _check_tensors(self, trials: TrialRuns, call: Call) -> None:
         found, access = trials.watcher.snapshot, trials.watcher.access
+        access.note_handed_on(torch_private.tree_leaves([change.new for change in trials.changes]))
         if access.written & set(map(torch_private.storage_key, call.tensors)):
             raise Uncapturable("it writes to its arguments")
         for (place, key), value in zip(self._outputs.slots.values(), self._outputs.values(), strict=True):
@@ -256,13 +257,14 @@ def first_places(outputs: list[Any]) -> list[int]:
     return [places.setdefault(id(item), index) for index, item in enumerate(outputs)]
 
 
-def _check_arguments_and_result(call: Call) -> dict[int, Any]:
+def _check_arguments_and_result(call: Call) -> list[Any]:
     """Returns the result's lists and dicts."""
     own = call.for_trial()
     given_records: list[Any] = []
     returned_records: list[Any] = []
     given = flatten_arguments(own.args, own.kwargs, given_records)
     outputs, _ = flatten(result := own.run(), returned_records)
+    thread.watcher.access.note_handed_on(outputs)
     lasting = {*thread.watcher.snapshot.objects, *map(id, given_records)}
     now = flatten_arguments(own.args, own.kwargs, [])
     if now[1] != given[1] or not all(map(operator.is_, now[0], given[0])):
@@ -274,20 +276,26 @@ def _check_arguments_and_result(call: Call) -> dict[int, Any]:
         refusal = "it returns a tensor with attributes of its own"
     elif not lasting.isdisjoint(map(id, returned_records)):
         refusal = "it returns an object that was there before the call, and a replay would return a copy"
+    elif _repeats(containers_in(result), containers_in((own.args, own.kwargs))):
+        refusal = "it returns a list or a dict twice, or one that it is given, and a replay would make two of it"
     elif not all(map(can_leave, outputs)):
         refusal = "it returns something other than GPU tensors and constants"
     else:
         return containers_in(result)
     thread.watcher.note_hazard(refusal, False)
-    return {}
+    return []
 
 
-def _check_copied_containers(trials: TrialRuns, call: Call, returned: dict[int, Any]) -> None:
+def _repeats(returned: list[Any], given: list[Any]) -> bool:
+    return len(set(map(id, returned)) - set(map(id, given))) < len(returned)
+
+
+def _check_copied_containers(trials: TrialRuns, call: Call, returned: list[Any]) -> None:
     """A graph is given copies of its lists and dicts, and returns new ones."""
-    kept = {*trials.watcher.snapshot.objects, *containers_in([change.new for change in trials.changes])}
-    if not kept.isdisjoint(returned):
+    kept = {*trials.watcher.snapshot.objects, *map(id, containers_in([change.new for change in trials.changes]))}
+    if not kept.isdisjoint(map(id, returned)):
         raise Uncapturable("it returns a list or a dict that it also keeps, and a replay would make two of it")
-    given = containers_in((call.args, call.kwargs))
+    given = set(map(id, containers_in((call.args, call.kwargs))))
     for change in (change for change in trials.changes if id(change.place.target) in given):
         raise Uncapturable(f"it is given `{change.place.label}`, and also changes that under another name")
 

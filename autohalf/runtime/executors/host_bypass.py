@@ -76,7 +76,8 @@ class HostBypass(torch_private.DispatchMode):
                 args, kwargs = map_operands(lambda tensor: found.get(id(tensor), tensor), args, kwargs)
             if self.checks_passed is not None and facts.name in _ASSERTING:
                 place, harmless = _ASSERTING[facts.name]
-                args = (*args[:place], args[place].where(self.checks_passed, harmless), *args[place + 1 :])
+                safe = args[place].where(self.checks_passed, harmless).to(args[place].dtype)
+                args = (*args[:place], safe, *args[place + 1 :])
             result = op(*args, **kwargs)
             self._verdict = result if facts.name == torch_private.ARGUMENT_CHECK and result.is_cuda else None
         return result

@@ -130,7 +130,7 @@ def _call_eagerly(mode: CastContext, module: nn.Module, /, *args: Any, **kwargs:
         cause = "in evaluation it zeroes padded positions, by a path that torch only takes in fp32"
         refuse(FastPath.MIXED_PRECISION, type(module).__name__, cause, quiet=True)
         return call_in_fp32(mode.low, functools.partial(_call_unobserved, module), args, kwargs)
-    if not type(module).__module__.startswith("torch.nn."):
+    if not type(module).__module__.startswith("torch.nn.") or "forward" in vars(module):
         if isinstance(module, torch.jit.ScriptModule):
             refuse(FastPath.MIXED_PRECISION, "TorchScript modules", "the cast rules cannot see their ops")
             return call_in_fp32(mode.low, functools.partial(plain_call, module), args, kwargs)

@@ -100,6 +100,11 @@ class TensorAccess(torch_private.DispatchMode):
         if not facts.is_view and facts.name not in _INCIDENTAL:
             self.ops[facts.name, _describe((*args, *kwargs.values()))] += 1
 
+    def note_handed_on(self, leaves: list[Any]) -> None:
+        """A graph would copy these, so they count as read although no op has touched them."""
+        with torch_private.unobserved():
+            self.read |= {torch_private.storage_key(leaf) for leaf in leaves if isinstance(leaf, Tensor)} - self._made
+
     def undo_writes(self) -> None:
         with torch_private.unobserved(), torch.no_grad():
             for view, original in reversed(self._originals.values()):

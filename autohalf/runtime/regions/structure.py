@@ -60,16 +60,18 @@ def _build_record(leaves: Iterator[Any], kind: Any, structure: Any) -> Any:
     return record
 
 
-def containers_in(value: Any) -> dict[int, Any]:
-    """Its lists and dicts, by id. `unflatten` makes each of them anew."""
-    found: dict[int, Any] = {}
+def containers_in(value: Any) -> list[Any]:
+    """Its lists and dicts, as often as they stand in it. `unflatten` makes each of them anew."""
+    found: list[Any] = []
+    records: list[Any] = []
 
     def note(item: Any) -> bool:
-        found.update({id(item): item} if isinstance(item, list | dict) else {})
+        found.extend([item] if isinstance(item, list | dict) else [])
         return False
 
-    torch_private.tree_leaves(value, is_leaf=note)
-    return found
+    flatten(value, records)
+    torch_private.tree_leaves([value, *map(vars, records)], is_leaf=note)
+    return found[1:]
 
 
 def is_record(item: Any) -> bool:

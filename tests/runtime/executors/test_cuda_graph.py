@@ -164,6 +164,11 @@ def carry_a_mean(self, h):
     return h + self.mean
 
 
+def keep_the_one_before(self, h):
+    self.earlier, self.latest = getattr(self, "latest", None), h.detach().float()
+    return h
+
+
 def count_calls(self, h):
     self.calls += 1
     return h * (1 + self.calls % 2)
@@ -186,6 +191,7 @@ def count_calls(self, h):
         (lambda self, h: print(end="") or h, "calls print"),
         (lambda self, h: (h.requires_grad and h.register_hook(torch.neg), h)[1], "registers a hook"),
         (carry_a_mean, "carries a tensor from call to call in `Net.mean`"),
+        (keep_the_one_before, "carries a tensor from call to call in `Net.latest`"),
         (count_calls, "`Net.calls` keeps changing"),
     ],
 )

@@ -1,0 +1,60 @@
+"""Gate values that layers put in a list on their class reach the loss and NumPy."""
+import json
+import random
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+torch.manual_seed(0)
+random.seed(0)
+np.random.seed(0)
+device = "cuda" if torch.cuda.is_available() else "cpu"
+X = torch.randn(768, 16)
+Y = (X @ torch.randn(16, 4) + 1.5 * torch.randn(768, 4)).argmax(1)
+x_val, y_val = X[512:].to(device), Y[512:].to(device)
+
+def mlp(n_in, n_out):
+    return nn.Sequential(nn.Linear(n_in, 32), nn.GELU(), nn.Linear(32, n_out))
+
+class Gated(nn.Module):
+    gates = []
+
+    def __init__(self):
+        super().__init__()
+        self.fc, self.gate = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, x):
+        g = F.relu(self.gate(x))
+        Gated.gates.append(g)
+        return x + g * self.fc(x)
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.Sequential(nn.Linear(16, 32), Gated(), Gated(), nn.Linear(32, 4))
+
+    def forward(self, x):
+        return self.layers(x)
+
+model = Net().to(device)
+opt = torch.optim.AdamW(model.parameters(), lr=3e-3)
+loader = DataLoader(TensorDataset(X[:512], Y[:512]), batch_size=32, shuffle=True)
+losses, step = [], 0
+for epoch in range(7):
+    model.train()
+    for x, y in loader:
+        x, y = x.to(device), y.to(device)
+        Gated.gates.clear()
+        loss = F.cross_entropy(model(x), y)
+        loss = loss + 0.1 * sum(g.mean() for g in Gated.gates)
+        opt.zero_grad()
+        loss.backward()
+        opt.step()
+        losses.append(loss.item())
+        step += 1
+model.eval()
+with torch.no_grad():
+    val = F.cross_entropy(model(x_val), y_val).item()
+print("RESULT " + json.dumps({"train": float(np.mean(losses[-32:])), "val": val, "gate": float(Gated.gates[-1].detach().cpu().numpy().mean())}))
