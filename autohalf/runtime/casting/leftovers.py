@@ -3,7 +3,6 @@
 import argparse
 import collections
 import functools
-import gc
 import inspect
 import types
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ from torch.distributions import Distribution
 from ..core import torch_private
 from ..core.origins import Origin, origin_of_class, origin_of_namespace
 from ..python_state.code_names import names_in, writes_of
+from ..python_state.places import Cell
 
 _CONTAINERS = (list, dict, collections.deque)
 _FILLING = ("append", "appendleft", "extend", "insert", "setdefault", "update")
@@ -62,7 +62,7 @@ def _stores_behind(forwards: list[Any], kind: type) -> list[tuple[dict, str]]:
 
 def _closure_of(function: types.FunctionType) -> dict[str, Any]:
     cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell.cell_contents for name, cell in cells if gc.get_referents(cell)}  # some are still empty
+    return {name: held for name, cell in cells for held in Cell(cell, name).recorded.values()}
 
 
 def _fills(function: types.FunctionType) -> bool:

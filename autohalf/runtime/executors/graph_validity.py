@@ -265,6 +265,7 @@ def _check_arguments_and_result(call: Call) -> list[Any]:
     given = flatten_arguments(own.args, own.kwargs, given_records)
     outputs, _ = flatten(result := own.run(), returned_records)
     thread.watcher.access.note_handed_on(outputs)
+    containers = containers_in(result)
     lasting = {*thread.watcher.snapshot.objects, *map(id, given_records)}
     now = flatten_arguments(own.args, own.kwargs, [])
     if now[1] != given[1] or not all(map(operator.is_, now[0], given[0])):
@@ -276,12 +277,12 @@ def _check_arguments_and_result(call: Call) -> list[Any]:
         refusal = "it returns a tensor with attributes of its own"
     elif not lasting.isdisjoint(map(id, returned_records)):
         refusal = "it returns an object that was there before the call, and a replay would return a copy"
-    elif _repeats(containers_in(result), containers_in((own.args, own.kwargs))):
+    elif _repeats(containers, containers_in((own.args, own.kwargs))):
         refusal = "it returns a list or a dict twice, or one that it is given, and a replay would make two of it"
     elif not all(map(can_leave, outputs)):
         refusal = "it returns something other than GPU tensors and constants"
     else:
-        return containers_in(result)
+        return containers
     thread.watcher.note_hazard(refusal, False)
     return []
 

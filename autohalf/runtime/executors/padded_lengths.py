@@ -73,14 +73,15 @@ class PaddedLengths(Executor):
     def run(self, call: Call, rest: Rest) -> Any:
         if not thread.in_own_call or not torch.is_grad_enabled():
             return rest(call)
+        tokens = _Tokens(call)
         if not (seen := call.models[0].part(LengthsSeen)).vary:
-            seen.add(_Tokens(call).length)
+            seen.add(tokens.length)
         if thread.has_graph_owner:
             return self.skip("whole_step captures the step around it, with the lengths that come", call, rest)
         later = self.region.executors[self.region.executors.index(self) + 1 :]
         if not any(executor.is_enabled for executor in later):
             return self.skip("it has neither CUDA graphs nor compiled code to use again", call, rest)
-        if not (tokens := _Tokens(call)).names:
+        if not tokens.names:
             return self.skip("it is not given a batch of tokens as `input_ids`", call, rest)
         known = self._known.setdefault(tokens.kind, _Known())
         known.longest = max(known.longest, tokens.length)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ..core.tensors import operands
-from .op_facts import INDEXING
+from .op_facts import INDEXING, has_mask
 
 ALIGNMENT = 512  # in bytes, as torch's own allocations have
 
@@ -25,7 +25,7 @@ def uploads(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
         sources = [args[0]]
     elif name == "copy_" and args[0].is_cuda:
         sources = [args[1]]
-    elif name in INDEXING and args[0].is_cuda and not any(map(_is_mask, operands(args[1:2], {}))):
+    elif name in INDEXING and args[0].is_cuda and not has_mask(args[1]):
         sources = list(operands(args[1:], {}))
     on_host = [tensor for tensor in sources if isinstance(tensor, Tensor) and not tensor.is_cuda]
     # A gradient would have to travel back.
@@ -34,7 +34,3 @@ def uploads(name: str, args: tuple, kwargs: dict) -> list[Tensor]:
 
 def room_for(tensor: Tensor) -> int:
     return -(-max(tensor.nbytes, 1) // ALIGNMENT) * ALIGNMENT
-
-
-def _is_mask(index: Tensor) -> bool:
-    return index.dtype in (torch.bool, torch.uint8)

@@ -14,6 +14,10 @@ INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
 _CHECKING = ("_linalg_check_errors",)
 
 
+def has_mask(indices: list[Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
 class OpFacts:
     def __init__(self, op: Any) -> None:
         schema = torch_private.schema_of(op)
@@ -45,8 +49,9 @@ class OpFacts:
     def waits(self, args: tuple, kwargs: dict) -> bool:
         """Whether the host has to read a result of it, given tensors on the GPU."""
         if self.name in INDEXING:
-            has_mask = any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in args[1])
-            return has_mask and (self.name == "index" or args[2].numel() != 1)  # one value is filled in, not scattered
+            return has_mask(args[1]) and (
+                self.name == "index" or args[2].numel() != 1
+            )  # one value is filled in, not scattered
         return self.name in _CHECKING or (self._depends_on_values and not self.argument("output_size", args, kwargs))
 
 

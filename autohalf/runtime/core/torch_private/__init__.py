@@ -2,22 +2,21 @@
 
 import contextlib
 import functools
-import inspect
 import operator
 import os
 import types
 import warnings
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..patches import Patcher
 from . import script_features
 from .lookups import private as _private
+from .modules import *  # noqa: F403
 from .script_features import *  # noqa: F403
 from .updates import *  # noqa: F403
 
@@ -28,17 +27,8 @@ tree_flatten = _private("torch.utils._pytree:tree_flatten")
 tree_unflatten = _private("torch.utils._pytree:tree_unflatten")
 tree_leaves = _private("torch.utils._pytree:tree_leaves")
 tree_map = _private("torch.utils._pytree:tree_map")
-FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
 GRADIENT_ATTRIBUTES = ("grad", "_grad")
 ARGUMENT_CHECK = "_is_all_true"  # the op that distributions ask before they raise
-MODULE_TABLES = ("_parameters", "_buffers", "_modules")
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# A module's tables that only saving and loading read, or that change only together with the hooks.
-IDLE_TABLES = frozenset({
-    "_state_dict_hooks", "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
-    "_non_persistent_buffers_set", "_forward_hooks_with_kwargs", "_forward_pre_hooks_with_kwargs",
-    "_forward_hooks_always_called", "_is_full_backward_hook",
-})  # fmt: skip
 unobserved = _private("torch._C:DisableTorchFunction", contextlib.nullcontext)
 subclasses_unobserved = _private("torch._C:DisableTorchFunctionSubclass", contextlib.nullcontext)
 observed = _private("torch._C:_EnableTorchFunction", contextlib.nullcontext)
@@ -312,98 +302,6 @@ def thread_settings() -> Callable[[], None]:
         script_features.set_autocast_depth(open_blocks)
 
     return restore
-
-
-def has_output_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks)
-
-
-def has_input_hooks(module: nn.Module) -> bool:
-    return bool(module._forward_hooks or module._forward_pre_hooks)
-
-
-def has_own_hooks(module: nn.Module) -> bool:
-    forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
-
-
-def backward_hooks(module: nn.Module) -> list[dict[int, Callable[..., Any]]]:
-    return [module._backward_hooks, module._backward_pre_hooks]
-
-
-def has_hooks(module: nn.Module) -> bool:
-    return any(global_hooks()) or has_own_hooks(module)
-
-
-def global_hooks() -> tuple[dict, ...]:
-    shared = nn.modules.module
-    forward = shared._global_forward_hooks, shared._global_forward_pre_hooks
-    return *forward, shared._global_backward_hooks, shared._global_backward_pre_hooks
-
-
-def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or "_orig_mod" in module._modules
-
-
-def is_replica(module: nn.Module) -> bool:
-    """A copy that DataParallel runs in a thread of its own."""
-    return "_is_replica" in module.__dict__
-
-
-def parameter_table(module: nn.Module) -> dict[str, Any]:
-    return module._parameters
-
-
-def listed(parameters: Iterable[Tensor]) -> list[Tensor]:
-    """`list(parameters)`. For a fresh `module.parameters()`, without making the names, which takes most of its time."""
-    given: Any = parameters
-    is_torchs = type(given) is types.GeneratorType and given.gi_code is _PARAMETERS
-    if not is_torchs or inspect.getgeneratorstate(given) != inspect.GEN_CREATED:
-        return list(given)
-    arguments = inspect.getgeneratorlocals(given)
-    modules, pending = {}, [arguments["self"]]
-    while pending:
-        if (module := pending.pop()) is not None and id(module) not in modules:
-            modules[id(module)] = module
-            pending += reversed(module._modules.values())
-    if not arguments["recurse"] or not all(map(_lists_as_usual, set(map(type, modules.values())))):
-        return list(given)
-    given.close()  # as if it had been used up
-    found = [weight for module in modules.values() for weight in module._parameters.values() if weight is not None]
-    return list(dict(zip(map(id, found), found, strict=True)).values())
-
-
-def _lists_as_usual(kind: type) -> bool:
-    return all(getattr(kind, name) is method for name, method in _LISTING.items())
-
-
-_PARAMETERS = nn.Module.parameters.__code__
-_LISTING = {name: getattr(nn.Module, name, None) for name in ("named_parameters", "named_modules", "_named_members")}
-
-
-def buffer_table(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
-@contextlib.contextmanager
-def following_its_weights(layer: nn.RNNBase) -> Iterator[None]:
-    """While they are swapped. The layer would otherwise notice, and move them to a new buffer."""
-    before = {name: vars(layer)[name] for name in FLAT_WEIGHTS}
-    weights = [getattr(layer, name) for name in layer._flat_weights_names]
-    vars(layer).update(_flat_weights=weights, _flat_weight_refs=list(map(weakref.ref, weights)))
-    try:
-        yield
-    finally:
-        vars(layer).update(before)
-
-
-def attribute_stores(module: nn.Module) -> Iterator[tuple[dict, str]]:
-    """Where a forward can leave tensors behind: plain attributes and buffers."""
-    yield from ((module.__dict__, name) for name in module.__dict__.keys() - _MODULE_INTERNALS)
-    yield from ((module._buffers, name) for name in module._buffers)
-
-
-_MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def tensor_hooks(tensor: Tensor) -> dict[int, Callable[[Tensor], Any]]:

@@ -12,6 +12,7 @@ import torch.utils.checkpoint
 from torch import nn
 
 from ..patches import Patcher
+from .modules import has_input_hooks
 
 _IN_AUTOCAST = torch.autocast("cpu", enabled=False)(len).__code__
 _CUSTOM_FWD = torch.amp.custom_fwd(len, device_type="cpu").__code__  # type: ignore[attr-defined]
@@ -94,7 +95,7 @@ def _is_stock_layer(layer: nn.Module) -> bool:
         return False
     functions = layer.forward, layer._sa_block, attention.forward, nn.functional.multi_head_attention_forward
     homes = (getattr(function, "__globals__", {}).get("__name__", "") for function in functions)
-    has_hooks = any(part._forward_pre_hooks or part._forward_hooks for part in (layer, attention))
+    has_hooks = has_input_hooks(layer) or has_input_hooks(attention)
     is_native = inspect.isbuiltin(nn.functional.scaled_dot_product_attention)
     return is_native and not has_hooks and all(home.startswith("torch.nn.") for home in homes)
 
