@@ -81,15 +81,23 @@ class MultiTensorAdam:
         self._table = TensorTable()
 
     def step(
-        self, batches: Sequence[AdamBatch], grad_factor: Tensor | None = None, *, may_have_moved: bool = True
+        self,
+        batches: Sequence[AdamBatch],
+        grad_factor: Tensor | None = None,
+        *,
+        may_have_moved: bool = True,
+        go_ahead: Tensor | None = None,
     ) -> None:
-        """`grad_factor` is an fp32 number on the device that the gradients are multiplied by, as in clipping."""
+        """`grad_factor` is an fp32 number on the device that the gradients are multiplied by, as in clipping.
+
+        `go_ahead` is another. If it is 0, nothing is changed.
+        """
         params = [param for batch in batches for param in batch.params]
         if not params:
             return
         device, first = params[0].device, next(batch for batch in batches if batch.params)
         if not triton_runs_on(device) or first.exp_avgs[0].dtype != torch.float32:
-            for batch in batches:
+            for batch in batches if go_ahead is None or go_ahead else ():
                 adam_reference(batch, grad_factor)
             return
         from .adam_triton import adam_kernel
@@ -101,7 +109,7 @@ class MultiTensorAdam:
         if len(table.chunks):
             with launching_on(device):
                 adam_kernel[(len(table.chunks),)](
-                    table.chunks, table.rows, coefficients, grad_factor,
+                    table.chunks, table.rows, coefficients, grad_factor, go_ahead,
                     CHUNK, table.aligned, bool(first.lows), first.grads[0].dtype == torch.bfloat16,
                     bool(first.copies), num_warps=WARPS,
                 )  # fmt: skip

@@ -71,6 +71,7 @@ def adam_kernel(
     table_ptr: tl.tensor,  # [tensors, 7]: five addresses, size, row of coefficients
     coefficients_ptr: tl.tensor,  # [batches, 9]
     grad_factor_ptr: tl.tensor,  # [] or None
+    go_ahead_ptr: tl.tensor,  # [] or None
     CHUNK: tl.constexpr,
     ALIGNED: tl.constexpr,
     HALVES: tl.constexpr,
@@ -81,6 +82,8 @@ def adam_kernel(
     entry_ptr = table_ptr + 7 * tl.load(chunk_ptr)
     start = tl.load(chunk_ptr + 1).to(tl.int64) * CHUNK
     remaining = tl.load(entry_ptr + 5) - start
+    if go_ahead_ptr is not None:  # with nothing remaining, every access is masked
+        remaining = remaining * (tl.load(go_ahead_ptr) != 0).to(tl.int64)
     coefficient_ptr = coefficients_ptr + 9 * tl.load(entry_ptr + 6)
     factor = 1.0 if grad_factor_ptr is None else tl.load(grad_factor_ptr)
     if remaining >= CHUNK:  # a mask that depends on a loaded size would rule out wide accesses

@@ -1,5 +1,7 @@
 """The sum of squares of many tensors, in one launch: what clipping needs."""
 
+import itertools
+
 import torch
 from torch import Tensor
 
@@ -19,8 +21,14 @@ class SumOfSquares:
     def __init__(self) -> None:
         self._table = TensorTable()
 
+    @staticmethod
+    def can_read(tensors: list[Tensor]) -> bool:
+        """Whether each fills its memory without gaps. The order does not matter to a sum."""
+        scattered = itertools.filterfalse(Tensor.is_contiguous, tensors)
+        return all(tensor.is_contiguous(memory_format=torch.channels_last) for tensor in scattered)
+
     def __call__(self, tensors: list[Tensor], *, may_have_moved: bool = True) -> Tensor:
-        """They are contiguous, on one device, and all fp32 or all bf16."""
+        """They pass `can_read`, and are on one device, and all fp32 or all bf16."""
         device, table = tensors[0].device, self._table
         if not triton_runs_on(device):
             return sum_of_squares_reference(tensors)

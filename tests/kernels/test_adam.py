@@ -57,6 +57,14 @@ def test_memory_beside_a_tensor_is_untouched():
     assert all((buffer[:4] == 1).all() and (buffer[11:] == 1).all() and (buffer[4:11] != 1).all() for buffer in buffers)
 
 
+@pytest.mark.parametrize("go_ahead", [0.0, 1.0])
+def test_a_flag_on_the_device_skips_the_step(go_ahead):
+    weight, grad, *moments = (torch.ones(CHUNK + 5, device=DEVICE) for _ in range(4))
+    batch = AdamBatch(AdamSettings(1, 0.1, 0.5, 0.5, 1e-8, 0.1, True), [weight], [3 * grad], *([m] for m in moments))
+    MultiTensorAdam().step([batch], go_ahead=torch.tensor(go_ahead, device=DEVICE))
+    assert all(((tensor == 1) != bool(go_ahead)).all() for tensor in (weight, *moments))
+
+
 @pytest.mark.gpu
 def test_many_large_tensors_take_one_launch():
     kernel = MultiTensorAdam()

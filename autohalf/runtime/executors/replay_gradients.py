@@ -8,7 +8,6 @@ for the anchor alone where it can, and the node then hands the gradients to the 
 import contextlib
 import itertools
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,10 +15,8 @@ from torch import Tensor
 
 from ..core import torch_private
 from ..core.state import WeightState, runtime
-from ..params import grad_store
+from ..params import grad_store, short_way
 from ..params.weight_casts import may_bypass_autograd
-
-LONGEST_LOSS = 64  # in autograd nodes
 
 _IS_TRAINED = operator.attrgetter("requires_grad")
 
@@ -30,7 +27,7 @@ class WeightEdges:
     """Between one graph's replays and its weights."""
 
     def __init__(self, weights: list[Tensor], device: torch.device) -> None:
-        self.weights, self.is_direct = weights, False
+        self.weights, self.states, self.is_direct = weights, runtime.weight_states(weights), False
         self._waiting: list[tuple[int, int, Tensor]] = []  # a backward pass, a weight's place, and its gradient
         self._places = {id(weight): place for place, weight in enumerate(weights)}
         self._are_fp32 = all(weight.dtype == torch.float32 for weight in weights)
@@ -108,32 +105,10 @@ class _Hub(torch.autograd.Function):
         return None, None, *totals
 
 
-@contextlib.contextmanager
-def directly(loss: Tensor) -> Iterator[list[Tensor] | None]:
-    """The `inputs` for `loss.backward`, if all of its gradients go through replays."""
-    found = _edges_behind(loss)
-    try:
-        for edges in found:
-            edges.is_direct = True
-        yield [edges.anchor for edges in found] or None
-    finally:
-        for edges in found:
-            edges.is_direct = False
-
-
-def _edges_behind(loss: Tensor) -> list[WeightEdges]:
-    found, nodes = [], [] if loss.grad_fn is None else [loss.grad_fn]
-    for node in nodes:
-        function, parents = torch_private.function_of(node), node.next_functions
-        if captured := getattr(node, "captured", None):
-            if not may_bypass_autograd(captured.weights):
-                return []
-            found.append(captured.edges)
-            parents = parents[2:]
-        elif not parents or len(nodes) > LONGEST_LOSS or (function and not function.__module__.startswith("autohalf")):
-            return []
-        nodes += [parent for parent, _ in parents if parent is not None and parent not in nodes]
-    return found
+def directly(loss: Tensor) -> contextlib.AbstractContextManager[list[Tensor] | None]:
+    """Gives the `inputs` for `loss.backward`, if all of its gradients go through replays."""
+    way = short_way.behind(loss)
+    return way.taken() if way else contextlib.nullcontext()
 
 
 def copies_of(grads: Grads) -> Grads:

@@ -1,7 +1,9 @@
 """The launches that update some of an optimizer's parameters, and whether they still fit at a later step."""
 
 import array
+import functools
 import operator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -135,7 +137,15 @@ class Plan:
     def holds_for(self, found: Found) -> bool:
         return self._made_for == found.signature() and self._pattern == self._step_pattern()
 
-    def run(self, groups: list[dict[str, Any]], found: Found, recipe: Recipe) -> None:
+    def suits_a_skip(self, device: torch.device) -> bool:
+        """By a flag on that device. A bf16 copy would count as written."""
+        return not self._copied and all(kind[0] == device for kind in self._launches)
+
+    def uncounting(self) -> Callable[[], Any]:
+        """What takes one step out of the counters. It does not keep the weights alive."""
+        return functools.partial(self._tensor.sub_, self._counted)
+
+    def run(self, groups: list[dict[str, Any]], found: Found, recipe: Recipe, go_ahead: Tensor | None = None) -> None:
         self._tensor.add_(self._counted)
         used = set()
         for kind, parts in self._launches.items():
@@ -144,10 +154,10 @@ class Plan:
                 part.batch.settings = _settings(groups[part.group], self._values[self._places[part.members[0]]])
                 part.batch.grads = list(map(found.grads.__getitem__, part.members))
             batches, factor = [part.batch for part in parts.values()], found.factors[clipping]
-            needs_ours = has_copies or dtype != torch.float32 or factor is not None
+            needs_ours = has_copies or dtype != torch.float32 or factor is not None or go_ahead is not None
             if needs_ours or (recipe.kernels != "torch" and triton_runs_on(device)):
                 kernel = self._kernels.get(kind) or self._kernels.setdefault(kind, MultiTensorAdam())
-                kernel.step(batches, factor)
+                kernel.step(batches, factor, go_ahead=go_ahead)
                 used.add(activity.Event.OWN_ADAM_STEP)
             else:
                 for batch in batches:

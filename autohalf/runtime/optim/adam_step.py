@@ -4,7 +4,9 @@ With CUDA graphs, the host has a few milliseconds for a whole step. So the tenso
 once, and each later step only makes sure that nothing has moved.
 """
 
+import functools
 import itertools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +16,12 @@ from torch.optim import Optimizer
 from autohalf_kernels import triton_runs_on
 
 from ...recipe import Recipe
-from ..core import torch_private
+from ..core import activity, torch_private
 from ..core.refusals import FastPath, refuse
-from ..core.state import WeightState
+from ..core.state import WeightState, runtime
 from ..params import bf16_weights, grad_store
+from ..params.open_check import OpenCheck
+from ..scaling import overflow
 from .adam_plan import Counters, Found, Plan
 
 
@@ -28,6 +32,31 @@ class AdamStep:
         self._counters = Counters(0)
         self._plan: Plan | None = None
         self._state_addresses: list[int] | None = None
+        self._counted_on: OpenCheck | None = None
+
+    def settle_counts(self) -> None:
+        """The last step was counted before the host knew whether the GPU would skip it."""
+        check, self._counted_on = self._counted_on, None
+        if check is not None:
+            grad_store.settle(only=check)
+
+    def take_unchecked(self, optimizer: Optimizer, recipe: Recipe) -> bool:
+        """A step like the last one, on gradients with an open overflow check. If False, nothing was updated."""
+        self.settle_counts()
+        groups, plan = optimizer.param_groups, self._plan
+        if plan is None or any(map(_has_other_arithmetic, groups)) or hasattr(optimizer, "found_inf"):
+            return False
+        with torch.no_grad(), torch_private.unobserved():
+            gradients = grad_store.Gradients(grad_store.parameters_of(optimizer))
+            if (check := grad_store.open_check(gradients.states)) is None:
+                return False
+            found = Found.of(gradients, _group_numbers(groups))
+            if not plan.suits_a_skip(check.is_clean.device) or not self._has_plan_for(optimizer, found):
+                return False
+            plan.run(groups, found, recipe, go_ahead=check.is_clean.float())
+        check.correct_after_overflow(functools.partial(_note_skip, plan.uncounting(), gradients.weakly()))
+        self._counted_on = check
+        return True
 
     def take(self, optimizer: Optimizer, recipe: Recipe) -> bool:
         """False, with nothing updated, if some parameter or option rules the kernel out."""
@@ -47,18 +76,19 @@ class AdamStep:
             return True
         with torch.no_grad(), torch_private.unobserved():
             listed = grad_store.parameters_of(optimizer)
-            numbers = [number for number, group in enumerate(groups) for _ in range(len(group["params"]))]
+            on_cpu = bool(listed) and listed[0].is_cpu
             has_kernel = recipe.kernels != "torch" and bool(listed) and triton_runs_on(listed[0].device)
-            may_have_copies = recipe.level == "O3" and bool(listed) and (has_kernel or listed[0].is_cpu)
+            may_have_copies = recipe.level == "O3" and (has_kernel or on_cpu)
             # Only autohalf's kernel, and its reference on a CPU, read bf16 gradients and apply clipping's factor.
-            gradients = grad_store.Gradients(listed) if has_kernel or may_have_copies else grad_store.in_fp32(listed)
+            reads_in_place = has_kernel or may_have_copies or (on_cpu and recipe.graphs)
+            gradients = grad_store.Gradients(listed) if reads_in_place else grad_store.in_fp32(listed)
             if recipe.level == "O3":
                 _give_copies(gradients, name, may_have_copies)
             if not gradients.params:
                 return True
             if scale is not None:
                 gradients.scale_(scale.reciprocal())
-            found = Found.of(gradients, numbers)
+            found = Found.of(gradients, _group_numbers(groups))
             if (plan := self._plan_for(optimizer, found, len(listed))) is None:
                 if scale is not None:
                     gradients.scale_(scale)
@@ -69,11 +99,24 @@ class AdamStep:
     def _plan_for(self, optimizer: Optimizer, found: Found, room: int) -> Plan | None:
         if self._counters.room < room:
             self._counters, self._plan = Counters(room), None
-        has_same_state = self._state_addresses is not None and self._state_addresses == _state_addresses(optimizer)
-        if self._plan is None or not has_same_state or not self._plan.holds_for(found):
+        if not self._has_plan_for(optimizer, found):
             self._plan = Plan.of(optimizer, found, self._counters)
             self._state_addresses = _state_addresses(optimizer)
         return self._plan
+
+    def _has_plan_for(self, optimizer: Optimizer, found: Found) -> bool:
+        has_same_state = self._state_addresses is not None and self._state_addresses == _state_addresses(optimizer)
+        return self._plan is not None and has_same_state and self._plan.holds_for(found)
+
+
+def _group_numbers(groups: list[dict[str, Any]]) -> list[int]:
+    return list(itertools.chain.from_iterable([number] * len(group["params"]) for number, group in enumerate(groups)))
+
+
+def _note_skip(uncount: Callable[[], Any], weights: Callable[[], list[Tensor]]) -> None:
+    uncount()
+    overflow.forget_marks(runtime.weight_states(weights()))
+    activity.count(activity.Event.SKIPPED_STEP)
 
 
 def _give_copies(gradients: grad_store.Gradients, owner: str, may_have_copies: bool) -> None:

@@ -16,23 +16,29 @@ _PLAIN = ((Tensor, torch.strided, torch.float32), (Tensor, torch.strided, torch.
 
 def in_one_launch(gradients: grad_store.Gradients) -> Tensor | None:
     """One for each dtype and pending factor, that is. None if the kernel cannot read them."""
-    factors = gradients.factors
-    kinds = list(zip(map(_KIND, gradients.tensors), map(id, factors), strict=True))
-    distinct = dict(zip(kinds, factors, strict=True))
+    kinds = list(zip(map(_KIND, gradients.tensors), map(id, gradients.factors), strict=True))
+    distinct = dict(zip(kinds, range(len(kinds)), strict=True))
     if not _suit_the_kernel(gradients, {kind for kind, _ in distinct}):
         return None
     kernels, sums = gradients.states[0].clipping, []
-    for kind, factor in distinct.items():
-        tensors = [tensor for tensor, own in zip(gradients.tensors, kinds, strict=True) if own == kind]
-        key = kind[0], len(tensors)
-        squares = (kernels.get(key) or kernels.setdefault(key, SumOfSquares()))(tensors)
-        sums.append(squares if factor is None else squares * factor * factor)
+    for kind, member in distinct.items():
+        tensors, factor = gradients.tensors, gradients.factors[member]
+        if len(distinct) > 1:
+            tensors = [tensor for tensor, own in zip(tensors, kinds, strict=True) if own == kind]
+        check = grad_store.open_check([gradients.states[member]])  # its gradients have a factor of their own
+        if check is not None and check.size == len(tensors):
+            squares = check.squares
+        else:
+            key = kind[0], len(tensors)
+            squares = (kernels.get(key) or kernels.setdefault(key, SumOfSquares()))(tensors)
+        squares = squares if factor is None else squares * factor * factor
+        sums.append(squares if check is None else check.as_if_settled(squares))
     return functools.reduce(torch.add, sums).sqrt_()
 
 
 def _suit_the_kernel(gradients: grad_store.Gradients, kinds: set[tuple]) -> bool:
     if len({device for *_, device in kinds}) != 1 or len(set(gradients.states)) < len(gradients.states):
         return False
-    if not all(kind[:3] in _PLAIN for kind in kinds) or not all(map(Tensor.is_contiguous, gradients.tensors)):
+    if not all(kind[:3] in _PLAIN for kind in kinds) or not SumOfSquares.can_read(gradients.tensors):
         return False
     return grad_store.any_in_place(gradients.states) or triton_runs_on(gradients.tensors[0].device)

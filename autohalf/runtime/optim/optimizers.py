@@ -8,13 +8,15 @@ import torch
 from torch import Tensor
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
+from ...recipe import Recipe
 from ..casting.context import suspended
 from ..core import torch_private
 from ..core.owned import ByObject
-from ..core.patches import Patch
+from ..core.patches import Patch, Patcher
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..params import grad_store
+from ..scaling import overflow
 from .adam_plan import laid_out_alike
 from .adam_step import AdamStep
 
@@ -57,7 +59,10 @@ def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
             with torch.enable_grad():
                 loss = closure()
         with suspended():
-            if type(optimizer) not in (Adam, AdamW) or not adam.take(optimizer, recipe):
+            is_adam = type(optimizer) in (Adam, AdamW)
+            if is_adam and closure is None and _steps_without_a_wait(optimizer, adam, recipe):
+                return None
+            if not is_adam or not adam.take(optimizer, recipe):
                 if recipe.level == "O3":
                     cause = (
                         "only a fused Adam or AdamW keeps their bf16 copies, so they are cast at each pass, as at O2"
@@ -70,6 +75,37 @@ def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
 
     step.has_fused_form = True  # type: ignore[attr-defined]
     return step
+
+
+def _steps_without_a_wait(optimizer: Optimizer, adam: AdamStep, recipe: Recipe) -> bool:
+    """In fp16. Where it cannot, the gradients of a step that has to be skipped are hidden instead."""
+    if Patch.SKIPPED_STEPS not in runtime.patches.installed or not recipe.graphs:
+        return False
+    if optimizer not in runtime.part(overflow.SkipsByItself):
+        runtime.part(overflow.SkipsByItself).set(optimizer, True)
+    if not adam.take_unchecked(optimizer, recipe):
+        overflow.skip_after_overflow(optimizer, waits=True)
+        return False
+    runtime.patches.install(Patch.SKIPPED_STEPS, _intercept_state, target=Adam)
+    return True
+
+
+def _intercept_state(patcher: Patcher) -> None:
+    """Checkpoints, copies and pickles all read `state`."""
+    fused = runtime.part(_Fused)
+
+    def look(optimizer: Optimizer) -> Any:
+        if not torch.compiler.is_compiling() and (adam := fused.get(optimizer)) is not None:
+            adam.settle_counts()
+        if "state" not in optimizer.__dict__:
+            raise AttributeError("state")
+        return optimizer.__dict__["state"]
+
+    def assign(optimizer: Optimizer, state: Any) -> None:
+        optimizer.__dict__["state"] = state
+
+    for kind in (Adam, AdamW):
+        patcher.replace(kind, "state", property(look, assign, lambda optimizer: optimizer.__dict__.pop("state")))
 
 
 def _put_counters_where_torch_wants_them(optimizer: Optimizer) -> None:

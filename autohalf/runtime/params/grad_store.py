@@ -3,9 +3,14 @@
 A gradient stays in the buffer where the backward pass left it: in bf16 at O3, and at a static address under CUDA
 graphs. Clipping and unscaling only note their factor, which Adam's kernel applies as it reads. When the script looks at
 `.grad`, the gradient is materialised: it becomes an fp32 tensor of its own, as in the original.
+
+In fp16, gradients may lie there before the host knows whether they have overflowed. That check is settled before any of
+them is materialised.
 """
 
 import functools
+import itertools
+import operator
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -19,10 +24,16 @@ from ..core.origins import Origin, origin_of_namespace
 from ..core.patches import Patch, Patcher
 from ..core.state import WeightState, runtime
 from ..core.thread_state import thread
+from .open_check import OpenCheck
 
 _NATIVE: Any = Tensor.grad
 _materialised: Callable[[Tensor], Tensor | None] = _NATIVE.__get__
 _lock = threading.RLock()  # a thread that logs may look at gradients while the training thread hands them over
+_IN_PLACE, _FACTOR = operator.attrgetter("grad"), operator.attrgetter("grad_factor")
+
+
+class _Unchecked:
+    check: OpenCheck | None = None  # each backward pass in fp16 settles the one before
 
 
 class Gradients:
@@ -35,23 +46,29 @@ class Gradients:
                 _materialise(doubled)
                 own = list(map(_materialised, params))
             found = [state.grad if grad is None else grad for state, grad in zip(states, own, strict=True)]
-        self.places = [place for place, grad in enumerate(found) if grad is not None]  # in `params`
-        self.params = list(map(params.__getitem__, self.places))
-        self.states = list(map(states.__getitem__, self.places))
-        self.tensors: list[Any] = list(map(found.__getitem__, self.places))
+            self.places = [place for place, grad in enumerate(found) if grad is not None]  # in `params`
+            self.params, self.states, self.tensors = self._picked(params), self._picked(states), self._picked(found)
+            # What each tensor has yet to be multiplied by.
+            self.factors: list[Tensor | None] = list(map(_FACTOR, self.states))
 
-    @property
-    def factors(self) -> list[Tensor | None]:
-        """What each tensor has yet to be multiplied by."""
-        return [state.grad_factor for state in self.states]
+    def _picked(self, among: list[Any]) -> list[Any]:
+        return among[:] if len(among) == len(self.places) else list(map(among.__getitem__, self.places))
+
+    def weakly(self) -> Callable[[], list[Tensor]]:
+        """Gives those of the parameters that are still alive."""
+        references = [state.weight for state in self.states]
+        return lambda: [weight for reference in references if (weight := reference()) is not None]
 
     @torch.no_grad()
     def scale_(self, factor: Tensor) -> None:
-        torch_private.multiply_([t for t, s in zip(self.tensors, self.states, strict=True) if s.grad is None], factor)
-        products = {earlier: factor if earlier is None else earlier * factor for earlier in set(self.factors)}
-        for state in self.states:
-            if state.grad is not None:
-                state.grad_factor = products[state.grad_factor]
+        with _lock:
+            own = [_materialised(p) for p, s in zip(self.params, self.states, strict=True) if s.grad is None]
+            torch_private.multiply_([grad for grad in own if grad is not None], factor)
+            distinct = dict(zip(map(id, self.factors), self.factors, strict=True))
+            products = {key: factor if earlier is None else earlier * factor for key, earlier in distinct.items()}
+            for at, state in enumerate(self.states):
+                if state.grad is not None:
+                    state.grad_factor = self.factors[at] = products[id(self.factors[at])]
 
 
 def in_fp32(params: Sequence[Tensor], *, own_memory: bool = True) -> Gradients:
@@ -67,6 +84,7 @@ def accumulate(weights: list[Tensor], states: list[WeightState], grads: list[Ten
     """Add gradients, each laid out like its weight. Whoever reuses their memory calls `release` first."""
     runtime.patches.install(Patch.LAZY_GRADIENTS, _intercept_grad)
     with _lock, torch_private.unobserved():
+        settle(states)
         release(states)
         sums: list[Any] = []
         for weight, state, grad, earlier in zip(weights, states, grads, map(_materialised, weights), strict=True):
@@ -85,12 +103,55 @@ def release(states: Iterable[WeightState]) -> None:
         _materialise([state for state in states if state.grad is not None])
 
 
+def leave_unchecked(weights: list[Tensor], factor: Tensor, check_of: Callable[[Gradients], OpenCheck | None]) -> bool:
+    """Note the factor that unscales fresh gradients. False if some are not in place, or `check_of` declines."""
+    with _lock:
+        gradients = Gradients(weights)
+        if not gradients.states or not all(_are_there(map(_IN_PLACE, gradients.states))):
+            return False
+        if (check := check_of(gradients)) is None:
+            return False
+        for state in gradients.states:
+            state.grad_factor = factor
+        runtime.part(_Unchecked).check = check
+        return True
+
+
+def open_check(states: Iterable[WeightState]) -> OpenCheck | None:
+    """The one that some of these gradients wait for."""
+    check = runtime.part(_Unchecked).check
+    if check is None or not check.is_about(state for state in states if state.grad is not None):
+        return None
+    return check
+
+
+def settle(states: Iterable[WeightState] | None = None, *, only: OpenCheck | None = None) -> None:
+    """Wait for the open check. With `states`, only if it is about some of them."""
+    with _lock:
+        unchecked = runtime.part(_Unchecked)
+        if (check := unchecked.check) is None or only not in (None, check):
+            return
+        if states is None or check.is_about(states):
+            unchecked.check = None
+            with torch_private.unobserved():
+                check.settle()
+
+
+def has_any(params: list[Tensor], states: list[WeightState]) -> bool:
+    with torch_private.unobserved():
+        return any_in_place(states) or any(_are_there(map(_materialised, params)))
+
+
+def _are_there(grads: Iterable[Tensor | None]) -> Iterable[bool]:
+    return map(operator.is_not, grads, itertools.repeat(None))
+
+
 def having_own_grad(params: list[Tensor]) -> list[Tensor]:
     return [param for param, grad in zip(params, map(_materialised, params), strict=True) if grad is not None]
 
 
 def any_in_place(states: Iterable[WeightState]) -> bool:
-    return any(state.grad is not None for state in states)
+    return any(_are_there(map(_IN_PLACE, states)))
 
 
 def assign(weight: Tensor, grad: Tensor | None) -> None:
@@ -110,7 +171,11 @@ def zero(params: list[Tensor]) -> None:
 
 
 def _materialise(states: list[WeightState]) -> None:
-    pairs: list[Any] = [(weight, state) for state in dict.fromkeys(states) if (weight := state.weight()) is not None]
+    if not states:
+        return
+    settle(states)  # which materialises them itself, if they have overflowed
+    states = [state for state in dict.fromkeys(states) if state.grad is not None]
+    pairs: list[Any] = [(weight, state) for state in states if (weight := state.weight()) is not None]
     if not pairs:
         return
     with torch_private.unobserved(), torch.inference_mode(False), torch.no_grad():

@@ -13,7 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from ..core import activity, torch_private
 from ..core.owned import ByObject
 from ..core.patches import Patcher
-from ..core.state import ModelState, runtime
+from ..core.state import ModelState, WeightState, runtime
 from ..core.tensors import operands
 from ..core.thread_state import thread
 from ..params import grad_store
@@ -29,6 +29,10 @@ class _Search:
 
 class _HiddenGradients(ByObject[list[tuple[Tensor, Tensor]]]):
     """For each optimizer that is skipping a step."""
+
+
+class SkipsByItself(ByObject[bool]):
+    """The optimizers whose step can skip on the GPU, and otherwise calls `skip_after_overflow` itself."""
 
 
 def on_any_rank(found: bool, device: torch.device, group: Any) -> bool:
@@ -77,8 +81,15 @@ def watch_steps(patcher: Patcher) -> None:
 @torch_private.outside_the_compiler
 def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
     thread.in_closure |= any(callable(value) for value in (*args[1:], *kwargs.values()))
+    skip_after_overflow(optimizer, waits=thread.in_closure or optimizer not in runtime.part(SkipsByItself))
+
+
+def skip_after_overflow(optimizer: Optimizer, *, waits: bool) -> None:
     params, has_overflowed = grad_store.parameters_of(optimizer), False
-    for param, state in zip(params, runtime.weight_states(params), strict=True):
+    states = runtime.weight_states(params)
+    if waits:
+        grad_store.settle(states)
+    for param, state in zip(params, states, strict=True):
         state.has_optimizer = True
         if state.overflowed is not None:
             has_overflowed |= param.grad is not None and param.grad is state.overflowed[0]()
@@ -86,6 +97,13 @@ def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
     if has_overflowed:
         activity.count(activity.Event.SKIPPED_STEP)
         _skip(optimizer, grad_store.in_fp32(params))
+        forget_marks(states)  # an open check has been settled just now
+
+
+def forget_marks(states: list[WeightState]) -> None:
+    """The step that they were to cost has been skipped."""
+    for state in states:
+        state.overflowed = None
 
 
 def _skip(optimizer: Optimizer, gradients: grad_store.Gradients) -> None:

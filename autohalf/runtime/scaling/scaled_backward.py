@@ -1,8 +1,10 @@
 """Backward passes with loss scaling inside, so that the script only ever sees true-sized gradients."""
 
 import contextlib
+import functools
 import itertools
 import math
+import operator
 import threading
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,12 +20,14 @@ from ..core.patches import Patch
 from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, WeightState, runtime
 from ..core.thread_state import thread
-from ..params import grad_store
-from . import overflow, running_statistics, scaled_hooks
+from ..params import grad_store, short_way
+from . import late_check, overflow, running_statistics, scaled_hooks
 from .loss_scale import HEADROOM, SMALLEST, LossScale
 
 SEARCH_AFTER, GIVE_UP_AFTER = 5, 30
 IDENTIFYING_NODES, SEVERAL = 6, 8
+
+_MODEL = operator.attrgetter("model")
 
 
 class _Scales(dict[tuple, LossScale]):
@@ -50,8 +54,9 @@ def note_fp16_pass(model: ModelState | None, module: torch.nn.Module | None) -> 
 class ScaledLoss:
     """A loss that depends on an fp16 model."""
 
-    def __init__(self, outputs: list[Tensor], graph: Ancestry, models: list[ModelState], kind: str) -> None:
-        self.outputs, self.graph, self.models, self.device = outputs, graph, models, outputs[0].device
+    def __init__(self, outputs: list[Tensor], models: list[ModelState], kind: str) -> None:
+        self.outputs, self.models, self.device = outputs, models, outputs[0].device
+        self.way: short_way.ShortWay | None = None
         self.group = next((model.process_group for model in models if model.process_group is not None), None)
         fixed = runtime.recipe.loss_scale if runtime.recipe else None
         # A loss is known by its models and by its last few ops, wherever in the script it is differentiated.
@@ -68,15 +73,30 @@ class ScaledLoss:
             or torch_private.in_backward()
         ):
             return None
-        graph = ancestry(outputs)
-        if any(SCALED in node.metadata for node in graph.nodes):  # by the script's own GradScaler
+        way = short_way.behind(outputs[0]) if len(outputs) == 1 and isinstance(outputs[0], Tensor) else None
+        if way:  # which spares a visit to each weight's node
+            nodes, states = way.nodes, [state for edges in way.edges for state in edges.states]
+        else:
+            graph = ancestry(outputs)
+            nodes, states = list(graph.nodes), list(filter(None, map(runtime.weights.get, graph.leaves)))
+        if any(SCALED in node.metadata for node in nodes):  # by the script's own GradScaler
             return None
-        found = [model for node in graph.nodes for model in node.metadata.get(MODELS, ())]
-        found += [state.model() for state in map(runtime.weights.get, graph.leaves) if state and state.model]
+        found = [model for node in nodes for model in node.metadata.get(MODELS, ())]
+        found += [model() for model in set(map(_MODEL, states)) if model]
         models = sorted({model for model in found if model and model.has_run_in_fp16}, key=lambda model: model.number)
-        return (
-            cls(outputs, graph, models, kind) if models or runtime.part(_CompiledByTheScript).has_run_in_fp16 else None
-        )
+        if not models and not runtime.part(_CompiledByTheScript).has_run_in_fp16:
+            return None
+        grad_store.settle()  # the last pass has long ended, and the scale depends on it
+        loss = cls(outputs, models, kind)
+        if way:
+            loss.way = way
+        else:
+            loss.graph = graph
+        return loss
+
+    @functools.cached_property
+    def graph(self) -> Ancestry:
+        return ancestry(self.outputs)
 
     def on_any_rank(self, found: bool) -> bool:
         return overflow.on_any_rank(found, self.device, self.group)
@@ -155,7 +175,11 @@ def scaled_backward(
     create_graph: bool = False,
     inputs: Any = None,
 ) -> None:
-    leaves, scale = _leaves_of(loss), loss.scale
+    is_plain = gradient is None and not retain_graph and not create_graph and inputs is None
+    if is_plain and loss.way and _is_steady(loss) and (weights := late_check.fresh_weights(loss.way)):
+        _replay_backward(loss, loss.way, weights)
+        return
+    leaves = _leaves_of(loss)
     scaled_hooks.wrap_existing(leaves)
     retained = scaled_hooks.retained_tensors()
     earlier = list(map(scaled_hooks.grad_of, retained))
@@ -177,14 +201,34 @@ def scaled_backward(
             found = _unscale_and_check(_gradients(leaves, retained), value)
         if found and any(state.has_own_nans for state in runtime.weight_states(leaves)):
             found = _any_overflow(_gradients([leaf for leaf in leaves if not runtime.weight(leaf).has_own_nans], []))
-        if loss.on_any_rank(found):
-            _handle_overflow(loss, reached)
-        else:
-            if scale.overflows_in_a_row >= SEARCH_AFTER:
-                overflow.search(loss.models, on=False)
-            scale.record(overflowed=False)
-            for model in loss.models:
-                running_statistics.remember(model)
+        _conclude(loss, reached, found)
+
+
+def _is_steady(loss: ScaledLoss) -> bool:
+    """No trial, other rank or retained gradient has a say in this pass."""
+    if not loss.scale.value or loss.scale.overflows_in_a_row or loss.outputs[0].numel() != 1:
+        return False
+    return not (loss.group or runtime.ranks.size or thread.in_closure or scaled_hooks.retained_tensors())
+
+
+def _replay_backward(loss: ScaledLoss, way: short_way.ShortWay, weights: list[Tensor]) -> None:
+    value = loss.scale.value
+    with _scaled_by(value), way.taken() as inputs:
+        torch.autograd.backward(loss.outputs, _seeds(loss.outputs, None, value), inputs=inputs)
+    if not late_check.begin(weights, loss.outputs[0], loss.scale, loss.models):
+        _conclude(loss, weights, _unscale_and_check(_gradients(weights, []), value))
+
+
+def _conclude(loss: ScaledLoss, reached: list[Tensor], overflowed: bool) -> None:
+    scale = loss.scale
+    if loss.on_any_rank(overflowed):
+        _handle_overflow(loss, reached)
+    else:
+        if scale.overflows_in_a_row >= SEARCH_AFTER:
+            overflow.search(loss.models, on=False)
+        scale.record(overflowed=False)
+        for model in loss.models:
+            running_statistics.remember(model)
     if loss.group is None and loss.outputs[0].numel() == 1:  # the GPU has been waited for already
         scale.follow(abs(loss.outputs[0].item()))
 
