@@ -21,18 +21,19 @@ if TYPE_CHECKING:
     from .runtime.distributed.sharding import sharded as sharded
     from .runtime.entry.backward import backward as backward
     from .runtime.entry.backward import backward_all as backward_all
+    from .runtime.entry.backward import clip_grad_norm_ as clip_grad_norm_
     from .runtime.entry.backward import grad as grad
+    from .runtime.entry.backward import zero_grad as zero_grad
     from .runtime.entry.scope import attach as attach
     from .runtime.entry.scope import autocast as autocast
+    from .runtime.entry.whole_step import graphed as graphed
     from .runtime.entry.whole_step import whole_step as whole_step
     from .runtime.frameworks import framework as framework
     from .runtime.fused_ops.attention import attention_query as attention_query
     from .runtime.fused_ops.attention import queries as queries
     from .runtime.fused_ops.norms import layer_norm as layer_norm
     from .runtime.fused_ops.norms import rms_norm as rms_norm
-    from .runtime.optim.clipping import clip_grad_norm_ as clip_grad_norm_
     from .runtime.optim.optimizers import fuse as fuse
-    from .runtime.optim.zeroing import zero_grad as zero_grad
     from .runtime.params.inference_checkpoint import inference_state_dict as inference_state_dict
 
 old_paths.install()
@@ -47,15 +48,13 @@ _NAMES_BY_MODULE = {
     "data.h2d_prefetch": "async_copy overlapped",
     "data.loading": "loader",
     "distributed.sharding": "sharded",
-    "entry.backward": "backward backward_all grad",
+    "entry.backward": "backward backward_all grad clip_grad_norm_ zero_grad",
     "entry.scope": "attach autocast",
-    "entry.whole_step": "whole_step",
+    "entry.whole_step": "whole_step graphed",
     "frameworks": "framework",
     "fused_ops.attention": "attention_query queries",
     "fused_ops.norms": "layer_norm rms_norm",
-    "optim.clipping": "clip_grad_norm_",
     "optim.optimizers": "fuse",
-    "optim.zeroing": "zero_grad",
     "params.inference_checkpoint": "inference_state_dict",
 }
 _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}

@@ -108,6 +108,14 @@ COMPILED_UNDER_ACCELERATE = (
         "model.to(accelerator.device, memory_format=torch.channels_last)",
     ),
 )
+COMPILED_NETWORKS = (
+    (
+        "actor_critic.py",
+        r"    for step in (.*?\n)",
+        f"    for network in (actor, critic, target):\n        network.{REDUCE_OVERHEAD}\n"
+        "    for step in \\1        torch.compiler.cudagraph_mark_step_begin()\n",
+    ),
+)
 PAIR = "input_ids, segment_ids, input_mask, labels"
 GPT_FORWARD = "logits = model(x)", "loss = F.cross"
 
@@ -177,6 +185,19 @@ WORKLOADS = {
         documented_arguments=("--mixed-precision", "bf16"),
         documented_edits=FUSED_UNDER_ACCELERATE,
         expert_edits=COMPILED_UNDER_ACCELERATE,
+    ),
+    # These two stay in fp32, since casts only add launches to a step whose GPU is mostly idle.
+    "actor_critic": Workload(
+        "actor_critic.py",
+        documented_edits=(("actor_critic.py", r"lr=args\.lr\)", "lr=args.lr, fused=True)"),),
+        expert_edits=COMPILED_NETWORKS,
+        warm_up=40,
+    ),
+    # torch.compile has no second derivatives.
+    "burgers_pinn": Workload(
+        "burgers_pinn.py",
+        documented_edits=(("burgers_pinn.py", r"lr=args\.lr\)", "lr=args.lr, fused=True)"),),
+        warm_up=40,
     ),
 }
 

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import threading
 import types
+import warnings
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -41,13 +42,16 @@ class Graph(TorchDispatchMode):
                     (_alias(tensor), _alias(tensor).clone()) for tensor in written if tensor is not None
                 ]
         result = op(*args, **kwargs)
-        self.ops.append((op, *tree_map_only(torch.Tensor, _as_captured, (args, kwargs, result))))
+        if "empty" not in op.overloadpacket.__name__:  # no kernel runs for it
+            self.ops.append((op, *tree_map_only(torch.Tensor, _as_captured, (args, kwargs, result))))
         return result
 
     def capture_end(self):
         """A real capture runs nothing."""
         self.__exit__(None, None, None)
         Graph.capturing = False
+        if not self.ops:
+            warnings.warn("The CUDA Graph is empty.", stacklevel=1)
         torch.set_rng_state(self.random_state)
         for tensor, before in reversed(self.overwritten):
             tensor.copy_(before)

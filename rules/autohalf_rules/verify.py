@@ -91,6 +91,8 @@ class _Comparison:
                     pass
                 case ast.Call() if self._ours(item) in ("layer_norm", "rms_norm"):
                     pass
+                case ast.Attribute(ast.Name(self.alias), "graphed"):
+                    pass
                 case _:
                     kept.append(item)
         return kept

@@ -20,6 +20,8 @@ class Event(enum.Enum):
     OVERFLOW = "overflows"
     GRAPH_CAPTURE = "CUDA graphs captured"
     GRAPH_REPLAY = "CUDA graph replays"
+    UPDATE_REPLAY = "whole updates replayed"
+    SCHEDULED_NUMBER = "changing numbers given as tensors"
     COMPILATION = "graphs compiled"
     AUDIT = "audits"
     BF16_WEIGHT = "weights stored in 16 bits"

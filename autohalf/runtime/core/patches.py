@@ -24,6 +24,9 @@ class Patch(enum.Enum):
     FUSED_STEP = "The step of each torch optimizer class that was given to autohalf.fuse. Other instances are unchanged"
     REHEARSAL = "Only during the trial run for a graph: torch.cuda.is_current_stream_capturing, which libraries ask"
     CAUSAL_TEST = "Only during that run and the capture: nn.Transformer's test for a causal mask, which is a wait"
+    RNN_DROPOUT = "For a graph of an RNN with dropout between its layers: the ops of torch's RNNs, to run them in turn"
+    UPDATES = "With a graph of a whole update: nn.Module.zero_grad, which the capture has to set aside"
+    HOST_ACTIONS = "Only while an update is watched or captured: Tensor.item and backward, and optimizers' methods"
     BATCH_NORM = "With --ddp: F.batch_norm, for the statistics of the whole batch"
     LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, for the mean over the whole batch"
 

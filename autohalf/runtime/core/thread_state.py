@@ -27,6 +27,7 @@ class ThreadState(threading.local):
         self.recomputing: Any = None  # torch's `checkpoint`, to be put around a block's compiled code
         self.stand_ins: Any = None  # while a CUDA graph is captured
         self.host_bypass: Any = None  # of that capture, if it needs one
+        self.recording: Any = None  # of the update that is watched or captured, whose optimizers' steps are set aside
         self.skips_causal_test = False
         # Set while a call is watched or audited.
         self.watcher: Any = None
@@ -39,6 +40,7 @@ class ThreadState(threading.local):
         self.loss_scale: float | None = None
         self.is_calibrating = False  # the pass is a trial of a loss scale, which the script's hooks must not see
         self.in_closure = False
+        self.backward_passes = 0  # that the script has run so far
         self.zeroed_lazily: list[Any] = []  # the weights whose gradients `zero_grad` has freed since
         self.loss_checks: list[Any] = []  # the audits that wait for the next backward pass
 

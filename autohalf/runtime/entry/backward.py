@@ -1,10 +1,12 @@
-"""The script's `backward` and `grad` calls, with loss scaling, all-reduce and the short way for replayed gradients."""
+"""The script's calls that make, clip and drop gradients, with loss scaling, all-reduce and the replays' short way."""
 
 import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from ..audit import loss_effect
 from ..casting.context import suspended
@@ -15,7 +17,7 @@ from ..core.state import runtime
 from ..core.thread_state import thread
 from ..distributed import grad_sync
 from ..executors import replay_gradients
-from ..optim import zeroing
+from ..optim import clipping, zeroing
 from ..scaling.scaled_backward import ScaledLoss, as_list, scaled_backward, scaled_grad
 
 _gpu_count = functools.cache(torch.cuda.device_count)
@@ -25,6 +27,9 @@ def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     """`loss.backward(...)`."""
     if not isinstance(loss, Tensor) or runtime.recipe is None:
         return loss.backward(*args, **kwargs)
+    if thread.recording is not None:
+        with suspended():
+            return thread.recording.backward(loss, *args, **kwargs)
     _stop_a_trial_run()
     with suspended():
         if not runtime.ranks.size or torch_private.in_backward():
@@ -37,6 +42,7 @@ def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _after_backward(losses: list[Any]) -> None:
     if not torch.compiler.is_compiling() and not torch_private.in_backward():
+        thread.backward_passes += 1
         zeroing.restore_zeros()
         loss_effect.judge(losses)
 
@@ -89,6 +95,22 @@ def grad(outputs: Any, inputs: Any, grad_outputs: Any = None, *args: Any, **kwar
         else:
             found = torch.autograd.grad(outputs, edges, grad_outputs, **kwargs)
         return tuple(_like(wanted, result) for result, wanted in zip(found, inputs, strict=True))
+
+
+def clip_grad_norm_(
+    parameters: Tensor | Iterable[Tensor], max_norm: float, norm_type: float = 2.0, *args: Any, **kwargs: Any
+) -> Tensor:
+    """`torch.nn.utils.clip_grad_norm_`."""
+    if not torch.compiler.is_compiling() and thread.recording is not None:
+        return thread.recording.clip(clipping.clip_grad_norm_, parameters, max_norm, norm_type, *args, **kwargs)
+    return clipping.clip_grad_norm_(parameters, max_norm, norm_type, *args, **kwargs)
+
+
+def zero_grad(owner: nn.Module | Optimizer) -> None:
+    """`owner.zero_grad(set_to_none=False)`."""
+    if not torch.compiler.is_compiling() and thread.recording is not None:
+        return thread.recording.zero_lazily(zeroing.zero_grad, owner)
+    return zeroing.zero_grad(owner)
 
 
 def _like(wanted: Any, gradient: Tensor | None) -> Tensor | None:

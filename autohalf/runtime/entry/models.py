@@ -30,7 +30,7 @@ from ..params import usage_profile
 from ..precision import model_pass
 from ..precision.model_pass import run_model, run_traced
 from ..regions.call import Call
-from ..regions.region import Executor, Region
+from ..regions.region import Executor, ModelRegion, Region
 from ..scaling.scaled_backward import note_fp16_pass
 from . import own_precision
 
@@ -47,10 +47,6 @@ class ExtraExecutors(list[type[Executor]]):
 
 class Shells(ByObject[bool]):
     """Modules that only hold models, as most LightningModules do. The models in them count as outermost."""
-
-
-class _ModelRegion:
-    region: Region | None = None
 
 
 def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bool) -> Any:
@@ -117,7 +113,7 @@ def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor, around: 
 
 
 def _region_of(model: ModelState) -> Region:
-    own, recipe = model.part(_ModelRegion), model.recipe
+    own, recipe = model.part(ModelRegion), model.recipe
     if own.region is None:
         kinds: list[Any] = [*runtime.part(ExtraExecutors), PrecisionAudit]
         kinds += [Adaptive] if recipe.adapt and recipe.compile == "off" and recipe.micro_batches == 1 else []

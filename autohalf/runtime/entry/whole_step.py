@@ -5,7 +5,7 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import nn
@@ -21,8 +21,12 @@ from ..executors.padded_lengths import LengthsSeen
 from ..regions.call import Call
 from ..regions.region import Region
 from ..script_code.lifted_calls import check_names, unread_results
+from ..updates import recording
+from ..updates.scheduled_numbers import ScheduledNumbers
+from ..updates.update_graph import UpdateGraph
 from . import models
 
+AnyFunction = TypeVar("AnyFunction", bound=Callable[..., Any])
 SHORT_LIFE, MAX_SHORT_LIVES = 20, 5  # a step that gets a new model this often is left to the models' own regions
 
 
@@ -35,11 +39,29 @@ def whole_step(function: Callable[..., Any]) -> Callable[..., Any]:
         check_names(function, caller := sys._getframe(1))
         if (recipe := runtime.recipe) is None or thread.mode is not None or thread.called_models is not None:
             return function(*args, **kwargs)
-        unread = unread_results(function, caller)
-        step = runtime.part(_Steps).of(function, recipe, (*args, *kwargs.values()), unread)
-        return step.run(function, unread, args, kwargs) if step else function(*args, **kwargs)
+        return _run(function, recipe, unread_results(function, caller), args, kwargs)
 
     return call
+
+
+def graphed(function: AnyFunction) -> AnyFunction:
+    """Offers CUDA graphs to a function that differentiates a model, or that updates weights in a loop."""
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or (recipe := runtime.recipe) is None or not recipe.graphs:
+            return function(*args, **kwargs)
+        if thread.mode is not None or thread.has_graph_owner or not thread.in_own_call:
+            return function(*args, **kwargs)
+        return _run(function, recipe, None, args, kwargs)
+
+    return cast(AnyFunction, call)
+
+
+def _run(function: Any, recipe: Recipe, unread: frozenset[int] | None, args: tuple, kwargs: dict) -> Any:
+    """`unread` is None for a function of the script's own, whose lines were not lifted."""
+    step = runtime.part(_Steps).of(function, recipe, (*args, *kwargs.values()), unread)
+    return step.run(function, unread or frozenset(), args, kwargs) if step else function(*args, **kwargs)
 
 
 class _Steps:
@@ -49,18 +71,20 @@ class _Steps:
         self._steps: dict[tuple, _Step] = {}
         self._short_lives: dict[types.CodeType, int] = {}
 
-    def of(self, function: Any, recipe: Recipe, arguments: tuple, unread: frozenset[int]) -> "_Step | None":
+    def of(self, function: Any, recipe: Recipe, arguments: tuple, unread: frozenset[int] | None) -> "_Step | None":
         code, first = function.__code__, next((value for value in arguments if _has_weights(value)), None)
         key = code, unread, None if first is None else weakref.ref(first)
         step = self._steps.get(key)
         if step is not None and step.recipe is recipe:
-            self._short_lives[code] = 0 if step.region.training_calls > SHORT_LIFE else self._short_lives[code]
+            self._short_lives[code] = 0 if step.calls > SHORT_LIFE else self._short_lives[code]
             return step
         self._short_lives[code] = self._short_lives.get(code, 0) + 1
         if self._short_lives[code] > MAX_SHORT_LIVES:
             refuse(FastPath.CUDA_GRAPHS, function.__name__, "it is given a new model every few steps")
             return None
-        self._steps[key] = _Step(recipe, function.__name__, functools.partial(self._forget, key))
+        self._steps[key] = _Step(
+            recipe, function.__name__, functools.partial(self._forget, key), is_lifted=unread is not None
+        )
         return self._steps[key]
 
     def _forget(self, key: tuple, _: object = None) -> None:
@@ -76,15 +100,16 @@ def _has_weights(value: Any) -> bool:
 
 
 class _Step:
-    def __init__(self, recipe: Recipe, name: str, forget: Callable[..., None]) -> None:
-        self.recipe, self._forget = recipe, forget
-        kinds: list[Any] = [PrecisionAudit, *[CudaGraph] * recipe.graphs, *[Compiled] * (recipe.compile == "whole")]
-        self.region = Region(name, kinds)
+    def __init__(self, recipe: Recipe, name: str, forget: Callable[..., None], *, is_lifted: bool) -> None:
+        self.recipe, self._forget, self._is_lifted, self.calls = recipe, forget, is_lifted, 0
+        kinds: list[Any] = [PrecisionAudit, *[ScheduledNumbers, CudaGraph] * recipe.graphs]
+        self.region = Region(name, kinds + [Compiled] * (is_lifted and recipe.compile == "whole"))
         # The models of its latest eager call, each with the dtype of the script's autocast around it.
         self._called: list[tuple[weakref.ref[nn.Module], torch.dtype | None]] = []
         self._is_left_to_models = False
 
     def run(self, function: Any, unread: frozenset[int], args: tuple, kwargs: dict) -> Any:
+        self.calls += 1
         if self._is_left_to_models:
             return function(*args, **kwargs)
         states, policies = {}, []
@@ -99,7 +124,25 @@ class _Step:
         traceable = _without_unread, function, tuple(sorted(unread))
         eager = functools.partial(self._run_eagerly, *traceable)
         context = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
-        return self.region(Call(eager, traceable, args, kwargs, list(states), list(states.values()), policies, context))
+        call = Call(eager, traceable, args, kwargs, list(states), list(states.values()), policies, context)
+        result = self.region(call) if self.calls > 1 else self._run_first(call)
+        if thread.called_models is not None:  # a step around this one, which a replay has told nothing
+            thread.called_models |= {
+                (module(), around): None for module, around in self._called if module() is not None
+            }
+        return result
+
+    def _run_first(self, call: Call) -> Any:
+        """It shows whether the function is a forward pass or an update."""
+        passes = thread.backward_passes
+        with recording.counting_backward_passes():
+            result = self.region(call)
+        is_update = thread.backward_passes > passes or not (self._called or self._is_lifted)
+        if is_update and not self._is_left_to_models:
+            self.region = Region(
+                self.region.name, [ScheduledNumbers, UpdateGraph] * self.recipe.graphs, self.region.where
+            )
+        return result
 
     def _run_eagerly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         called: dict[tuple, None] = {}
@@ -111,7 +154,7 @@ class _Step:
 
     def _leave_to_models(self, cause: str) -> None:
         self._is_left_to_models = True
-        for path in (executor.path for executor in self.region.executors[1:]):
+        for path in (executor.path for executor in self.region.executors if executor.path is not FastPath.AUDIT):
             refuse(path, self.region.name, cause, quiet=True)
         self.region.executors.clear()  # with their graphs
 

@@ -20,12 +20,26 @@ class ForwardGraph(CudaGraph):
     trains = False
 
     def give_up(
-        self, cause: str, remedy: str = "", where: Location | None = None, affected_calls: tuple[int, int] | None = None
+        self,
+        cause: str,
+        remedy: str = "",
+        where: Location | None = None,
+        affected_calls: tuple[int, int] | None = None,
+        *,
+        quiet: bool = True,
     ) -> None:
         self.is_enabled = False
         self._start_anew()
         name, where = f"{self.region.name} without gradients", where or self.region.where
-        refuse(self.path, name, cause, remedy, where=where, quiet=not affected_calls, affected_calls=affected_calls)
+        refuse(
+            self.path,
+            name,
+            cause,
+            remedy,
+            where=where,
+            quiet=quiet and not affected_calls,
+            affected_calls=affected_calls,
+        )
 
     def _why_not_now(self, call: Call) -> str | None:
         if self._calls < EAGER_CALLS:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -55,19 +56,17 @@ class CapturedPass:
             # A script that zeroes them after the forward pass would have them copied out at each step.
             pool.keeps_grads_apart = grad_store.any_in_place(self._copied_states)
         try:
-            with torch.cuda.device(self.device), with_own_weight_cache(), _without_compiling(before.modules):
+            with (
+                explaining_failure(),
+                torch.cuda.device(self.device),
+                with_own_weight_cache(),
+                without_compiling(before.modules),
+            ):
                 torch.cuda.current_stream().synchronize()
                 if pool.stream is None:
                     torch.cuda.empty_cache()  # the warm-up's activations make room for the graphs' own
                 self._capture(call, rest, observation, before, stand_ins)
                 self.bypass.upload()
-        except Uncapturable:
-            raise
-        except Exception as error:
-            leave_capture_mode()
-            if "synchronizing" in str(error) or "unless the CPU tensor is pinned" in str(error):
-                raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from None
-            raise Uncapturable(f"capture failed ({first_line(error)})") from None
         finally:
             # A capture runs the Python but no kernel, so what it left holds no values.
             before.restore(observation.own_changes(before))
@@ -95,7 +94,7 @@ class CapturedPass:
                 self.pool.static_output(index, item).copy_(item.detach()) if isinstance(item, Tensor) else item
                 for index, item in enumerate(outputs)
             ]
-        self.effects = Effects(changes)
+        self.effects, self._made_trainable = Effects(changes), made_trainable(call.tensors, self.static_inputs)
         if before.has_filled_caches() or not self.validity.tensors_hold():
             raise Uncapturable("it replaces the memory of a tensor, or fills a cache, at every call")
         self.differentiable = [isinstance(item, Tensor) and item.requires_grad for item in outputs]
@@ -164,6 +163,8 @@ class CapturedPass:
         return [self.pool.static_grads[runtime.weight(weight), grad.dtype] for weight, grad in pairs]
 
     def replay(self, call: Call, rest: Rest) -> Any:
+        for place in self._made_trainable:
+            call.tensors[place].requires_grad_()
         random_state = torch.cuda.get_rng_state(self.device) if self.bypass.checks_passed is not None else None
         if self.used:
             pairs = zip(call.tensors, self._is_differentiated, strict=True)
@@ -266,7 +267,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
         captured.undo_writes()
         with torch.enable_grad(), torch.random.fork_rng([captured.device]):
             torch.cuda.set_rng_state(ctx.random_state, captured.device)
-            tensors = [tensor.view_as(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]
+            tensors = [_joined(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]
             eagerly = thread.having(eager_only=True, in_trial_run=True)
             with autocast, with_own_weight_cache(), eagerly, skipping_causal_test():  # which would pick another kernel
                 result = ctx.call.with_tensors(tensors).run()
@@ -318,11 +319,39 @@ def _copies(tensors: list[Tensor]) -> list[Tensor]:
     return copies
 
 
+def made_trainable(given: list[Tensor], static: list[Tensor]) -> list[int]:
+    """The places of the arguments on which the captured call has set `requires_grad`, to differentiate by them."""
+    return [
+        place
+        for place, tensor in enumerate(static)
+        if tensor.requires_grad and tensor.is_leaf and not given[place].requires_grad
+    ]
+
+
+def _joined(tensor: Tensor) -> Tensor:
+    """To the script's autograd graph, and with no gradient but that of its own uses."""
+    return tensor if tensor.is_leaf else tensor.view_as(tensor)
+
+
 def _leaf_like(tensor: Tensor) -> Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
-def _without_compiling(modules: list[nn.Module]) -> contextlib.AbstractContextManager:
+@contextlib.contextmanager
+def explaining_failure() -> Iterator[None]:
+    """Around a capture."""
+    try:
+        yield
+    except Uncapturable:
+        raise
+    except Exception as error:
+        leave_capture_mode()
+        if "synchronizing" in str(error) or "unless the CPU tensor is pinned" in str(error):
+            raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from None
+        raise Uncapturable(f"capture failed ({first_line(error)})") from None
+
+
+def without_compiling(modules: list[nn.Module]) -> contextlib.AbstractContextManager:
     """The script's own torch.compile would time kernels, and wait for the GPU, in the middle of the capture."""
     is_compiled = any(map(torch_private.is_compiled, modules))
     return torch.compiler.set_stance("fail_on_recompile") if is_compiled else contextlib.nullcontext()

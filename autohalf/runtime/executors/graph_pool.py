@@ -11,14 +11,23 @@ from torch import Tensor
 
 from ..core.origins import Location
 
+KEEP_IN_A_TENSOR = "Keep that value in a GPU tensor, and update it in place, to turn them on."
+
 
 class Uncapturable(Exception):
     """`cause` completes "no CUDA graphs for Net: ..."."""
 
     def __init__(
-        self, cause: str, remedy: str = "", where: Location | None = None, affected_calls: tuple[int, int] | None = None
+        self,
+        cause: str,
+        remedy: str = "",
+        where: Location | None = None,
+        affected_calls: tuple[int, int] | None = None,
+        *,
+        is_routine: bool = False,
     ) -> None:
         super().__init__(cause)
+        self.is_routine = is_routine  # nothing is lost by it, so it is reported but not printed
         self.cause, self.remedy, self.where, self.affected_calls = cause, remedy, where, affected_calls
 
 
@@ -51,7 +60,9 @@ class GraphPool:
         return self._static_outputs[key].as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
     @contextlib.contextmanager
-    def capturing(self, graph: torch.cuda.CUDAGraph, *, apart: bool = False) -> Iterator[None]:
+    def capturing(
+        self, graph: torch.cuda.CUDAGraph, *, apart: bool = False, if_empty: Callable[[], Any] = tuple
+    ) -> Iterator[None]:
         self.stream = self.stream or torch.cuda.Stream()
         if apart not in self._memory:
             self._memory[apart] = torch.cuda.graph_pool_handle()
@@ -61,9 +72,11 @@ class GraphPool:
             try:
                 yield
             finally:
-                with warnings.catch_warnings():
-                    warnings.simplefilter("ignore")  # that a graph is empty
+                with warnings.catch_warnings(record=True) as caught:
+                    warnings.simplefilter("always")
                     graph.capture_end()
+                if any("Graph is empty" in str(warning.message) for warning in caught):
+                    if_empty()
 
 
 @contextlib.contextmanager

@@ -9,11 +9,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ..core import torch_private
+from ..core import activity, torch_private
 from ..core.autocast_state import autocast_dtype
 from ..core.origins import Location
 from ..core.state import runtime
 from ..core.thread_state import thread
+from ..fused_ops import recurrent_dropout
 from ..fused_ops.output_layer import Logits
 from ..python_state import effects, other_threads, snapshot
 from ..python_state.places import SCALARS, Change, Entries, Members
@@ -39,6 +40,8 @@ class Difference(NamedTuple):
 
 class Validity:
     """Shared by a region's graphs. It keeps alive all that they read, but not the region's outermost modules."""
+
+    may_write_to_arguments = False
 
     def __init__(self) -> None:
         self._reads, self._outputs = Reads(), effects.OutputSlots()
@@ -104,9 +107,10 @@ class Validity:
         """Watch a call of a new kind. Also returns whether the graphs so far stay valid."""
         if not all(isinstance(leaf, SCALARS) or _can_enter(leaf) for leaf in call.flat[0]):
             raise Uncapturable("it is given a tensor that is not a plain one on the GPU")
-        if any(isinstance(p, nn.RNNBase) and p.dropout and p.num_layers > 1 for m in call.modules for p in m.modules()):
-            # Seeding again makes cuDNN free that state, which a replay would go on writing to.
-            raise Uncapturable("its RNN has dropout between layers, whose state cuDNN keeps for itself")
+        if any(recurrent_dropout.has_own_dropout(part) for module in call.modules for part in module.modules()):
+            if activity.total(activity.Event.CHECKPOINT):  # the recomputation would draw other masks
+                raise Uncapturable("its RNN has dropout between layers, and the script uses checkpointing")
+            recurrent_dropout.split_under_graphs()
         is_compatible = True
         for _ in range(MAX_TRIALS):
             trials = TrialRuns(call.roots, self._reads, set(self._outputs.slots))
@@ -149,7 +153,7 @@ class Validity:
     def _check_tensors(self, trials: TrialRuns, call: Call) -> None:
         found, access = trials.watcher.snapshot, trials.watcher.access
         access.note_handed_on(torch_private.tree_leaves([change.new for change in trials.changes]))
-        if access.written & set(map(torch_private.storage_key, call.tensors)):
+        if access.written & _storages(call.tensors) and not self.may_write_to_arguments:
             raise Uncapturable("it writes to its arguments")
         for (place, key), value in zip(self._outputs.slots.values(), self._outputs.values(), strict=True):
             carried = (leaf for leaf in torch_private.tree_leaves(value) if isinstance(leaf, Tensor))
@@ -190,6 +194,9 @@ class Observation:
         access = trials.watcher.access
         self.shapes = tuple(tensor.shape for tensor in call.tensors)
         self.written, self._ops, self._read = access.written, access.ops, _outside_reads(trials, call, exact=True)
+        self.written_arguments = [
+            at for at, t in enumerate(call.tensors) if torch_private.storage_key(t) in self.written
+        ]
         self._validity, self._has_effects = validity, bool(trials.changes)
         self.host_use = access.host_use
         self._handled, self.has_recurred = trials.watcher.handled, False

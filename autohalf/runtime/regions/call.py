@@ -62,6 +62,14 @@ class Call:
         leaves = [replacements.get(id(leaf), leaf) for leaf in self.flat[0]]
         args, kwargs = unflatten(leaves, self.flat[1])
         args, kwargs = tuple(map(_closed, args)), {name: _closed(value) for name, value in kwargs.items()}
+        return self.with_arguments(args, kwargs)
+
+    def with_function(self, function: Callable[..., Any]) -> "Call":
+        copy = self.with_arguments(self.args, self.kwargs)
+        copy.function = function
+        return copy
+
+    def with_arguments(self, args: tuple, kwargs: dict) -> "Call":
         return self._with(args, kwargs, opens_records=self.opens_records)
 
     def _with(self, args: tuple, kwargs: dict, *, opens_records: bool) -> "Call":

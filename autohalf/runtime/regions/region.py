@@ -43,6 +43,12 @@ class Region:
         return call.run()
 
 
+class ModelRegion:
+    """The part of a model's state that holds its region."""
+
+    region: Region | None = None
+
+
 class Executor:
     """One way to run a region. `run` returns the call's result, and hands what it does not take on to `rest`."""
 
@@ -62,10 +68,22 @@ class Executor:
         return rest(call)
 
     def give_up(
-        self, cause: str, remedy: str = "", where: Location | None = None, affected_calls: tuple[int, int] | None = None
+        self,
+        cause: str,
+        remedy: str = "",
+        where: Location | None = None,
+        affected_calls: tuple[int, int] | None = None,
+        *,
+        quiet: bool = False,
     ) -> None:
         """Refuse all calls from now on."""
         self.is_enabled = False
         refuse(
-            self.path, self.region.name, cause, remedy, where=where or self.region.where, affected_calls=affected_calls
+            self.path,
+            self.region.name,
+            cause,
+            remedy,
+            where=where or self.region.where,
+            quiet=quiet,
+            affected_calls=affected_calls,
         )

@@ -46,7 +46,7 @@ def _is_reassigned_before(source: Source, name: ast.Name, assignment: ast.stmt, 
         for earlier in reversed(source.earlier_siblings(node) if isinstance(node, ast.stmt) else []):
             if _start(earlier) <= _start(assignment) < _end(earlier):
                 return False
-            if _always_assigns(earlier, name.id):
+            if always_assigns(earlier, name.id):
                 return True
         if isinstance(parent, ast.For) and node in parent.body and _binds(parent.target, name.id):
             return True
@@ -57,9 +57,9 @@ def _is_reassigned_before(source: Source, name: ast.Name, assignment: ast.stmt, 
     return False
 
 
-def _always_assigns(statement: ast.stmt, name: str) -> bool:
+def always_assigns(statement: ast.stmt, name: str) -> bool:
     if isinstance(statement, ast.With):
-        return any(_always_assigns(inner, name) for inner in statement.body)
+        return any(always_assigns(inner, name) for inner in statement.body)
     return isinstance(statement, ast.Assign) and any(_binds(target, name) for target in statement.targets)
 
 

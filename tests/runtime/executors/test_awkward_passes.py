@@ -275,3 +275,45 @@ def test_an_input_that_is_only_detached_is_not_differentiated_again():
         return x, target
 
     assert compare(lambda self, pair: self.blocks(pair[0]) - pair[1].detach(), batch_of=target_of) == REPLAYS
+
+
+class Recurrent(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        self.layers = layers
+
+    def forward(self, x):
+        return self.layers(x.view(2, -1, 8))
+
+
+RECURRENT_LAYERS = [
+    functools.partial(nn.LSTM, 8, 6, 3, bidirectional=True, batch_first=True),
+    functools.partial(nn.LSTM, 8, 6, 2, proj_size=4),
+    functools.partial(nn.GRU, 8, 6, 2, bias=False),
+    functools.partial(nn.RNN, 8, 6, 2, nonlinearity="relu"),
+]
+
+
+@pytest.mark.parametrize("layers", RECURRENT_LAYERS)
+def test_an_rnn_with_dropout_between_its_layers(layers):
+    def loss_of(out):
+        return sum(part.sin().mean() for part in torch.utils._pytree.tree_leaves(out))
+
+    class Chosen(Recurrent):
+        def __init__(self):
+            super().__init__(layers(dropout=1e-9))  # so that the results do not depend on the draws
+
+    assert compare(Chosen, loss_of) == REPLAYS
+
+
+def test_its_masks_are_drawn_anew_at_each_replay_and_follow_the_seed():
+    autohalf.configure(level="O0", graphs=True)
+    model, x, results = Recurrent(nn.GRU(8, 6, 2, dropout=0.5)).to(DEVICE), torch.randn(4, 8).to(DEVICE), []
+    for seed in [*range(8), 6]:
+        torch.manual_seed(seed)
+        with autohalf.autocast():
+            results.append(model(x)[0])
+        autohalf.backward(results[-1].sum())
+    assert events()["CUDA graph replays"] == 4
+    assert torch.equal(results[6], results[8]) and not torch.equal(results[6], results[7])
+    torch.jit.script(model.layers)

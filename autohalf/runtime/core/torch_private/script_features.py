@@ -1,4 +1,4 @@
-"""Sees into a script's own autocast, torch.compile and activation checkpointing."""
+"""Sees into a script's own autocast, torch.compile, RNNs and activation checkpointing."""
 
 import contextlib
 import functools
@@ -98,6 +98,18 @@ def _is_stock_layer(layer: nn.Module) -> bool:
     has_hooks = has_input_hooks(layer) or has_input_hooks(attention)
     is_native = inspect.isbuiltin(nn.functional.scaled_dot_product_attention)
     return is_native and not has_hooks and all(home.startswith("torch.nn.") for home in homes)
+
+
+def intercept_rnns(patcher: Patcher, around: Callable[..., Any], is_wanted: Callable[[], bool]) -> None:
+    """Route each RNN module's op through `around`, which is given the op first. TorchScript needs the op itself."""
+    kind: Any = type(torch._VF)
+    plain = kind.__getattr__
+
+    def look_up(ops: Any, name: str) -> Any:
+        is_rnn = name in ("lstm", "gru", "rnn_tanh", "rnn_relu")
+        return functools.partial(around, plain(ops, name)) if is_rnn and is_wanted() else plain(ops, name)
+
+    patcher.replace(kind, "__getattr__", look_up)
 
 
 def intercept_checkpoints(patcher: Patcher, around: Callable[..., Any]) -> None:

@@ -180,6 +180,7 @@ def _cuda_graphs(patcher: Patcher) -> dict[str, bool]:
     with torch.autograd.graph.save_on_cpu():
         sees_hooks = api.has_saved_tensor_hooks()
     api.intercept_causal_test(patcher, bool)
+    api.intercept_rnns(patcher, max, bool)
     with api.visible_uploads(), api.DispatchMode(), api.without_dispatch_mode():
         _ones()
     return {
