@@ -295,7 +295,9 @@ RECURRENT_LAYERS = [
 
 
 @pytest.mark.parametrize("layers", RECURRENT_LAYERS)
-def test_an_rnn_with_dropout_between_its_layers(layers):
+def test_an_rnn_with_dropout_between_its_layers(layers, monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)  # the emulation cannot replay its LSTM
+
     def loss_of(out):
         return sum(part.sin().mean() for part in torch.utils._pytree.tree_leaves(out))
 
