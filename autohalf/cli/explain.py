@@ -1,19 +1,22 @@
 """`autohalf explain`: one short protected run, and what became of each fast path in it."""
 
 import argparse
+import contextlib
 import json
 import os
-import shutil
+import threading
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ..common import state_folder
 from ..common.errors import CommandError, UnusableInput
 from ..convert.conversion import Converter
-from ..convert.output.terminal import printable
+from ..convert.output.terminal import printable, say
 from ..recipe import Recipe
 from ..tuning.candidates.abilities import FASTEST, Abilities
 from ..tuning.candidates.trials import Candidate, Trial
+from ..tuning.measurement import Plan
 from ..tuning.report import explanation
 from ..tuning.report.display import LiveProgress, new_console
 from ..tuning.report.fast_paths import FastPaths, as_lines
@@ -26,6 +29,7 @@ from .target import require_runnable, target_of
 
 WARM_UP = {"compared_steps": 8, "settling_steps": 8}  # for compiling, captures and workers
 NOTABLE = 0.3  # of a step
+POLL_S = 0.1
 
 
 def explain(arguments: argparse.Namespace) -> None:
@@ -63,28 +67,53 @@ def explain(arguments: argparse.Namespace) -> None:
 
 
 def _recipe(converter: Converter, stated: dict[str, Any]) -> Recipe:
-    """For a script that has none, all that may make it faster. Compiling for a CPU takes too long for a short run."""
+    """For a script that has none, all that may make it faster. Compiling would outlast the rest of the run."""
     if converter.earlier_recipe():
         return converter.recipe_for(stated)
-    has_gpu = os.environ.get("CUDA_VISIBLE_DEVICES") != "" and any(map(shutil.which, ("nvidia-smi", "rocm-smi")))
-    fastest = FASTEST | {"compile": "blocks" if has_gpu else "off"}
+    fastest = FASTEST | {"compile": "off"}
     if stated.get("micro_batches", 1) > 1:
         fastest = {"level": "O2"}
     return converter.recipe_for(fastest | stated)
 
 
 def _run(runner: TrialRunner, recipe: Recipe | None) -> Trial:
-    progress, candidate = LiveProgress(new_console()), Candidate(recipe)
+    progress, candidate, name = LiveProgress(new_console()), Candidate(recipe), "0"
+
+    def run(how: str) -> Trial:
+        say(f"Running {runner.converter.project.entry} {how}:\n  loading torch, and the script's data and model")
+        with _telling_phases(Plan(str(runner.study / name)).phase_path):
+            return runner.run(name, candidate, profile=True, tells_phases=True, **WARM_UP)
+
     with progress.bar:
-        progress(f"running {runner.converter.project.entry}", None)
-        trial = runner.run("0", candidate, profile=True, **WARM_UP)
+        trial = run("for a few steps, under protection")
         is_forks_fault = trial.status == "crashed" and may_be_the_forks_fault(trial)
         if runner.is_warm and (trial.measurement.needs_own_start or is_forks_fault):
             runner.is_warm = False
-            trial = runner.run("0", candidate, profile=True, **WARM_UP)
+            trial = run("again, in a fresh interpreter")
     if trial.status == "diverged" and trial.step_ms:  # an audit has switched a path off, and its refusal says so
         trial.status = "ok"
     return trial
+
+
+@contextlib.contextmanager
+def _telling_phases(path: Path) -> Iterator[None]:
+    def follow() -> None:
+        told, is_over = 0, False
+        while not is_over:
+            is_over = ended.wait(POLL_S)
+            with contextlib.suppress(OSError):
+                for phase in path.read_text().splitlines()[told:]:
+                    say(f"  {phase}")
+                    told += 1
+
+    path.unlink(missing_ok=True)
+    ended = threading.Event()
+    (follower := threading.Thread(target=follow, daemon=True)).start()
+    try:
+        yield
+    finally:
+        ended.set()
+        follower.join()
 
 
 def _findings(trial: Trial) -> Iterator[str]:

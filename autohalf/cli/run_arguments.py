@@ -16,6 +16,7 @@ def add_tune_options(tune: argparse.ArgumentParser) -> None:
     add("--verify-steps", type=values.count, metavar="N", help="compare the winner's losses over N steps")
     add("--allow-batch-change", action=argparse.BooleanOptionalAction, help="also try a larger effective batch")
     add("--fresh", action="store_true", default=None, help="start a new study instead of resuming one")
+    add("--one-at-a-time", action="store_true", default=None, help="do not start trials ahead of their turn")
     add(
         "--gpus", type=values.names, action="extend", metavar="ID,...", help="run trials side by side, one on each card"
     )

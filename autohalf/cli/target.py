@@ -19,6 +19,7 @@ from ..tuning.request import Request
 from ..tuning.sandbox.protection import choose_protection
 from ..tuning.search.budget import Budget, OutOfTime
 from ..tuning.search.discovery import discover
+from ..tuning.search.runner import begin_importing_torch
 from .convert import checked_rules, converter_for, named_scripts, stated_settings
 
 _NEVER_SEARCHED = ("dtype", "black_list", "white_list", "audit", "ddp")  # `base` alone holds them
@@ -43,6 +44,7 @@ def target_of(arguments: argparse.Namespace) -> Target:
         protection = choose_protection(request.protection, Path.cwd(), request.allow_unprotected)
         converter, request = _started_by_the_command(arguments, request, protection, budget)
     else:
+        begin_importing_torch(request)
         converter = converter_for(named_scripts(arguments)[0], arguments)
     earlier = converter.earlier_recipe()
     base = Recipe.from_dict({"ddp": bool(earlier and earlier.ddp)} | stated)

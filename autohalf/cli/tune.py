@@ -44,8 +44,8 @@ def tune(
     database = Database(request.storage) if request.storage else None
     progress = LiveProgress(console := new_console())
     with Store() as store:
-        with progress.bar:
-            runner = TrialRunner(converter, request, protection, store.folder, store.cache)
+        runner = TrialRunner(converter, request, protection, store.folder, store.cache)
+        with progress.bar, contextlib.closing(runner.head_starts):
             runner.budget = budget or runner.budget
             try:
                 study = Study(runner, store, progress)
@@ -57,7 +57,7 @@ def tune(
             except CommandError:
                 console.print(trial_table([trial.as_dict() for trial in study.trials], 0, None))
                 raise
-            if hand_over(finals.compiled_code(best), request):
+            if hand_over(finals.compiled_code(best), runner):
                 study.remarks.append("Its compiled code is now in torch's own cache, so your run starts sooner.")
         conversion = runner.conversion(best.candidate)
         found = _record(study, best) | {"verified": finals.verified, "diff": readable_diff(conversion.changes)}

@@ -39,10 +39,16 @@ class Plan:
     # For a launch command: what follows `python` in the process to watch. None while that is being found.
     started: list[str] | None = None
     more_arguments: list[str] = field(default_factory=list)  # for that process
+    tells_phases: bool = False  # in `phase_path`
+    has_gate: bool = False  # it starts beside other runs, and waits for its turn to be timed
 
     @classmethod
     def read(cls, path: str) -> "Plan":
         return cls(**json.loads(Path(path).read_text()))
+
+    @property
+    def phase_path(self) -> Path:
+        return Path(self.folder, "phase.txt")
 
     def result_path(self, rank: int) -> Path:
         return Path(self.folder, f"measurement{f'-{rank}' if rank else ''}.json")
@@ -99,6 +105,9 @@ class Measurement:
     has_checkpointing: bool = False
     lengths_vary: bool = False  # of the batches of tokens
     libraries: list[str] = field(default_factory=list)  # of those that later trials can find loaded
+    free_memory: int | None = None  # the least that was seen to be left of the GPU's
+    host_memory: int | None = None  # its process's peak
+    needs_the_machine: bool = False  # it holds a port or named shared memory, so two runs of it could collide
 
     @property
     def on_cuda(self) -> bool:

@@ -38,6 +38,7 @@ class Request:
     pinned: tuple[str, ...] = ()  # the settings of `base` that are not searched, beside its dtype and its lists
     time_budget: float | None = None  # seconds
     launch: Launch | None = None
+    one_at_a_time: bool = False  # no run starts before the one before it has ended
 
     @property
     def memory_limit(self) -> float | None:

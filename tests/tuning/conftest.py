@@ -54,12 +54,22 @@ def study(tune, monkeypatch):
 
 
 @pytest.fixture
-def real_study(tune):
-    """Starts a study, whose trials the test then runs itself."""
+def store(tune):
     with Store() as store:
+        yield store
 
-        def start(script="train.py", protection="unenforced", **wishes):
-            runner = TrialRunner(Converter(script), Request(**wishes), protection, store.folder, store.cache)
-            return Study(runner, store, lambda *_: None)
 
-        yield start
+@pytest.fixture
+def runner(store):
+    """For runs that need no comparison with the original."""
+
+    def make(script="train.py", protection="unenforced", **wishes):
+        return TrialRunner(Converter(script), Request(**wishes), protection, store.folder, store.cache)
+
+    return make
+
+
+@pytest.fixture
+def real_study(runner, store):
+    """Starts a study, whose trials the test then runs itself."""
+    return lambda *args, **wishes: Study(runner(*args, **wishes), store, lambda *_: None)

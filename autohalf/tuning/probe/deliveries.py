@@ -21,6 +21,7 @@ class Deliveries:
     def __init__(self, found: Measurement, is_comparing: Callable[[], bool]) -> None:
         self._found, self._is_comparing = found, is_comparing
         self.waited_s, self.checksum = 0.0, 0.0
+        self.lead = 0  # the batches that the script's own workers can load ahead
         self._watched: set[type] = set()
         self._epochs: dict[int, _Epoch] = {}
         self._later: list[_Epoch] = []
@@ -35,6 +36,7 @@ class Deliveries:
         if loader.batch_size:
             self._found.loader_batch_sizes = sorted({*self._found.loader_batch_sizes, loader.batch_size})
         self._found.has_loader_workers |= loader.num_workers > 0
+        self.lead = max(self.lead, loader.num_workers * (loader.prefetch_factor or 0))
         iterator = original(loader)
         if type(iterator) not in self._watched:
             self._watched.add(type(iterator))

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from ..measurement import Measurement, Plan
 from ..sandbox.shadow import View
+from . import fixed_names
 
 MOST_INPUTS, MOST_READS = 200, 20_000
 _FETCHES = re.compile(r"\b(wget|curl|gdown|aria2c|git\b.*\bclone|aws|gsutil|kaggle|rsync|scp)\b")
@@ -29,6 +30,7 @@ class FileSurvey:
         if not self._is_open:
             return
         if event == "open" and isinstance(args[0], str | os.PathLike) and len(self._reads) < MOST_READS:
+            self._found.needs_the_machine |= fixed_names.is_shared_memory(os.fsdecode(args[0]))
             if not args[2] & (os.O_WRONLY | os.O_RDWR) and not (path := os.fsdecode(args[0])).endswith((".py", ".pyc")):
                 self._reads[os.path.abspath(path)] = None
         elif event == "socket.connect":
@@ -38,6 +40,7 @@ class FileSurvey:
 
     def finish(self) -> None:
         self._is_open = False
+        self._found.needs_the_machine |= fixed_names.are_held()
         files = [Path(path) for path in self._reads if os.path.isfile(path) and not self._is_exempt(path)]
         new = {path for path in files if self._is_new(path)}
         old = (self._outside(path) for path in files if path not in new)

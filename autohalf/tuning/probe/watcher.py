@@ -28,6 +28,7 @@ from . import children, dropout
 from .clock import GpuProfile, Mark, mean_step
 from .deliveries import Deliveries
 from .frames import scripts_frame
+from .gate import STEPS_BEFORE, Gate
 from .models import DTYPE_NAMES, Models
 from .preloading import PRELOADED
 from .seeds import Seeds
@@ -71,6 +72,8 @@ class Watcher:
         self.postponed = self.first_seed = 0
         self.scaled: tuple[Any, Any] = None, None  # the latest loss that a GradScaler was given, and what it made
         self.profile: tuple[GpuProfile, int] | None = None
+        self.gate = Gate(plan.folder) if plan.has_gate else None
+        self.crowded_steps = min(STEPS_BEFORE, plan.compared_steps or STEPS_BEFORE) if self.gate else 0
         self.deliveries = Deliveries(measurement, lambda: self.comparing)
         runtime.part(loading.LoaderOptions).held_back = True
         self.models = Models(measurement, disturb=plan.disturb, before_forward=self.before_forward)
@@ -111,6 +114,7 @@ class Watcher:
     def before_forward(self) -> None:
         if self.started_s is None and os.getpid() == self.process:
             self.on_start()
+            self.tell("its first steps build kernels, and compile and capture what the recipe asks for")
             self.seeds.is_open, self.started_s = False, time.perf_counter()
 
     @_outside_compiler
@@ -173,6 +177,8 @@ class Watcher:
             self.found.batch_sums.append(self.deliveries.checksum)
             # A recipe may draw more or fewer numbers in a step. The next step's batch must not depend on that.
             torch.default_generator.manual_seed((self.first_seed + 7919 * (len(self.marks) + 1)) % 2**63)
+        if self.gate and len(self.marks) < self.crowded_steps:
+            self.approach(self.gate)
         captures, self.captures = self.captures, activity.total(Event.GRAPH_CAPTURE, Event.COMPILATION)
         audits, self.audits = self.audits, activity.total(Event.AUDIT)  # they are rare in a real run
         is_unusual = self.unusual or captures != self.captures or audits != self.audits
@@ -190,6 +196,8 @@ class Watcher:
             return self.note_memory() if len(self.marks) % MEMORY_EVERY == 0 else None
         if self.timed == 0:
             self.stop()
+        if len(self.marks) == self.compared:
+            self.tell("timing its steps")
         runtime.part(loading.LoaderOptions).held_back = False
         if captures != self.captures:
             self.postpone_timing()
@@ -203,6 +211,20 @@ class Watcher:
             self.found.pruned = True
             self.stop()
         return None
+
+    def tell(self, phase: str) -> None:
+        if self.plan.tells_phases and not own_rank():
+            with self.plan.phase_path.open("a") as file:
+                print(phase, file=file)
+
+    def approach(self, gate: Gate) -> None:
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()  # pausing a process does not stop what it has queued
+            self._note_free_memory()
+        if len(self.marks) + 1 == self.crowded_steps:
+            self.plan, lost_s = gate.wait(self.plan, self.started_s or 0.0)
+            self.started_s = self.started_s and self.started_s + lost_s
+            self.postponed += self.deliveries.lead  # what was loaded during the wait would flatter the timed steps
 
     def is_worth_a_profile(self, window: list[Mark]) -> bool:
         bar = self.plan.profile_below_ms
@@ -244,6 +266,7 @@ class Watcher:
 
     def start_profile(self) -> None:
         self.finish()
+        self.tell("profiling the GPU")
         self.found.write(self.plan)  # the timing stands even if the profiler fails
         try:
             self.profile = GpuProfile(), 0
@@ -268,6 +291,10 @@ class Watcher:
         return (self.compared or MOST_COMPARED) + self.plan.settling_steps + self.postponed - 1
 
     def stop(self) -> NoReturn:
+        if self.gate:
+            with contextlib.suppress(RuntimeError):  # `finish` reports a GPU that has failed
+                self.marks[-1].ms_since(self.marks[0])  # waits for the last timed step
+            self.gate.leave()
         self.finish()
         self.found.deliver(self.plan)
 
@@ -292,8 +319,8 @@ class Watcher:
             found.repeated_share = self.deliveries.repeated_share()
             found.stays_finite = all(loss.isfinite() for loss in self.later_losses)
             # A script that ends early is timed on what there is after its warm-up.
-            window = self.marks[max(WARM_UP_STEPS - 1, min(self.first_timed, len(self.marks) - FEWEST_TIMED - 1)) :]
-            if len(window) > WARM_UP_STEPS:
+            first = max(WARM_UP_STEPS - 1, min(self.first_timed, len(self.marks) - FEWEST_TIMED - 1))
+            if len(window := self.marks[first:]) > WARM_UP_STEPS and first + 1 >= self.crowded_steps:
                 found.timed_steps, found.timed_replays = len(window) - 1, self.replays[-1] - self.replays[-len(window)]
                 found.step_ms, found.data_share = mean_step(window)
                 elapsed_s = self.marks[-1].host_s - (self.started_s or self.marks[0].host_s)
@@ -302,19 +329,25 @@ class Watcher:
         except RuntimeError as error:  # the GPU is unusable after some crashes
             found.error = found.error or str(error)
 
+    def _note_free_memory(self) -> None:
+        free = torch.cuda.mem_get_info()[0]
+        self.found.free_memory = min(free, self.found.free_memory or free) or 1
+
     def _describe_device(self) -> None:
         found = self.found
+        found.host_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
+            1 if sys.platform == "darwin" else 1024
+        )
         if torch.cuda.is_initialized() and torch.cuda.max_memory_allocated():
             # Reserved, because a CUDA graph's activations do not count as allocated between replays.
             found.device, found.peak_memory = torch.cuda.get_device_name(), torch.cuda.max_memory_reserved()
             found.native_bf16 = torch.cuda.get_device_capability()[0] >= 8
             found.device_memory = torch.cuda.get_device_properties(torch.cuda.current_device()).total_memory
+            self._note_free_memory()
         elif self.models.device_type == "mps":
             found.device, found.peak_memory = "mps", torch.mps.driver_allocated_memory()
         else:
-            found.peak_memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (
-                1 if sys.platform == "darwin" else 1024
-            )
+            found.peak_memory = found.host_memory
 
 
 def _switched_off(original: Callable[..., Any], *args: Any, **kwargs: Any) -> None:

@@ -9,6 +9,7 @@ SETUP_FAILED = 97  # the supervisor's exit status when the protection could not 
 DEVICES = ("/dev", "/proc")  # always writable: the GPU, and the shared memory of loader workers
 NO_SPACE = "autohalf: no space is left in the temporary folder"
 LEAST_SPACE = 1 << 20
+PAUSE, RESUME = b"p", b"r"  # on the supervisor's standard input, where it repeats each once that is done
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,12 @@
-"""The few system calls that Python does not wrap."""
+"""The few system calls that Python does not wrap, and the tree of processes."""
 
+import collections
 import contextlib
 import ctypes
 import os
 import struct
 from collections.abc import Iterable
+from pathlib import Path
 
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_RDONLY, MS_REMOUNT, MS_BIND, MS_REC, MS_PRIVATE = 1, 32, 4096, 16384, 1 << 18
@@ -41,6 +43,17 @@ def adopt_orphans() -> None:
 def signal_when_orphaned(number: int) -> None:
     """0 takes it back."""
     _libc.prctl(_PR_SET_PDEATHSIG, *_words(number, 0, 0, 0))
+
+
+def descendants(ancestor: int) -> list[int]:
+    """Parents before their children. Without /proc, none are found."""
+    children = collections.defaultdict(list)
+    for entry in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError, IndexError):
+            children[int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])].append(int(entry.name))
+    for pid in (found := children[ancestor]):
+        found += children[pid]
+    return found
 
 
 def listen_to_filter(seccomp: int, program: bytes) -> int:

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from . import attribute_guard, linux, macos, overlay, shadow
-from .job import DEVICES, NO_SPACE, SETUP_FAILED, Job, copy_root, is_full
+from .job import DEVICES, NO_SPACE, PAUSE, SETUP_FAILED, Job, copy_root, is_full
 from .uploads import policy, processes
 
 Start = Callable[[list[str]], NoReturn]  # becomes the given command
@@ -50,15 +50,31 @@ def supervise(description: str, start: Start = _execute) -> int:
 def _wait(job: Job, child: int, channel: socket.socket) -> int:
     """The job sends through the `channel` where its changes of attributes wait for an answer, if it has any."""
     watched = [0, channel.fileno()]
-    while 0 not in (ready := select.select(watched, [], [], 0.02)[0]):
+    while 0 not in (ready := select.select(watched, [], [], 0.02)[0]) or _follow_order():
         finished, status = os.waitpid(child, os.WNOHANG)
         if finished:
             return exit_status(status)
-        if ready == [channel.fileno()]:
+        if channel.fileno() in ready:
             watched[1:] = socket.recv_fds(channel, 1, 1)[1]
-        elif ready:
-            attribute_guard.answer(ready[0], _writable(job))
+        elif ready and ready[-1] != 0:
+            attribute_guard.answer(ready[-1], _writable(job))
     return 1
+
+
+def _follow_order() -> bool:
+    """Stops or continues all of the job's processes. False once the tuner has hung up."""
+    with contextlib.suppress(OSError):
+        if order := os.read(0, 1):
+            reached: set[int] = set()
+            while fresh := [pid for pid in linux.descendants(os.getpid()) if pid not in reached]:
+                reached.update(fresh)
+                for pid in fresh:
+                    with contextlib.suppress(OSError):
+                        os.kill(pid, signal.SIGSTOP if order == PAUSE else signal.SIGCONT)
+                if order != PAUSE:
+                    break
+            return bool(os.write(0, order))
+    return False
 
 
 def _writable(job: Job) -> list[str]:
@@ -160,8 +176,8 @@ def _kill_descendants(child: int) -> None:
         with contextlib.suppress(OSError):
             os.kill(pid, signal.SIGKILL)
     while True:
-        # Killing a child hands its own children to this process, so the loop reaches every generation.
-        for pid in _children():
+        # Killing a child hands its own children to this process, so the loop reaches those that it has just started.
+        for pid in linux.descendants(os.getpid()):
             with contextlib.suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
         try:
@@ -169,15 +185,6 @@ def _kill_descendants(child: int) -> None:
                 time.sleep(0.01)
         except ChildProcessError:
             return
-
-
-def _children() -> list[int]:
-    found = []
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            if int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(entry.name))
-    return found
 
 
 def descendants(ancestor: int) -> list[int]:

@@ -46,7 +46,7 @@ def establish(runner: TrialRunner, progress: Progress) -> Baseline:
     os.makedirs(downloads := str(runner.cache / "downloads"), exist_ok=True)
     original = run("the original", "0", Candidate(None), survey=downloads)
     runner.downloads = original.measurement.downloads
-    inputs = original.measurement.inputs
+    inputs, needs_the_machine = original.measurement.inputs, original.measurement.needs_the_machine
     if runner.is_warm and (original.measurement.needs_own_start or may_be_the_forks_fault(original)):
         runner.is_warm = False
         original = run("the original, in a fresh interpreter", "0", Candidate(None))
@@ -62,7 +62,7 @@ def establish(runner: TrialRunner, progress: Progress) -> Baseline:
         if reference.status != "out-of-memory":
             break
     _require_usable(original, reference)
-    reference.measurement.inputs = inputs
+    reference.measurement.inputs, reference.measurement.needs_the_machine = inputs, needs_the_machine
 
     baseline = Baseline(original, reference)
     plan = baseline.plan(Candidate(None)) | {"disturb": True, "profile": True}

@@ -2,10 +2,13 @@
 
 import threading
 import time
+from collections.abc import Iterator
 
 from ...common.errors import CommandError
+from ..candidates.trials import Candidate
 from ..storage.ledger import Entry, Ledger
 from .budget import OutOfTime
+from .finals import Finals
 from .study import Study
 
 POLL_S = 0.5
@@ -40,6 +43,7 @@ class Dispatch:
         try:
             self._study.runner.place.card = card
             while entry := self._next():
+                self._study.expect(self._upcoming(entry))
                 trial = self._study.try_out(entry.number, entry.candidate, entry.values)
                 found, expected = trial.measurement.device, self._study.reference.measurement.device
                 if trial.step_ms and found != expected and card is not None:
@@ -52,6 +56,13 @@ class Dispatch:
             self.is_out_of_time = True
         except BaseException as error:
             self._failure = self._failure or error
+
+    def _upcoming(self, entry: Entry) -> Iterator[Candidate]:
+        yield entry.candidate
+        yield from self._search.forecast(
+            entry.candidate, entry.values, self._ledger.count - len(self._ledger.entries())
+        )
+        yield from Finals(self._study).forecast()
 
     def _next(self) -> Entry | None:
         """Waits while others' trials run: one of them may die, or call for a follow-up."""

@@ -33,13 +33,13 @@ class Finals:
 
     def winner(self) -> Trial:
         self._study.runner.budget.reserve(0.0, self._study.runner.budget.verifying_s)
-        waiting = self._ranked([trial for trial in self._study.trials[1:] if self._is_contender(trial)])[:MOST_TRIED]
+        waiting = self._contenders()
         while waiting:
-            reach = OUT_OF_REACH * self._cost(waiting[0])
-            finalists = [trial for trial in waiting[:FINALISTS] if self._cost(trial) <= reach]
+            finalists = self._first_of(waiting)
             waiting = [trial for trial in waiting if trial not in finalists]
             with self._while_time_lasts("before the finalists were timed in full, so their figures are less sure"):
                 self._retime(finalists)
+            self._study.runner.head_starts.close()
             for best in self._ranked(list(filter(self._gains, finalists))):
                 with self._while_time_lasts("before --verify-steps was done, so no recipe counts as verified"):
                     if self._holds_for_longer(best):
@@ -55,6 +55,20 @@ class Finals:
                 "More --trials may find one"
             )
         return self._with_larger_batch(self._reference)
+
+    def forecast(self) -> list[Candidate]:
+        """The runs that are sure to come if no later trial takes the lead."""
+        finalists = self._first_of(self._contenders())
+        return self._round(finalists) * FEWEST_ROUNDS if finalists else []
+
+    def _contenders(self) -> list[Trial]:
+        return self._ranked([trial for trial in self._study.trials[1:] if self._is_contender(trial)])[:MOST_TRIED]
+
+    def _first_of(self, waiting: list[Trial]) -> list[Trial]:
+        return [trial for trial in waiting[:FINALISTS] if self._cost(trial) <= OUT_OF_REACH * self._cost(waiting[0])]
+
+    def _round(self, running: list[Trial]) -> list[Candidate]:
+        return [self._without_idle_settings(trial) for trial in dict.fromkeys([self._reference, *running])]
 
     @contextlib.contextmanager
     def _while_time_lasts(self, consequence: str) -> Iterator[None]:
@@ -89,7 +103,8 @@ class Finals:
         """Further rounds are for the leader and its equals, and leave out one whose own runs agree."""
         running = finalists
         for done in range(1, MOST_ROUNDS + 1):
-            for trial in dict.fromkeys([self._reference, *running]):
+            for place, trial in enumerate(dict.fromkeys([self._reference, *running])):
+                self._study.expect((self._round(running) * max(1, FEWEST_ROUNDS + 1 - done))[place:])
                 self._run_again(trial)
             running = finalists = [trial for trial in finalists if trial.status == "ok"]
             if done >= FEWEST_ROUNDS:

@@ -11,7 +11,7 @@ from ...convert.output.diffs import Change
 from ..measurement import Plan
 from ..request import Request
 from ..sandbox.job import DEVICES, Job, copy_root, python_module
-from ..sandbox.launch import Outcome, new_scratch, run_job
+from ..sandbox.launch import Outcome, RunningJob, new_scratch
 from .budget import Budget, OutOfTime
 from .environment import cache_variables, download_caches
 
@@ -48,12 +48,16 @@ class Jobs:
     ) -> tuple[Plan, Outcome]:
         """The results and the output are left in `folder`."""
         allowed = budget.allowance(timeout)
-        job, plan = self._job(folder, work)
-        outcome = run_job(job, environment, allowed, warm=work.is_warm)
+        plan, job = self.start(folder, work, environment)
+        outcome = job.finish(allowed)
         (folder / "output.txt").write_text(outcome.output, encoding="utf-8")
         if outcome.status is None and allowed < timeout:
             raise OutOfTime
         return plan, outcome
+
+    def start(self, folder: Path, work: Work, environment: Mapping[str, str]) -> tuple[Plan, RunningJob]:
+        job, plan = self._job(folder, work)
+        return plan, RunningJob(job, environment, warm=work.is_warm)
 
     def _job(self, folder: Path, work: Work) -> tuple[Job, Plan]:
         request, scratch, replacements = self._request, new_scratch(), {}

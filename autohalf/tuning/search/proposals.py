@@ -1,6 +1,9 @@
 """Proposes candidates: known good recipes first, then Optuna's among those that may still win, and none twice."""
 
 import collections
+import copy
+import dataclasses
+import itertools
 import math
 import warnings
 from collections.abc import Hashable, Iterator
@@ -24,6 +27,7 @@ LENGTHEN_THE_DIFF = ("whole_step", "overlap")
 USUAL_EXCESS = 2.0  # where a trial ran out of memory before its peak was known
 STOCK_TRIAL = 3  # early, so that a time budget leaves room for it
 MOST_REASONS = 4
+USUAL_COST_OF_NOT_COMPILING, NEAR_MISS = 1.15, 1.001
 
 
 class Search:
@@ -31,7 +35,8 @@ class Search:
         optuna.logging.set_verbosity(optuna.logging.ERROR)
         self._space, self._failure_score = space, math.log(PENALTY * (reference.step_ms or 1.0))
         self._on_gpu = reference.measurement.on_cuda
-        self._seeds = self._known_good()
+        self._seeds, self._seeds_taken = self._known_good(), 0
+        self._eager: Values = {}
         self._follow_ups: collections.deque[Values] = collections.deque()
         self._first_to_run: Values = {}
         self._scores: dict[Hashable, float | None] = {}  # by program; None while it runs
@@ -41,9 +46,9 @@ class Search:
         self._run_steps, self._memory_limit = run_steps, memory_limit
         self._stock: tuple[Candidate, int] | None = None
 
-    def include(self, stock: Candidate, within: int) -> None:
+    def include(self, stock: Candidate, within: int, *, is_last: bool = False) -> None:
         """Among so many trials, unless there is only one."""
-        self._stock = stock, max(2, min(within, STOCK_TRIAL))
+        self._stock = stock, max(2, within if is_last else min(within, STOCK_TRIAL))
 
     def _known_good(self) -> Iterator[Values]:
         first = self._space.usually_fastest()
@@ -52,7 +57,8 @@ class Search:
         yield first
         for change in filter(self._space.holds, [{"takeover": False}, {"checkpointing": False}]):
             yield self._leader() | change
-        yield (eager := self._space.within(self._leader() | UNCOMPILED))
+        self._eager = self._eager or self._space.within(self._leader() | UNCOMPILED)
+        yield (eager := self._eager)
         needless = {}
         for name in LENGTHEN_THE_DIFF:
             yield (without := self._space.within(eager | {name: False}))
@@ -88,6 +94,41 @@ class Search:
                 return candidate, values
         return None
 
+    def forecast(self, running: Candidate, values: Values, count: int) -> Iterator[Candidate]:
+        """The next `count` proposals, if no trial brings news. The stock recipe comes first, since it is certain."""
+        twin = self._twin()
+        if self._stock and self._program(self._stock[0]) not in self._scores and count:
+            twin.exclude(self._stock[0])
+            count -= 1
+            yield self._stock[0]
+        for _ in range(count):
+            if values:
+                twin.tell(twin._uneventful(running, values))
+            if (asked := twin.ask()) is None:
+                return
+            running, values = asked
+            yield running
+
+    def _twin(self) -> "Search":
+        twin = copy.copy(self)
+        twin._space = dataclasses.replace(self._space, needed=copy.deepcopy(self._space.needed))
+        twin._follow_ups, twin._scores, twin._results = self._follow_ups.copy(), dict(self._scores), list(self._results)
+        twin._seeds = itertools.islice(twin._known_good(), self._seeds_taken, None)
+        return twin
+
+    def _uneventful(self, candidate: Candidate, values: Values) -> Trial:
+        """A made-up trial that just misses the best of its kind, and is refused what others were."""
+        score = self._best[0] if self._best[1] else 0.0
+        if values["compile"] == "off":
+            is_known = math.isfinite(self._best_uncompiled)
+            score = self._best_uncompiled if is_known else score + math.log(USUAL_COST_OF_NOT_COMPILING)
+        trial = Trial(candidate, (), "ok", timings_ms=[NEAR_MISS * math.exp(score)], values=values)
+        for earlier in (result.trial for result in self._results if result.values == self._best[1]):
+            trial.measurement = earlier.measurement
+        idle = {name: value for result in self._results for name, value in result.trial.idle.items()}
+        trial.idle = {name: value for name, value in idle.items() if getattr(candidate.recipe, name) != value}
+        return trial
+
     def _candidates(self) -> Iterator[tuple[Candidate, Values]]:
         if self._stock and len(self._scores) + 1 >= self._stock[1]:
             yield self._stock[0], {}
@@ -105,6 +146,7 @@ class Search:
         while self._follow_ups:
             yield self._follow_ups.popleft()
         while (seed := next(self._seeds, None)) is not None:
+            self._seeds_taken += 1
             yield seed
         prospects = Prospects(self._space, self._results, self._space.within(self._leader() | UNCOMPILED))
         for tolerance in map(math.log, TOLERANCES):

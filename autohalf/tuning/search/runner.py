@@ -18,12 +18,15 @@ from ..measurement import Measurement, Plan
 from ..probe import preloading
 from ..request import Request
 from ..sandbox.job import SETUP_FAILED, python_module
-from ..sandbox.launch import Outcome
+from ..sandbox.launch import Outcome, RunningJob
+from ..sandbox.preloaded import Launcher
 from ..sandbox.protection import held_back_uploads, refused_write
 from ..storage.store import read_json, taking_turns
 from .budget import Budget
 from .environment import trial_environment
+from .head_starts import HeadStarts, Result, Run
 from .jobs import Jobs, Work, launcher
+from .room import was_crowded
 
 _NOT_CONVERTED = (
     "the converted source did not run: autohalf.configure was never called. Is another copy of the project installed?"
@@ -36,9 +39,9 @@ class TrialRunner:
         self.converter, self.request, self.protection = converter, request, protection
         self.study, self.cache = study, cache
         self.jobs, self.budget = Jobs(request, protection, converter.project.root, cache), Budget(request.time_budget)
-        # Elsewhere, forking after torch's import is not safe. Launchers start their own processes.
-        self.is_warm = sys.platform == "linux" and not request.nproc_per_node and not request.launch
-        self.cards = _cards(request)
+        self.is_warm, self.cards = _may_fork(request), _cards(request)
+        self.head_starts = HeadStarts(self._start, cache / "head_starts", self.cards[0])
+        self._converted: dict[Candidate, list[Change]] = {}
         self.place = threading.local()  # `card`: where this thread's trials run
         self.downloads: dict[str, str] = {}
         self.libraries: list[str] = []  # to load before the fork
@@ -54,16 +57,41 @@ class TrialRunner:
 
     def run(self, name: str, candidate: Candidate, *, timeout: float | None = None, **fields: Any) -> Trial:
         """`fields` are those of `Plan`. The run's output is kept in the study under `name`."""
+        run, timeout = Run(candidate, fields), timeout or self.request.trial_timeout
+        if self.head_starts.is_busy:
+            result = self.head_starts.take(run, folder := self._empty_folder(name), timeout, self.budget)
+            (folder / "output.txt").write_text(result.outcome.output, encoding="utf-8")
+            if result.outcome.status != SETUP_FAILED and _stands(
+                trial := self._trial(run, folder, result, timeout), run
+            ):
+                return trial
+            self.head_starts.make_way()
+            (folder / "output.txt").replace(self.study / f"{name}-beside-others.txt")
+        folder, card = self._empty_folder(name), getattr(self.place, "card", self.cards[0])
+        work = self._work(run, card)
+        with taking_turns(card):
+            started = time.monotonic()
+            plan, outcome = self.jobs.run(folder, work, trial_environment(), timeout, self.budget)
+        return self._trial(run, folder, Result(plan, outcome, time.monotonic() - started), timeout)
+
+    def _empty_folder(self, name: str) -> Path:
         shutil.rmtree(folder := self.study / name, ignore_errors=True)
         folder.mkdir()
-        changes, timeout = self.conversion(candidate).changes, timeout or self.request.trial_timeout
-        card = getattr(self.place, "card", self.cards[0])
-        with taking_turns(card):
-            started, work = time.monotonic(), self._work(candidate, changes, card, fields)
-            plan, outcome = self.jobs.run(folder, work, trial_environment(), timeout, self.budget)
+        return folder
+
+    def _start(self, folder: Path, run: Run) -> tuple[Plan, RunningJob]:
+        return self.jobs.start(folder, self._work(run, self.cards[0]), trial_environment())
+
+    def _changes(self, candidate: Candidate) -> list[Change]:
+        if candidate not in self._converted:
+            self._converted[candidate] = self.conversion(candidate).changes
+        return self._converted[candidate]
+
+    def _trial(self, run: Run, folder: Path, result: Result, timeout: float) -> Trial:
+        candidate, (plan, outcome, seconds), changes = run.candidate, result, self._changes(run.candidate)
         arguments = (*self.request.script_arguments, *candidate.batching.arguments)
         trial = Trial(candidate, arguments, "ok", log=folder / "output.txt", diff_lines=_changed_lines(changes))
-        trial.seconds = time.monotonic() - started
+        trial.seconds = seconds
         if (measured := _measurement(plan, self.request.nproc_per_node or 1)) is None:
             trial.status, trial.reason = _explain_silence(outcome, timeout)
         else:
@@ -80,7 +108,8 @@ class TrialRunner:
             trial.reason = refusal if trial.status == "crashed" else trial.reason
         return trial
 
-    def _work(self, candidate: Candidate, changes: list[Change], card: str | None, fields: dict[str, Any]) -> Work:
+    def _work(self, run: Run, card: str | None) -> Work:
+        (candidate, fields), changes = run, self._changes(run.candidate)
         project, request, more = self.converter.project, self.request, list(candidate.batching.arguments)
         if request.launch:
             work = launcher(
@@ -95,6 +124,24 @@ class TrialRunner:
         work.variables |= {"CUDA_VISIBLE_DEVICES": card} if card else {}
         work.variables |= {"AUTOHALF_TRIAL_RANKS": "1"} if request.nproc_per_node else {}
         return work
+
+
+def _may_fork(request: Request) -> bool:
+    """Elsewhere, forking after torch's import is not safe. Launchers start their own processes."""
+    return sys.platform == "linux" and not request.nproc_per_node and not request.launch
+
+
+def begin_importing_torch(request: Request) -> None:
+    """In the process that trials are forked from, while this one reads the project."""
+    if _may_fork(request):
+        Launcher.of(trial_environment())
+
+
+def _stands(trial: Trial, run: Run) -> bool:
+    """Of a run that started beside others. They may be to blame for a failure, so that has to show again alone."""
+    if trial.status not in ("ok", "pruned", "diverged") or was_crowded(trial.measurement):
+        return False
+    return bool(trial.step_ms) or trial.status == "diverged" or run.fields.get("timed_steps") == 0
 
 
 def _cards(request: Request) -> list[str | None]:

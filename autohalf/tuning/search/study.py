@@ -1,6 +1,7 @@
 """Runs the original and the trials, and judges each."""
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Any
 
 from ...recipe import Recipe
@@ -11,9 +12,10 @@ from ..candidates.trials import Batching, Candidate, Trial
 from ..request import MEMORY_HEADROOM
 from ..storage.identity import identity_of
 from ..storage.store import Store
-from . import baseline
+from . import baseline, room
 from .baseline import Baseline, Progress
 from .budget import OutOfTime
+from .head_starts import Run
 from .proposals import Search
 from .runner import TrialRunner
 
@@ -34,6 +36,11 @@ class Study:
         self.knobs = BatchKnobs.of(self.reference.measurement, self.request.script_arguments, runner.converter.analysis)
         self._diagnosed: set[Recipe] = set()
         self._examined: set[tuple] = set()
+        if isinstance(at_once := room.runs_at_once(self.baseline.original, self.request, runner.protection), str):
+            self.remarks.append(f"Trials started one at a time: {at_once}.")
+        elif at_once > 1:
+            self.remarks.append(f"Up to {at_once} trials started side by side, and each was timed alone.")
+            runner.head_starts.allow(at_once, self.reference)
 
     def resume(self) -> bool:
         """Goes on with an earlier study of the same thing, if the original still trains as it did then."""
@@ -57,8 +64,15 @@ class Study:
         if isinstance(found := stock.candidate(self.runner.converter, request, measured), str):
             self.remarks.append(f"The stock recipe was not tried: {found}.")
         else:
-            search.include(found, within=request.trials)
+            # It compiles for longest and no proposal depends on it, so with a head start the others need not wait.
+            is_last = self.runner.head_starts.room > 1 and not request.time_budget
+            search.include(found, within=request.trials, is_last=is_last)
         return search
+
+    def expect(self, candidates: Iterable[Candidate]) -> None:
+        """Those that are likely to be run next, the most urgent first."""
+        if self.runner.head_starts.room > 1:
+            self.runner.head_starts.expect(Run(candidate, self.baseline.plan(candidate)) for candidate in candidates)
 
     def require_time_for_a_trial(self) -> None:
         """Keeps enough of the time budget back to check and to time the leader again."""

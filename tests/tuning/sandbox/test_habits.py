@@ -26,7 +26,7 @@ def running_trials():
     for entry in Path("/proc").glob("[0-9]*"):
         with contextlib.suppress(OSError):
             found += [int(entry.name)] if b"TUNED_BY=%d\0" % os.getpid() in (entry / "environ").read_bytes() else []
-    return set(found) - {launcher.process.pid for launcher in Launcher._idle}
+    return set(found) - {launcher.process.pid for launcher in Launcher.running}
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,5 @@
 """A trial's first process: runs the launch command so that every Python process in it starts with our hook."""
 
-import collections
 import contextlib
 import json
 import os
@@ -14,6 +13,7 @@ from pathlib import Path
 from autohalf import __version__
 
 from ...measurement import Plan, note_job
+from ...sandbox import linux
 from . import FOUND, PLAN_VARIABLE, STARTUP
 
 POLL_S, MOST_POLLS = 0.25, 8  # a process that has not checked in by then never will
@@ -62,12 +62,7 @@ def _first_unwatched(process: subprocess.Popen, checked_in: Path) -> str | None:
 
 def _descendants(ancestor: int) -> Iterator[tuple[int, list[str]]]:
     """With their command lines. Only Linux has /proc."""
-    children = collections.defaultdict(list)
-    for entry in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError, IndexError):
-            children[int((entry / "stat").read_bytes().rpartition(b")")[2].split()[1])].append(int(entry.name))
-    for pid in (found := children[ancestor]):
-        found += children[pid]
+    for pid in linux.descendants(ancestor):
         with contextlib.suppress(OSError):
             yield pid, os.fsdecode(Path(f"/proc/{pid}/cmdline").read_bytes()).split("\0")[:-1]
 
