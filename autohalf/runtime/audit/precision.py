@@ -140,7 +140,7 @@ class _Comparison:
     """
 
     def __init__(self, call: Call) -> None:
-        self._call, self._trials = call, TrialRuns(call.roots)
+        self._call, self._trials = call, TrialRuns(call.roots, judges_ops=False)
         probe = self._probe(None)
         self.expected, self.modules, self.locations = distance.on_host(probe.samples), probe.modules, probe.locations
         self.fp32_outputs, self.outputs = distance.on_host(probe.outputs), dict[Hashable, Tensor]()

@@ -9,7 +9,7 @@ from ..core.state import runtime
 from ..core.thread_state import thread
 
 # Not round numbers, so that a model that is called two, three or four times a step is audited in each of its roles.
-EARLY_CALLS = (1, 8, 33, 130, 515)
+EARLY_CALLS = (1, 8, 30, 259)
 LONGEST_INTERVAL = 997
 MAX_RETRIES = 2
 NOTABLE_BYTES = 1 << 27

@@ -107,7 +107,7 @@ class Compiling(Executor):
         return result
 
     def _audit(self, call: Call, rest: Rest, calls: int) -> None:
-        trials, used = TrialRuns(call.roots), set[int]()
+        trials, used = TrialRuns(call.roots, judges_ops=False), set[int]()
 
         def eager() -> Any:
             return trials.run(lambda: fast_against_eager.with_gradients(Call.run, call, used))
@@ -115,7 +115,7 @@ class Compiling(Executor):
         try:
             expected = fast_against_eager.eager_results(trials, call)
             if not trials.watcher.reads_earlier_graph():  # a backward pass would free what the script still needs
-                trials = TrialRuns(call.roots)  # to watch the backward pass too, and the hooks that it runs
+                trials = TrialRuns(call.roots, judges_ops=False)  # to watch the backward pass too, with its hooks
                 used |= self._use.reached
                 expected = eager()
         except NoTrial as problem:

@@ -1,6 +1,5 @@
 """What an ATen op does beside computing its result, from its schema and tags."""
 
-import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +10,8 @@ from ..core import torch_private
 from ..core.tensors import operands
 
 INDEXING = ("index", "index_put", "index_put_", "_index_put_impl_")
+# Half of a pass's ops are these. Others that count as views, such as `to`, may copy.
+_MERE_VIEWS = ("view", "_unsafe_view", "t", "transpose", "permute", "expand", "unsqueeze", "detach")
 _CHECKING = ("_linalg_check_errors",)
 
 
@@ -23,19 +24,23 @@ class OpFacts:
         schema = torch_private.schema_of(op)
         arguments, tags = (schema.arguments, op.tags) if schema else ((), ())
         self.name: str = op.overloadpacket.__name__ if schema else op.__name__
+        self.op = op  # so that its id is not reused
         self.is_view = bool(schema) and op.is_view
+        self.is_mere_view = bool(schema) and op.namespace == "aten" and self.name in _MERE_VIEWS
         self.may_return_operand = bool(schema) and any(result.alias_info for result in schema.returns)
         self.is_random = torch.Tag.nondeterministic_seeded in tags
         self.obstacle = None if schema else f"it uses the higher-order operator {self.name}"
         if schema and "c10d" in op.namespace:
             self.obstacle = "it exchanges tensors with other ranks"
         self._depends_on_values = torch.Tag.data_dependent_output in tags or torch.Tag.dynamic_output_shape in tags
+        self.may_wait = self._depends_on_values or self.name in (*INDEXING, *_CHECKING)
         self._places = {argument.name: place for place, argument in enumerate(arguments)}
         self._written = [
             argument.name for argument in arguments if argument.alias_info and argument.alias_info.is_write
         ]
         if "batch_norm" in self.name and "backward" not in self.name:  # their schemas do not admit to it
             self._written += [name for name in ("running_mean", "running_var") if name in self._places]
+        self.needs_preparation = bool(self.obstacle or self._written) or self.name == "lift_fresh"
 
     def argument(self, name: str, args: tuple, kwargs: dict, default: Any = None) -> Any:
         place = self._places.get(name)
@@ -55,4 +60,8 @@ class OpFacts:
         return self.name in _CHECKING or (self._depends_on_values and not self.argument("output_size", args, kwargs))
 
 
-facts_of = functools.cache(OpFacts)
+_known: dict[int, OpFacts] = {}  # by id, since an op computes its hash in Python
+
+
+def facts_of(op: Any) -> OpFacts:
+    return _known.get(id(op)) or _known.setdefault(id(op), OpFacts(op))

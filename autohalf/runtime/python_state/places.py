@@ -87,7 +87,8 @@ class Entries(Place):
     """A dict, whole. Its order counts, since a loop over it would follow that."""
 
     def read(self) -> dict[Any, Any]:
-        return dict(self._kind.items(self.target))
+        target = self.target
+        return target.copy() if type(target) is dict else dict(self._kind.items(target))
 
     def get(self, key: Any) -> Any:
         return dict.get(self.target, key, ABSENT)

@@ -29,6 +29,7 @@ from .places import Change, Place
 MAX_VALUES, MAX_ARRAY_BYTES = 200_000, 1 << 24
 SAMPLED_ITEMS = 64
 _FOLLOWED = (Origin.USER, Origin.LIBRARY)
+_SCALARS = frozenset(map(id, places.SCALARS))
 _LRU_CACHE = type(functools.cache(len))
 _CONTAINERS: dict[Any, type[Place]] = {
     dict: places.Entries,
@@ -141,7 +142,7 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         """In an order that does not depend on how the snapshot grew."""
-        found = {change.slot: change for place in self.places for change in place.changes()}
+        found = {change.slot: change for place in self.places if _may_have_changed(place) for change in place.changes()}
         return sorted(found.values(), key=lambda change: (change.slot[0], str(change.key)))
 
     def has_filled_caches(self) -> bool:
@@ -190,7 +191,7 @@ class Snapshot:
         for name in self._unnamed.keys() & names:
             self._follow_keys([(place, name) for place in self._unnamed.pop(name)])
 
-    def _follow_keys(self, keys: list[tuple[Place, Any]]) -> None:
+    def _follow_keys(self, keys: Iterable[tuple[Place, Any]]) -> None:
         for place, key in keys:
             if not place.watches(key):
                 self._unnamed[key].append(place)
@@ -208,18 +209,23 @@ class Snapshot:
         self._follow_keys([(place, name) for name in sorted(wanted) if name in place.recorded])
 
     def _walk(self) -> None:
-        while self._pending and not self._too_large:
-            item, name = self._pending.popleft()
-            if type(item) not in places.SCALARS and id(item) not in self.objects:
-                self.objects[id(item)] = item
-                if not object_kinds.is_inert(item):
+        pending, objects = self._pending, self.objects
+        while pending and not self._too_large:
+            item, name = pending.popleft()
+            if id(kind := type(item)) not in _SCALARS and id(item) not in objects:
+                objects[id(item)] = item
+                # First, since a large model has tens of thousands.
+                if kind is dict or (kind is collections.OrderedDict and name in torch_private.HOOK_TABLES):
+                    if item:
+                        self._visit_container(item, name)
+                    else:
+                        self._watch_whole(places.Entries(item, name or kind.__name__), name)
+                elif not object_kinds.is_inert(item):
                     self._visit(item, name)
 
     def _visit(self, item: Any, name: str | None) -> None:
         kind, label = type(item), name or type(item).__name__
-        if kind is dict or (kind is collections.OrderedDict and name in torch_private.HOOK_TABLES):
-            self._visit_container(item, name)  # first, since a large model has tens of thousands
-        elif issubclass(kind, Tensor):
+        if issubclass(kind, Tensor):
             self.tensors.append(item)
             if vars(item) or not self._for_dataset:
                 self._watch_attributes(places.Attributes(vars(item), label, self._vocabulary.names))
@@ -316,6 +322,8 @@ class Snapshot:
 
     def _watch_whole(self, place: Place, name: str | None) -> None:
         self.places.append(place)
+        if not place.recorded:
+            return
         is_table = name in torch_private.MODULE_TABLES
         self._pending += [(key, name) for key in place.recorded if type(place) is places.Entries]
         for key, value in place.recorded.items():
@@ -324,7 +332,14 @@ class Snapshot:
 
     def _watch_attributes(self, place: Place) -> None:
         self.places.append(place)
-        self._follow_keys([(place, key) for key in place.recorded])
+        self._follow_keys(zip(itertools.repeat(place), place.recorded))
+
+
+def _may_have_changed(place: Place) -> bool:
+    """Half of a model's places are tables that stay empty."""
+    if place.recorded or type(place.target) not in (dict, collections.OrderedDict):
+        return True
+    return bool(place.target)
 
 
 def _held_by(item: Any) -> Iterable[Any] | None:

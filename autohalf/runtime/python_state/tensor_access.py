@@ -23,10 +23,13 @@ SAMPLED_VALUES = 64
 
 
 class TensorAccess(torch_private.DispatchMode):
-    def __init__(self, on_hazard: Callable[[str, bool], None]) -> None:
-        """`on_hazard` is given the cause, and whether the op could not be undone."""
+    def __init__(self, on_hazard: Callable[[str, bool], None], *, judges_ops: bool = True) -> None:
+        """`on_hazard` is given the cause, and whether the op could not be undone.
+
+        Without `judges_ops`, `ops` and `host_use` stay empty, and waits and copies between devices are no hazards.
+        """
         super().__init__()
-        self._on_hazard = on_hazard
+        self._on_hazard, self._judges_ops = on_hazard, judges_ops
         self._made: set[int] = set()
         self._uninitialised: set[int] = set()  # made so on the CPU, where parts of them may stay so
         self._originals: dict[int, tuple[Tensor, Tensor]] = {}
@@ -34,28 +37,39 @@ class TensorAccess(torch_private.DispatchMode):
         self.written: set[int] = set()
         self.random_devices: set[torch.device] = set()
         self.ops: collections.Counter[tuple] = collections.Counter()  # each with its constants and shapes
-        self.host_use, self._verdict = HostUse(), None
+        self.host_use = HostUse()
+        self._verdict: Tensor | None = None  # of an argument check, if that was the last op
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
         kwargs = kwargs or {}
         with torch_private.unobserved():
             if thread.in_bookkeeping:
-                result = op(*args, **kwargs)
-            else:
-                facts, tensors = op_facts.facts_of(op), list(operands(args, kwargs))
-                self._before(facts, tensors, args, kwargs)
-                result = op(*args, **kwargs)
-                self._after(facts, tensors, result, args, kwargs)
-                if not facts.may_return_operand:
-                    self._made.update(map(torch_private.storage_key, operands((result,), {})))
+                return op(*args, **kwargs)
+            facts, verdict, self._verdict = op_facts.facts_of(op), self._verdict, None
+            if facts.is_mere_view:
+                if (key := torch_private.storage_key(args[0])) not in self._made:
+                    self.read.add(key)
+                return op(*args, **kwargs)
+            tensors = list(operands(args, kwargs))
+            if facts.needs_preparation:
+                self._prepare(facts, tensors, args, kwargs)
+            self.read |= set(map(torch_private.storage_key, tensors)) - self._made
+            result = op(*args, **kwargs)
+            results = [result] if type(result) is Tensor else list(operands((result,), {}))
+            if facts.is_random:
+                self._note_draw(facts, tensors, results, args, kwargs)
+            if self._judges_ops:
+                reads_verdict = type(result) is bool and bool(tensors) and tensors[0] is verdict and tensors[0].is_cuda
+                self._judge(facts, tensors, results, args, kwargs, reads_verdict)
+            if not facts.may_return_operand:
+                self._made.update(map(torch_private.storage_key, results))
         return result
 
-    def _before(self, facts: op_facts.OpFacts, tensors: list[Tensor], args: tuple, kwargs: dict) -> None:
+    def _prepare(self, facts: op_facts.OpFacts, tensors: list[Tensor], args: tuple, kwargs: dict) -> None:
         if facts.obstacle:
             self._on_hazard(facts.obstacle, True)
         if facts.name == "lift_fresh":  # a tensor that was just made from Python's numbers
             self._made.update(map(torch_private.storage_key, tensors))
-        self.read.update(key for key in map(torch_private.storage_key, tensors) if key not in self._made)
         for tensor in facts.written(args, kwargs):
             if (key := torch_private.storage_key(tensor)) not in self._made:
                 self.written.add(key)
@@ -74,29 +88,42 @@ class TensorAccess(torch_private.DispatchMode):
             whole = torch.empty(0, dtype=torch.uint8, device=tensor.device).set_(storage)
             self._originals[key] = whole, whole.clone()
 
-    def _after(self, facts: op_facts.OpFacts, tensors: list[Tensor], result: Any, args: tuple, kwargs: dict) -> None:
-        everything = [*tensors, *operands((result,), {})]
-        on_gpu = [tensor.is_cuda for tensor in everything]
-        if facts.is_random and everything and _draws(facts, args, kwargs):
-            drawn = everything[min(len(tensors), len(everything) - 1)]  # attention's later results are its seeds
+    def _note_draw(
+        self, facts: op_facts.OpFacts, tensors: list[Tensor], results: list[Tensor], args: tuple, kwargs: dict
+    ) -> None:
+        if (tensors or results) and _draws(facts, args, kwargs):
+            drawn = results[0] if results else tensors[-1]  # attention's later results are its seeds
             self.random_devices.add(drawn.device)
             if not drawn.is_cuda:
                 self._on_hazard("it draws random numbers on the CPU", False)
-        verdict, self._verdict = self._verdict, result if facts.name == torch_private.ARGUMENT_CHECK else None
-        if tensors and tensors[0] is verdict and on_gpu[0] and type(result) is bool:
+
+    def _judge(
+        self,
+        facts: op_facts.OpFacts,
+        tensors: list[Tensor],
+        results: list[Tensor],
+        args: tuple,
+        kwargs: dict,
+        reads_verdict: bool,
+    ) -> None:
+        everything = tensors + results
+        on_gpu = [tensor.is_cuda for tensor in everything]
+        if facts.name == torch_private.ARGUMENT_CHECK:
+            self._verdict = results[0]
+        if reads_verdict:
             self.host_use.checks_arguments = True
         elif uploaded := uploads(facts.name, args, kwargs):
             self.host_use.uploaded_bytes += sum(map(room_for, uploaded))
             defined = (tensor for tensor in uploaded if torch_private.storage_key(tensor) not in self._uninitialised)
             self.ops["a copy from the CPU", tuple(map(_some_values, defined))] += 1
-        elif any(on_gpu[: len(tensors)]) and facts.waits(args, kwargs):
+        elif facts.may_wait and any(on_gpu[: len(tensors)]) and facts.waits(args, kwargs):
             self._on_hazard("it waits for the GPU", False)
         elif any(on_gpu) and not all(on_gpu):
             is_copy = facts.name in ("_to_copy", "copy_") and on_gpu[0] != on_gpu[-1 if facts.name == "_to_copy" else 1]
             if is_copy or any(tensor.dim() and tensor.numel() and not tensor.is_cuda for tensor in everything):
                 self._on_hazard("it copies between the CPU and the GPU", False)
-        if "empty" in facts.name and isinstance(result, Tensor) and not result.is_cuda:
-            self._uninitialised.add(torch_private.storage_key(result))
+        if "empty" in facts.name and len(results) == 1 and not on_gpu[-1]:
+            self._uninitialised.add(torch_private.storage_key(results[0]))
         if not facts.is_view and facts.name not in _INCIDENTAL:
             self.ops[facts.name, _describe((*args, *kwargs.values()))] += 1
 
@@ -126,6 +153,6 @@ def _describe(value: Any) -> Any:
         if value.is_nested:
             return "nested"
         return repr(value.item()) if value.dim() == 0 and not value.is_cuda and not value.is_meta else value.shape
-    if isinstance(value, list | tuple):
+    if isinstance(value, (list, tuple)):
         return tuple(map(_describe, value))
-    return repr(value) if isinstance(value, int | float | str) else None
+    return repr(value) if isinstance(value, (int, float, str)) else None

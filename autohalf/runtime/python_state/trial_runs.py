@@ -32,8 +32,11 @@ class NoTrial(Exception):
 class TrialRuns:
     """Any number of runs from one state. The first is watched, which shows what each of them has to take back."""
 
-    def __init__(self, roots: Iterable[Any], reads: Reads | None = None, skipped: Collection = ()) -> None:
-        self._roots, self._reads, self._skipped = list(roots), reads, skipped
+    def __init__(
+        self, roots: Iterable[Any], reads: Reads | None = None, skipped: Collection = (), *, judges_ops: bool = True
+    ) -> None:
+        """Without `judges_ops` the watch is cheaper, and does not tell whether a CUDA graph could hold the ops."""
+        self._roots, self._reads, self._skipped, self._judges_ops = list(roots), reads, skipped, judges_ops
         self._watchers: dict[tuple, Watcher] = {}
         self.watcher: Watcher  # these two are of the latest run
         self.changes: list[Change] = []
@@ -46,7 +49,7 @@ class TrialRuns:
         try:
             with thread.having(in_trial_run=True, has_graph_owner=True, eager_only=eager), with_own_weight_cache():
                 if watcher is None:
-                    watcher = Watcher(Snapshot(self._roots, self._reads, self._skipped))
+                    watcher = Watcher(Snapshot(self._roots, self._reads, self._skipped), judges_ops=self._judges_ops)
                     with self._taken_back(watcher):
                         result = watcher.run(call)
                     self._watchers[kind] = watcher

@@ -22,14 +22,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from .. import core
 from ..core import torch_private
 from ..core.library_kernels import is_flash_attention
 from ..core.origins import Location, Origin, origin_of_class, origin_of_namespace, script_location
 from ..core.patches import Patcher, SharedSwitch
 from ..core.state import runtime
 from ..core.thread_state import thread
-from . import object_kinds, places
+from . import call_events, object_kinds, places
 from .bindings import Bindings
+from .call_events import Interest
 from .code_names import writes_of
 from .snapshot import Snapshot
 from .tensor_access import TensorAccess
@@ -50,7 +52,15 @@ _COMPUTING_TYPES: tuple[type, ...] = (
 _READING_METHODS = ("get", "keys", "values", "items", "copy", "index", "count")
 _READS_VARIABLE = type(os.environ).__getitem__.__code__
 _GAUSS, _GLOBAL_RANDOM = random.Random.gauss.__code__, random.random.__self__  # type: ignore[attr-defined]
-_WATCHED = (Origin.USER, Origin.LIBRARY, Origin.STANDARD)
+_MUTING, _NO_INTEREST = Interest(starts=True, returns=True), Interest()
+_INTERESTS = {
+    Origin.USER: Interest(native_calls=True),
+    Origin.LIBRARY: Interest(native_calls=True),
+    Origin.STANDARD: Interest(starts=True, native_calls=True),  # who calls it, and with what, differs from call to call
+    Origin.TORCH: _NO_INTEREST,
+    Origin.OURS: _NO_INTEREST,
+    Origin.KERNEL: _MUTING,
+}
 
 
 class Hazard(NamedTuple):
@@ -135,40 +145,35 @@ def recover() -> None:
     """From a Ctrl-C that struck while a watch was being started or ended."""
     if isinstance(getattr(sys.getprofile(), "__self__", None), Watcher):
         sys.setprofile(None)
+    call_events.release_tool()
     for switch in vars(runtime.part(_Switches)).values():
         switch.release()
 
 
 class Watcher:
-    def __init__(self, snapshot: Snapshot) -> None:
+    def __init__(self, snapshot: Snapshot, *, judges_ops: bool = True) -> None:
         self.snapshot = snapshot
         self.hazards: list[Hazard] = []
         # A cycle would keep the script's objects, and GPU memory, until the next collection.
-        self.access = TensorAccess(functools.partial(Watcher.note_hazard, weakref.proxy(self)))
+        self.access = TensorAccess(functools.partial(Watcher.note_hazard, weakref.proxy(self)), judges_ops=judges_ops)
         self.bindings = Bindings()
         self.bindings.note(snapshot.tensors)
         self.handled: set[int] = set()  # the objects whose methods may have changed them
         self.by_version: list[Tensor] = []  # the tensors whose values have decided which kernels run
         self.draws_in_python = self.draws_outside_torch = False
-        self._origins: dict[int, tuple[Origin, types.CodeType]] = {}  # by the id of each code that has run
+        self._met: dict[int, tuple[Interest, types.CodeType]] = {}  # by the id of each code that has run
         self._muted_by: types.FrameType | None = None
 
     def run(self, call: Callable[[], Any]) -> Any:
-        if sys.getprofile() is not None:
+        if sys.getprofile() is not None or thread.watcher is not None:
             self.note_hazard("a Python profiler is running", True)
-        numpy_state, hook = numpy_random_state(), self._on_event
+        numpy_state = numpy_random_state()
         with all_eager(), thread.having(watcher=self, eager_only=True), self.access, _seeing_uploads():
             self._stop_at_blind_spot()
-            try:
-                sys.setprofile(hook)
-                result = call()
-                was_complete = sys.getprofile() is hook
-                sys.setprofile(None)  # here too, since Ctrl-C could strike at the start of `finally`
-            finally:
-                sys.setprofile(None)
+            result, was_complete = call_events.run_reporting(call, self._on_event)
         if not was_complete:
             self.note_hazard("it could not be watched to its end", True)
-        if self.may_draw_in_numpy and repr(numpy_state) != repr(numpy_random_state()):
+        if self.may_draw_in_numpy and numpy_state != numpy_random_state():
             self.draws_outside_torch = True
             self.hazards.append(Hazard("it draws random numbers on the CPU", self.snapshot.reads.location_of("random")))
         return result
@@ -195,35 +200,38 @@ class Watcher:
         if blind_spot := self.snapshot.blind_spot():
             self.note_hazard(blind_spot[0], True, self.snapshot.reads.location_of(blind_spot[1]))
 
-    def _on_event(self, frame: types.FrameType, event: str, native: Any) -> None:
+    def _on_event(self, frame: types.FrameType, event: str, native: Any) -> Interest | None:
         if self._muted_by is not None:
             if event == "return" and frame is self._muted_by:
                 self._muted_by = None
+            elif event == "call" and frame.f_globals.get("__package__") in _HELPING_PACKAGES:
+                return None if frame.f_code is _DISPATCH else _NO_INTEREST
         elif event == "call":
-            code = frame.f_code
-            known = self._origins.get(id(code))
-            if known is None:
-                known = self._meet(frame)
-            if known[0] is Origin.KERNEL or code is _DISPATCH:
+            interest = (self._met.get(id(frame.f_code)) or self._meet(frame))[0]
+            if interest is _MUTING:
                 self._muted_by = frame
-            elif code is _GAUSS and frame.f_locals["self"] is _GLOBAL_RANDOM:  # it keeps every second value back
-                self.draws_in_python = self.draws_outside_torch = True
-                self.note_hazard("it draws random numbers on the CPU", False)
-            elif code is _READS_VARIABLE and self._is_the_scripts(frame):
-                self.snapshot.learn_variable(frame.f_locals["key"])
-            elif known[0] is Origin.STANDARD and self._is_the_scripts(frame):
-                for given in list(frame.f_locals.values()):
-                    self.handled.update(
-                        map(id, (given, *(own := object_kinds.attributes_of(given) or {}).values(), own))
-                    )
+            elif interest.starts:
+                self._check_standard(frame)
+            return interest
         elif event == "c_call":
-            known = self._origins.get(id(frame.f_code))
-            if known is not None and known[0] in _WATCHED:
+            known = self._met.get(id(frame.f_code))
+            if known is not None and known[0].native_calls:
                 self._check_native(frame, native)
+        return None
 
-    def _meet(self, frame: types.FrameType) -> tuple[Origin, types.CodeType]:
+    def _check_standard(self, frame: types.FrameType) -> None:
+        if frame.f_code is _GAUSS and frame.f_locals["self"] is _GLOBAL_RANDOM:  # it keeps every second value back
+            self.draws_in_python = self.draws_outside_torch = True
+            self.note_hazard("it draws random numbers on the CPU", False)
+        elif frame.f_code is _READS_VARIABLE and self._is_the_scripts(frame):
+            self.snapshot.learn_variable(frame.f_locals["key"])
+        elif self._is_the_scripts(frame):
+            for given in list(frame.f_locals.values()):
+                self.handled.update(map(id, (given, *(own := object_kinds.attributes_of(given) or {}).values(), own)))
+
+    def _meet(self, frame: types.FrameType) -> tuple[Interest, types.CodeType]:
         code, origin = frame.f_code, origin_of_namespace(frame.f_globals)
-        known = self._origins[id(code)] = origin, code
+        known = self._met[id(code)] = _MUTING if code is _DISPATCH else _INTERESTS[origin], code
         if origin in (Origin.OURS, Origin.KERNEL):
             return known
         with torch_private.unobserved(), thread.having(in_bookkeeping=True):
@@ -253,6 +261,7 @@ class Watcher:
             self.note_hazard(*verdict, script_location(frame))
 
 
+_HELPING_PACKAGES = (__package__, core.__name__, torch_private.__name__)  # TensorAccess calls into these at every op
 _DISPATCH = inspect.unwrap(TensorAccess.__torch_dispatch__).__code__
 
 

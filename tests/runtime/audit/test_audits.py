@@ -43,6 +43,12 @@ def test_audits_start_early_and_are_never_more_than_a_thousand_calls_apart(audit
     assert len(found) <= (30 if audit is Schedule.passed else 90)
 
 
+@pytest.mark.parametrize("roles", [2, 3, 4])
+def test_the_early_audits_reach_each_role_of_a_model_that_is_called_several_times_in_an_update(roles):
+    autohalf.configure()
+    assert {call % roles for call in calls_with_audits(1000)} == set(range(roles))
+
+
 def test_no_audit_is_due_when_they_are_switched_off():
     autohalf.configure(audit=False)
     assert not calls_with_audits(3000)
@@ -170,12 +176,12 @@ def test_only_the_module_at_fault_moves_to_fp32_with_one_warning(graphs, graph_d
             result = model(x)
         autohalf.backward(result.square().mean())
         errors.append(float((result.detach() - model(x).detach()).norm() / result.detach().norm()))
-    assert max(errors[:20]) < 0.02 and min(errors[20:33]) > 0.2 and max(errors[33:]) < 0.02
+    assert max(errors[:20]) < 0.02 and min(errors[20:30]) > 0.2 and max(errors[30:]) < 0.02
     (finding,) = autohalf.report()["audit"]
-    assert (finding["path"], finding["region"], finding["affected_steps"]) == ("mixed_precision", "Offset", [9, 33])
+    assert (finding["path"], finding["region"], finding["affected_steps"]) == ("mixed_precision", "Offset", [9, 30])
     assert (finding["file"], finding["line"]) == (__file__, Offset.forward.__code__.co_firstlineno)
     (warning,) = capsys.readouterr().err.splitlines()
-    assert "warning" in warning and "Offset" in warning and "steps 9 to 33" in warning
+    assert "warning" in warning and "Offset" in warning and "steps 9 to 30" in warning
     assert events()["CUDA graphs captured"] == 2 * graphs
     with ProductCounter() as products, torch.no_grad(), autohalf.autocast():
         model(x)
@@ -268,8 +274,8 @@ def test_compiled_code_that_goes_wrong_later_is_caught_by_the_next_audit(device,
     served = use_faulty_backend(monkeypatch, lambda result, calls: result if calls < 10 else 1.5 * result)
     train(device, without_dropout, 40, compile="whole")
     (finding,) = autohalf.report()["audit"]
-    assert (finding["path"], finding["affected_steps"]) == ("compile", [9, 33])
-    assert 10 < len(served) < 32
+    assert (finding["path"], finding["affected_steps"]) == ("compile", [9, 30])
+    assert 10 < len(served) < 29
 
 
 @pytest.mark.parametrize("audit", [True, False])
