@@ -4,6 +4,7 @@ from .adam import AdamBatch, AdamSettings, MultiTensorAdam
 from .aligned_linear import aligned_linear
 from .cross_entropy import cross_entropy, cross_entropy_reference
 from .halves import join, split
+from .multi_tensor import elementwise, reduce_each
 from .norm import normalize, normalize_reference
 from .squares import SumOfSquares
 from .support import triton_runs_on
@@ -17,10 +18,12 @@ __all__ = [
     "aligned_linear",
     "cross_entropy",
     "cross_entropy_reference",
+    "elementwise",
     "join",
     "normalize",
     "normalize_reference",
     "pinned_copy",
+    "reduce_each",
     "split",
     "triton_runs_on",
 ]

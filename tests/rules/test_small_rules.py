@@ -22,6 +22,8 @@ EDITED = [
     ("o = getattr(optim, name)(p)", "o = autohalf.fuse(getattr(optim, name)(p))"),
     ("k = {'a': optim.SGD}[name]\no = k(p)", "o = autohalf.fuse(k(p))"),
     ("def make(kind=optim.Adam):\n    return kind(p)", "return autohalf.fuse(kind(p))"),
+    ("class Adam(optim.Optimizer): pass\no = Adam(p)", "o = autohalf.fuse(Adam(p))"),
+    ("from lion_pytorch import Lion\no = Lion(p)", "o = autohalf.fuse(Lion(p))"),
     ("self.opt.zero_grad(set_to_none=False)", "autohalf.zero_grad(self.opt)"),
     ("for i, (a, b) in enumerate(loader):\n    a = a.cuda()", "a = a.cuda(non_blocking=True)"),
     ("for b in loader:\n    b = {k: v.to(d) for k, v in b.items()}", "v.to(d, non_blocking=True)"),
@@ -31,7 +33,6 @@ EDITED = [
 LEFT_ALONE = [
     "o = optim.Adam(p, capturable=True)",
     "o = optim.LBFGS(p)",
-    "class Adam(optim.Optimizer): pass\no = Adam(p)",
     "class DataLoader: pass\nother = DataLoader(rows)",
     "class Stream(D.IterableDataset): pass\nother = D.DataLoader(Stream())",
     "opt.zero_grad(False)\nprint(p.grad.norm())",

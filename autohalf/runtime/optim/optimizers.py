@@ -15,10 +15,12 @@ from ..core.owned import ByObject
 from ..core.patches import Patch, Patcher
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
+from ..core.thread_state import thread
 from ..params import grad_store
 from ..scaling import overflow
 from .adam_plan import laid_out_alike
 from .adam_step import AdamStep
+from .traced.step import TracedStep
 
 AnyOptimizer = TypeVar("AnyOptimizer")
 
@@ -27,13 +29,17 @@ class _Fused(ByObject[AdamStep]):
     """The optimizers that were given to `fuse`."""
 
 
+class _Traced(ByObject[TracedStep]):
+    """Those among them that are not torch's."""
+
+
 def fuse(optimizer: AnyOptimizer) -> AnyOptimizer:
     """Return the same optimizer, which from now on takes its steps in the fastest form that its gradients allow."""
     if runtime.recipe is None or not isinstance(optimizer, Optimizer):
         return optimizer
     kind = type(optimizer)
     if not kind.__module__.startswith("torch.optim."):
-        refuse(FastPath.FUSED_OPTIMIZER, kind.__name__, "it has arithmetic of its own")
+        _trace_steps(optimizer)
     elif "foreach" not in optimizer.defaults:
         refuse(FastPath.FUSED_OPTIMIZER, kind.__name__, "torch has no multi-tensor form of it", quiet=True)
     elif optimizer not in runtime.part(_Fused):
@@ -41,6 +47,45 @@ def fuse(optimizer: AnyOptimizer) -> AnyOptimizer:
         wrap = functools.partial(torch_private.wrap_step, kind=kind, wrap=_with_fused_form)
         runtime.patches.install(Patch.FUSED_STEP, wrap, target=kind)
     return optimizer
+
+
+def _trace_steps(optimizer: Optimizer) -> None:
+    kind = type(optimizer)
+    if kind.step.__module__.startswith("torch.optim."):
+        refuse(FastPath.FUSED_OPTIMIZER, kind.__name__, "it is derived from one of torch's, and takes that one's step")
+    elif optimizer not in runtime.part(_Traced):
+        runtime.part(_Traced).set(optimizer, TracedStep())
+        wrap = functools.partial(torch_private.wrap_step, kind=kind, wrap=_with_traced_form)
+        runtime.patches.install(Patch.FUSED_STEP, wrap, target=kind)
+
+
+def _with_traced_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
+    if hasattr(plain_step, "has_fused_form"):  # a subclass shares its base's
+        return plain_step
+
+    @functools.wraps(plain_step)
+    def step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling() or runtime.recipe is None or thread.watcher is not None:
+            return plain_step(optimizer, *args, **kwargs)
+        traced, name = runtime.part(_Traced).get(optimizer), type(optimizer).__name__
+        if traced is None:
+            return plain_step(optimizer, *args, **kwargs)
+        _note_weights_without_copies(optimizer, runtime.recipe)
+        if any(value is not None for value in (*args, *kwargs.values())):
+            refuse(FastPath.FUSED_OPTIMIZER, name, "its step is given a closure or other arguments")
+            return plain_step(optimizer, *args, **kwargs)
+        with suspended():
+            taken = traced.take(optimizer, plain_step)
+        return taken[0] if taken else plain_step(optimizer, *args, **kwargs)
+
+    step.has_fused_form = True  # type: ignore[attr-defined]
+    return step
+
+
+def _note_weights_without_copies(optimizer: Optimizer, recipe: Recipe) -> None:
+    if recipe.level == "O3":
+        cause = "only a fused Adam or AdamW keeps their bf16 copies, so they are cast at each pass, as at O2"
+        refuse(FastPath.BF16_WEIGHTS, f"the weights of {type(optimizer).__name__}", cause)
 
 
 def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
@@ -63,11 +108,7 @@ def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
             if is_adam and closure is None and _steps_without_a_wait(optimizer, adam, recipe):
                 return None
             if not is_adam or not adam.take(optimizer, recipe):
-                if recipe.level == "O3":
-                    cause = (
-                        "only a fused Adam or AdamW keeps their bf16 copies, so they are cast at each pass, as at O2"
-                    )
-                    refuse(FastPath.BF16_WEIGHTS, f"the weights of {type(optimizer).__name__}", cause)
+                _note_weights_without_copies(optimizer, recipe)
                 grad_store.in_fp32(grad_store.parameters_of(optimizer))
                 _put_counters_where_torch_wants_them(optimizer)
                 _multi_tensor_step(optimizer, plain_step)

@@ -4,7 +4,7 @@
 
 Adam, AdamW and SGD take a fused step, and torch's other optimizers their multi-tensor one, whenever the real gradients
 allow it. The object, its groups and its saved state stay the same, so schedulers and checkpoints work as before.
-Optimizers with arithmetic of their own are left alone.
+An optimizer that is a Python loop over the parameters keeps its own arithmetic, which runs as multi-tensor ops.
 """
 
 import ast
@@ -22,6 +22,21 @@ CHOSEN = "the chosen optimizer"
 FUSED = ("Adam", "AdamW", "SGD")
 MULTI_TENSOR = ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 NO_FASTER_FORM = ("LBFGS", "SparseAdam", "Adafactor", "Muon")
+_USUAL_NAMES = (
+    "Adam",
+    "AdamW",
+    "AdamP",
+    "AdaBelief",
+    "AdaBound",
+    "SGD",
+    "SGDW",
+    "LAMB",
+    "Lamb",
+    "LARS",
+    "Lars",
+    "Lion",
+    "Yogi",
+)
 _LIBRARY_FACTORY = re.compile(r"(timm|transformers|mmcv)\..*\b(create|build)_optimizer(_v2)?")
 
 
@@ -29,15 +44,12 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     driver = analysis.existing_precision
     for source, call in analysis.project.calls:
         kinds = torch_optimizers(analysis, source, call.func) or [CHOSEN] * _is_factory(analysis, source, call)
-        if not kinds:
-            if _makes_other_optimizer(analysis, source, call):
-                reason = f"{last_name(call.func)} is not fused: it has arithmetic of its own"
-                yield Finding(source, call, reason, declined=True)
+        if not kinds and not _makes_other_optimizer(analysis, source, call):
             continue
         outer = source.parent[call]
         wrapped = isinstance(outer, ast.Call) and analysis.project.is_call_to(source, outer, "autohalf.fuse")
         undo = edits.unwrap_call(source, outer) if wrapped else None  # type: ignore[arg-type]
-        name = " or ".join(kinds)
+        name = " or ".join(kinds) or last_name(call.func)
         # Adam's kernel replaces whichever one the script chose. A script that captures the step itself keeps its own.
         choices = ("capturable",) if {"Adam", "AdamW", CHOSEN} & set(kinds) else ("fused", "foreach", "capturable")
         own_choice = [given.arg for given in call.keywords if given.arg in choices]
@@ -47,6 +59,9 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
             yield Finding(
                 source, call, f"{name} is left alone: the script sets {own_choice[0]}", undo=undo, declined=True
             )
+        elif not kinds:
+            edit = None if wrapped else edits.wrap_call(source, call, "fuse")
+            yield Finding(source, call, f"{name}'s own step runs as multi-tensor ops, if it can", edit=edit, undo=undo)
         elif set(kinds) <= set(NO_FASTER_FORM):
             yield Finding(source, call, f"{name} has no faster form", undo=undo, declined=True)
         else:
@@ -93,7 +108,7 @@ def _makes_other_optimizer(analysis: Analysis, source: Source, call: ast.Call) -
     for meaning in analysis.project.meanings(source, call.func):
         if isinstance(meaning, str) and "apex." in f".{meaning}":
             return False  # that rule has the word
-        if isinstance(meaning, str) and meaning.rpartition(".")[2].endswith(("Adam", "AdamW", "SGD", "LAMB", "Lion")):
+        if isinstance(meaning, str) and meaning.rpartition(".")[2].endswith(_USUAL_NAMES):
             return True
         bases = getattr(meaning.node, "bases", []) if isinstance(meaning, Binding) else []
         if any(last_name(base) in ("Optimizer", *FUSED) for base in bases):
