@@ -23,6 +23,7 @@ EDITED = [
     ("k = {'a': optim.SGD}[name]\no = k(p)", "o = autohalf.fuse(k(p))"),
     ("def make(kind=optim.Adam):\n    return kind(p)", "return autohalf.fuse(kind(p))"),
     ("class Adam(optim.Optimizer): pass\no = Adam(p)", "o = autohalf.fuse(Adam(p))"),
+    ("class A(optim.Optimizer): pass\nclass B(A): pass\no = B(p)", "o = autohalf.fuse(B(p))"),
     ("from lion_pytorch import Lion\no = Lion(p)", "o = autohalf.fuse(Lion(p))"),
     ("self.opt.zero_grad(set_to_none=False)", "autohalf.zero_grad(self.opt)"),
     ("for i, (a, b) in enumerate(loader):\n    a = a.cuda()", "a = a.cuda(non_blocking=True)"),

@@ -1,5 +1,6 @@
 """Gives an optimizer a fused step. Its class, groups and state stay exactly what the unconverted script has."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -29,8 +30,8 @@ class _Fused(ByObject[AdamStep]):
     """The optimizers that were given to `fuse`."""
 
 
-class _Traced(ByObject[TracedStep]):
-    """Those among them that are not torch's."""
+class _Traced(ByObject[dict[Any, TracedStep]]):
+    """Those among them that are not torch's. A class and its base may each have a step."""
 
 
 def fuse(optimizer: AnyOptimizer) -> AnyOptimizer:
@@ -54,7 +55,7 @@ def _trace_steps(optimizer: Optimizer) -> None:
     if kind.step.__module__.startswith("torch.optim."):
         refuse(FastPath.FUSED_OPTIMIZER, kind.__name__, "it is derived from one of torch's, and takes that one's step")
     elif optimizer not in runtime.part(_Traced):
-        runtime.part(_Traced).set(optimizer, TracedStep())
+        runtime.part(_Traced).set(optimizer, collections.defaultdict(TracedStep))
         wrap = functools.partial(torch_private.wrap_step, kind=kind, wrap=_with_traced_form)
         runtime.patches.install(Patch.FUSED_STEP, wrap, target=kind)
 
@@ -70,13 +71,15 @@ def _with_traced_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
         traced, name = runtime.part(_Traced).get(optimizer), type(optimizer).__name__
         if traced is None:
             return plain_step(optimizer, *args, **kwargs)
-        _note_weights_without_copies(optimizer, runtime.recipe)
         if any(value is not None for value in (*args, *kwargs.values())):
             refuse(FastPath.FUSED_OPTIMIZER, name, "its step is given a closure or other arguments")
             return plain_step(optimizer, *args, **kwargs)
         with suspended():
-            taken = traced.take(optimizer, plain_step)
-        return taken[0] if taken else plain_step(optimizer, *args, **kwargs)
+            taken = traced[plain_step].take(optimizer, plain_step)
+        if taken is None:
+            return plain_step(optimizer, *args, **kwargs)
+        _note_weights_without_copies(optimizer, runtime.recipe)
+        return taken[0]
 
     step.has_fused_form = True  # type: ignore[attr-defined]
     return step

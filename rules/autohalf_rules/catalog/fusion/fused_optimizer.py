@@ -19,6 +19,7 @@ from ...analysis.source import Source, last_name
 from ...findings import Finding, Options, Rule
 
 CHOSEN = "the chosen optimizer"
+DEEPEST_SUBCLASS = 4
 FUSED = ("Adam", "AdamW", "SGD")
 MULTI_TENSOR = ("Adadelta", "Adagrad", "Adamax", "ASGD", "NAdam", "RAdam", "RMSprop", "Rprop")
 NO_FASTER_FORM = ("LBFGS", "SparseAdam", "Adafactor", "Muon")
@@ -44,7 +45,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     driver = analysis.existing_precision
     for source, call in analysis.project.calls:
         kinds = torch_optimizers(analysis, source, call.func) or [CHOSEN] * _is_factory(analysis, source, call)
-        if not kinds and not _makes_other_optimizer(analysis, source, call):
+        if not kinds and not _is_other_optimizer(analysis, source, call.func):
             continue
         outer = source.parent[call]
         wrapped = isinstance(outer, ast.Call) and analysis.project.is_call_to(source, outer, "autohalf.fuse")
@@ -104,15 +105,17 @@ def _is_factory(analysis: Analysis, source: Source, call: ast.Call) -> bool:
     return not is_seen and (has_options or any(ast.unparse(argument).endswith(".parameters()") for argument in given))
 
 
-def _makes_other_optimizer(analysis: Analysis, source: Source, call: ast.Call) -> bool:
-    for meaning in analysis.project.meanings(source, call.func):
+def _is_other_optimizer(analysis: Analysis, source: Source, kind: ast.expr, depth: int = 0) -> bool:
+    for meaning in analysis.project.meanings(source, kind):
         if isinstance(meaning, str) and "apex." in f".{meaning}":
             return False  # that rule has the word
         if isinstance(meaning, str) and meaning.rpartition(".")[2].endswith(_USUAL_NAMES):
             return True
-        bases = getattr(meaning.node, "bases", []) if isinstance(meaning, Binding) else []
-        if any(last_name(base) in ("Optimizer", *FUSED) for base in bases):
-            return True
+        if isinstance(meaning, Binding) and depth < DEEPEST_SUBCLASS:
+            for base in getattr(meaning.node, "bases", []):
+                is_torchs = last_name(base) in ("Optimizer", *FUSED)
+                if is_torchs or _is_other_optimizer(analysis, meaning.source, base, depth + 1):
+                    return True
     return False
 
 
