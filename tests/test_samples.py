@@ -35,17 +35,17 @@ def test_converted_sample_gives_the_same_losses_and_checkpoint_layout(name, proj
     assert converted_layout == layout and products[torch.bfloat16] > products.get(torch.float32, 0)
 
 
-@pytest.mark.parametrize(
-    "name, event", [("actor_critic", "whole updates replayed"), ("burgers_pinn", "CUDA graph replays")]
-)
-def test_the_samples_with_awkward_steps_are_replayed_and_give_the_same_losses(name, event, project):
+@pytest.mark.parametrize("name", ["actor_critic", "burgers_pinn"])
+def test_the_samples_with_awkward_steps_are_replayed_and_give_the_same_losses(name, project):
     shutil.copy(ROOT / "samples" / f"{name}.py", ".")
     arguments = f"{name}.py", "--small", "--steps", "20", "--log-every", "4"
     expected = run(*arguments).stdout
     convert(f"{name}.py", level="O0", graphs=True, whole_step=True)
     outcome = run(*arguments, prepare=[with_graphs], counting=False)
     numbers = [[float(number) for number in re.findall(r"\d\.\d+", text)] for text in (outcome.stdout, expected)]
-    assert numbers[0] == pytest.approx(numbers[1], abs=2e-4) and outcome.report["events"][event] == 15
+    assert (
+        numbers[0] == pytest.approx(numbers[1], abs=2e-4) and outcome.report["events"]["whole updates replayed"] == 15
+    )
 
 
 UNDER_FRAMEWORKS = {

@@ -106,7 +106,7 @@ class _Step:
         self.region = Region(name, kinds + [Compiled] * (is_lifted and recipe.compile == "whole"))
         # The models of its latest eager call, each with the dtype of the script's autocast around it.
         self._called: list[tuple[weakref.ref[nn.Module], torch.dtype | None]] = []
-        self._is_left_to_models = False
+        self._is_left_to_models = self._is_update = False
 
     def run(self, function: Any, unread: frozenset[int], args: tuple, kwargs: dict) -> Any:
         self.calls += 1
@@ -137,8 +137,8 @@ class _Step:
         passes = thread.backward_passes
         with recording.counting_backward_passes():
             result = self.region(call)
-        is_update = thread.backward_passes > passes or not (self._called or self._is_lifted)
-        if is_update and not self._is_left_to_models:
+        self._is_update = thread.backward_passes > passes or not (self._called or self._is_lifted)
+        if self._is_update and not self._is_left_to_models:
             self.region = Region(
                 self.region.name, [ScheduledNumbers, UpdateGraph] * self.recipe.graphs, self.region.where
             )
@@ -161,6 +161,8 @@ class _Step:
     def _note_models(self, called: dict[tuple, None]) -> None:
         if any(isinstance(module, models.WRAPPERS) for module, _ in called):
             self._leave_to_models("it calls a model through DataParallel or DistributedDataParallel")
+        if self._is_update:  # some of its models may take part only every few calls
+            called = {(module(), around): None for module, around in self._called if module() is not None} | called
         self._called = [(weakref.ref(module, self._forget), around) for module, around in called]
 
 

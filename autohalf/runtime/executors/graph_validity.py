@@ -41,7 +41,7 @@ class Difference(NamedTuple):
 class Validity:
     """Shared by a region's graphs. It keeps alive all that they read, but not the region's outermost modules."""
 
-    may_write_to_arguments = False
+    is_of_updates = False  # which may write to their arguments, and check for themselves what they leave behind
 
     def __init__(self) -> None:
         self._reads, self._outputs = Reads(), effects.OutputSlots()
@@ -134,7 +134,7 @@ class Validity:
         parts = watcher.snapshot.modules
         if any(torch_private.global_hooks()) or any(any(torch_private.backward_hooks(part)) for part in parts):
             raise Uncapturable("it has backward hooks, or there are hooks on all modules")
-        if trials.changes and any(map(torch_private.has_own_hooks, parts)):
+        if trials.changes and not self.is_of_updates and any(map(torch_private.has_own_hooks, parts)):
             # The script may differentiate with respect to an activation that a hook has kept.
             raise Uncapturable("it has hooks, and leaves something behind")
         if any(torch_private.is_compiled(part) and torch_private.compiles_to_cuda_graphs(part) for part in parts):
@@ -153,7 +153,7 @@ class Validity:
     def _check_tensors(self, trials: TrialRuns, call: Call) -> None:
         found, access = trials.watcher.snapshot, trials.watcher.access
         access.note_handed_on(torch_private.tree_leaves([change.new for change in trials.changes]))
-        if access.written & _storages(call.tensors) and not self.may_write_to_arguments:
+        if access.written & _storages(call.tensors) and not self.is_of_updates:
             raise Uncapturable("it writes to its arguments")
         for (place, key), value in zip(self._outputs.slots.values(), self._outputs.values(), strict=True):
             carried = (leaf for leaf in torch_private.tree_leaves(value) if isinstance(leaf, Tensor))

@@ -32,7 +32,7 @@ def _is_for_a_graph() -> bool:
 
 
 def _layer_by_layer(plain: Callable[..., tuple], x: Tensor, *args: Any) -> tuple:
-    sizes = () if isinstance(args[1], list) else args[:1]  # of a packed sequence's batches
+    sizes = args[:1] if isinstance(args[2], list | tuple) else ()  # of a packed sequence's batches
     state, weights, has_biases, layers, dropout, trains, is_bidirectional, *layout = args[len(sizes) :]
     if not (dropout and trains and layers > 1):
         return plain(x, *args)

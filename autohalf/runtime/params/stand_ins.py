@@ -35,8 +35,11 @@ class StandIns:
         return self._stand_ins.get(id(weight), weight)
 
     def bf16_leaf(self, stand_in: Tensor) -> Tensor | None:
-        """Over the memory of the weight's bf16 copy, if it has one."""
-        return self._leaves.get(id(stand_in))
+        """Over the memory of the weight's bf16 copy, if it has one. The call may freeze or thaw the weight as it goes."""
+        leaf = self._leaves.get(id(stand_in))
+        if leaf is None or leaf.requires_grad == stand_in.requires_grad:
+            return leaf
+        return None if stand_in.requires_grad else leaf.detach()
 
     def accounts_for(self, holder: object, key: object) -> bool:
         """Whether a change to this entry is only that a stand-in is in place."""
@@ -46,7 +49,10 @@ class StandIns:
     def sources(self) -> list[tuple[Tensor, Tensor]]:
         """Each trained weight, with each tensor through which it can get a gradient."""
         pairs = (
-            (w, leaf) for w in self.weights if w.requires_grad for leaf in (self.of(w), self.bf16_leaf(self.of(w)))
+            (w, leaf)
+            for w in self.weights
+            if w.requires_grad
+            for leaf in (self.of(w), self._leaves.get(id(self.of(w))))
         )
         return [(weight, leaf) for weight, leaf in pairs if leaf is not None]
 

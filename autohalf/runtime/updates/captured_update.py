@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ..core import activity, torch_private
 from ..core.autocast_state import with_own_weight_cache
@@ -79,8 +79,7 @@ class CapturedUpdate(Recording):
             before.restore(observation.own_changes(before))  # what a capture leaves holds no values
         if before.has_filled_caches() or not validity.tensors_hold():
             raise Uncapturable("it replaces the memory of a tensor, or fills a cache, at every call")
-        self._freed.clear()
-        self.earlier_nodes.clear()
+        self.forget_autograd_nodes()
 
     def _make_inputs(self, call: Call, observation: Observation, validity: UpdateValidity) -> None:
         given, storages = call.tensors, list(map(torch_private.storage_key, call.tensors))
@@ -111,7 +110,7 @@ class CapturedUpdate(Recording):
             id(static): given for place, (static, given) in pairs if place not in self._copied and given.is_leaf
         }
         self._others = {id(tensor) for tensor in (*before.tensors, *self._static_inputs)} - self._leaf_places.keys()
-        self.earlier_nodes = {tensor.grad_fn for tensor in before.tensors if tensor.grad_fn}
+        self.note_earlier(before.tensors)
         self._with_copies = [weight for weight in stand_ins.weights if runtime.weight(weight).copy is not None]
         self._states_with_copies = runtime.weight_states(self._with_copies)
         self._held = stand_ins.sources(), [state.copy for state in self._states_with_copies]  # the graphs read them
@@ -185,7 +184,7 @@ class CapturedUpdate(Recording):
             real = self._real.get(id(leaf))
             if real is not None and torch_private.has_gradient_hooks(real):
                 self.refuse("a weight has a hook on its gradient")
-            if real is not None and id(real) in static:
+            if real is not None and type(real) is nn.Parameter:
                 weights[id(real)], sums[id(real)] = real, grad + sums[id(real)] if id(real) in sums else grad
             elif real is not None:
                 segment.after.append(functools.partial(_add_gradient, real, grad))

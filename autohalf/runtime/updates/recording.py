@@ -41,13 +41,19 @@ class Recording:
         self.gradients: list[list[tuple[Tensor, Tensor]]] = []  # of each backward pass: the leaves with theirs
         self.actions: list[Any] = []  # what it has set aside, in a form that can be compared
         self.stepped: list[Tensor] = []  # the parameters of the optimizers
-        self.earlier_nodes: set[Any] = set()  # of the tensors that were there before it began
+        self._earlier_nodes: set[Any] = set()  # of the tensors that were there before it began
         self._freed: set[Any] = set()  # the autograd nodes that a backward pass has used up
 
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         with runtime.part(_Interception).held(), thread.having(recording=self):
             yield
+
+    def note_earlier(self, tensors: list[Tensor]) -> None:
+        self._earlier_nodes = {tensor.grad_fn for tensor in tensors if tensor.grad_fn}
+
+    def forget_autograd_nodes(self) -> None:
+        self._earlier_nodes, self._freed = set(), set()
 
     def refuse(self, cause: str) -> NoReturn:
         if thread.watcher is not None:
@@ -78,7 +84,9 @@ class Recording:
         if create_graph or inputs is not None:
             self.refuse("its backward pass has `inputs` or `create_graph`")
         behind = ancestry([loss])
-        if not self.earlier_nodes.isdisjoint(behind.nodes):
+        if thread.watcher is not None:  # differentiating would use up the script's own autograd graph
+            self.note_earlier(thread.watcher.snapshot.tensors)
+        if not self._earlier_nodes.isdisjoint(behind.nodes):
             self.refuse(EARLIER_GRAPH)
         leaves = list({id(leaf): leaf for leaf in behind.leaves}.values())
         with torch.autograd.set_multithreading_enabled(False):

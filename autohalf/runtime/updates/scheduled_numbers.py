@@ -1,8 +1,9 @@
 """Hands a step the numbers that keep changing, such as a loss term's weight, as tensors, so that one graph serves."""
 
 import collections
+import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..audit import distance, fast_against_eager
 from ..audit.schedule import Schedule, giving_memory_back
 from ..core import activity, torch_private
 from ..core.refusals import FastPath
+from ..core.state import runtime
 from ..core.thread_state import thread
 from ..python_state.trial_runs import NoTrial, TrialRuns
 from ..python_state.watcher import rehearsing_capture
@@ -37,6 +39,7 @@ class ScheduledNumbers(Executor):
         self._latest: dict[Hashable, tuple[float, int]] = {}  # by place or keyword: its value, and since which call
         self._changes: collections.Counter[Hashable] = collections.Counter()
         self._scheduled: set[Hashable] = set()
+        self._checked: set[tuple] = set()
 
     def run(self, call: Call, rest: Rest) -> Any:
         given = {key: value for key, value in (*enumerate(call.args), *call.kwargs.items()) if isinstance(value, float)}
@@ -50,18 +53,22 @@ class ScheduledNumbers(Executor):
         tensors = {key: torch.full((), given[key], dtype=torch.float32, device=device) for key in changing}
         args = tuple(tensors.get(place, value) for place, value in enumerate(call.args))
         changed = call.with_arguments(args, {name: tensors.get(name, value) for name, value in call.kwargs.items()})
-        if changing - self._scheduled or self._schedule.is_due(self._calls):
+        options = tuple(leaf for leaf in call.flat[0] if isinstance(leaf, int | str | None))  # they may pick a branch
+        if changing - self._scheduled or options not in self._checked or self._schedule.is_due(self._calls):
             with giving_memory_back(), rehearsing_capture():
                 cause = _why_different(call, changed, is_update=isinstance(graphs, UpdateGraph))
             if cause:
-                affected = self._schedule.affected(self._calls) if changing <= self._scheduled else None
+                is_known = changing <= self._scheduled and options in self._checked
+                affected = self._schedule.affected(self._calls) if is_known else None
                 cause = f"a number that it is given keeps changing, and as a tensor {cause}"
                 self.give_up(cause, affected_calls=affected, quiet=not affected)
                 return rest(call)
             self._scheduled |= changing
+            self._checked.add(options)
             self._schedule.passed(self._calls)
         activity.count(activity.Event.SCHEDULED_NUMBER)
-        return rest(changed)
+        numbers = {id(tensors[key]): given[key] for key in changing}
+        return rest(changed.with_function(functools.partial(_with_numbers_again, call.function, numbers)))
 
     def _keeps_changing(self, key: Hashable, value: float) -> bool:
         latest, since = self._latest.setdefault(key, (value, self._calls))
@@ -71,10 +78,22 @@ class ScheduledNumbers(Executor):
         return self._changes[key] >= CHANGES
 
 
+def _with_numbers_again(function: Callable[..., Any], numbers: dict[int, float], /, *args: Any, **kwargs: Any) -> Any:
+    """Only trial runs and captures get the tensors. An ordinary run may take a branch that none of them has tried."""
+    if thread.in_own_call:
+        args = tuple(numbers.get(id(value), value) for value in args)
+        kwargs = {name: numbers.get(id(value), value) for name, value in kwargs.items()}
+    return function(*args, **kwargs)
+
+
 def _gpu_of(call: Call) -> torch.device | None:
     modules = (root for root in call.roots if isinstance(root, nn.Module))
+    known = filter(None, (model.module() for model in runtime.models.values()))
     tensors = itertools.chain(call.tensors, *map(nn.Module.parameters, modules))
-    return next((tensor.device for tensor in tensors if tensor.is_cuda), None)
+    devices = (
+        tensor.device for tensor in itertools.chain(tensors, *map(nn.Module.parameters, known)) if tensor.is_cuda
+    )
+    return next(devices, None)
 
 
 def _why_different(plain: Call, changed: Call, *, is_update: bool) -> str | None:

@@ -42,7 +42,7 @@ class Rehearsal:
 
 
 class UpdateValidity(Validity):
-    may_write_to_arguments = True
+    is_of_updates = True
 
     def __init__(self) -> None:
         super().__init__()

@@ -36,7 +36,7 @@ def _kind(analysis: "Analysis", source: Source, function: ast.AST) -> str | None
     if not (sites or has_loop) or any(site.kind != "grad" for site in sites):
         return None
     calls = (node for node in own if isinstance(node, ast.Call))
-    runs_a_model = any(analysis.models.grade(source, call, through_functions=False) >= Grade.CALLABLE for call in calls)
+    runs_a_model = any(analysis.models.grade(source, call) >= Grade.CALLABLE for call in calls)
     if leads_to_the_host(analysis, source, function):
         return None
     if not sites:

@@ -58,9 +58,9 @@ def is_loop_over_weights(analysis: "Analysis", source: Source, node: ast.AST) ->
     """Such as a soft update or an EMA."""
     if not isinstance(node, ast.For) or node.orelse:
         return False
-    names = [name for name in trees.walk(node.iter) if isinstance(name, ast.Name)]
+    names = [name for name in trees.walk(node.iter) if isinstance(name, ast.Name | ast.Attribute)]
     given = [
-        b.value for name in names for b in analysis.project.bindings(source, name) if b.kind == "value" and b.value
+        b.value for name in names for b in analysis.project.definitions(source, name) if b.kind == "value" and b.value
     ]
     calls = (call for root in (node.iter, *given) for call in trees.walk(root) if isinstance(call, ast.Call))
     if not any(last_name(call.func) in _LISTS_OF_WEIGHTS for call in calls):

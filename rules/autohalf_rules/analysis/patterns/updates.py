@@ -72,11 +72,16 @@ class _Finder:
                 yield Update(source, lines, sites)
 
     def has_company(self, update: Update) -> bool:
-        """A loop over the weights, or another backward pass in the same function."""
+        """A loop over the weights, a derivative, or another backward pass in the same function."""
         source, scope = update.source, update.source.scope_of(update.statements[0])
         loop = next((n for n in source.enclosing(update.statements[0]) if n in self._analysis.training_loops), scope)
         others = [site for site in self._sites if site not in update.sites and site.source is source]
-        has_loop = any(is_loop_over_weights(self._analysis, source, statement) for statement in update.statements)
+        nodes = [node for statement in update.statements for node in trees.walk(statement)]
+        run = {function for line in update.statements for function in functions_run(self._analysis, source, line)}
+        derivatives = (site for site in self._analysis.backward_sites if site.kind == "grad")
+        if any(site.call in nodes or site.source.scope_of(site.call) in run for site in derivatives):
+            return True  # the points of a differential equation need gradients, which only an update's graph gives
+        has_loop = any(is_loop_over_weights(self._analysis, source, node) for node in nodes)
         return has_loop or any(loop in source.ancestors(site.call) for site in others)
 
     def _sites_in(self, source: Source, statement: ast.stmt) -> list[BackwardSite]:
@@ -105,10 +110,12 @@ class _Finder:
         if not all(self._is_of_a_movable_kind(source, part) for part in inner):
             return False
         match statement:
+            case ast.Assign([ast.Name(name)], ast.BinOp(ast.Name(left), ast.Add())) if name == left:
+                return _is_made_earlier(source, statement, name)
             case ast.Assign():
                 return True
-            case ast.AugAssign(ast.Name(name)):  # not a running total
-                return any(always_assigns(earlier, name) for earlier in source.earlier_siblings(statement))
+            case ast.AugAssign(ast.Name(name)):
+                return _is_made_earlier(source, statement, name)
             case ast.Expr(ast.Call(callee) as call):
                 is_known = last_name(callee) in (*_UPDATING_CALLS, *_SWITCHES) or is_in_place_op(call)
                 return is_known or self._updates(source, statement) or self._only_switches(source, call)
@@ -152,7 +159,9 @@ class _Finder:
 
     def _runs_a_model(self, source: Source, statement: ast.stmt) -> bool:
         calls = (node for node in trees.walk(statement) if isinstance(node, ast.Call))
-        return any(self._analysis.models.grade(source, call) >= Grade.CALLABLE for call in calls)
+        derivatives = {site.source.scope_of(site.call) for site in self._analysis.backward_sites if site.kind == "grad"}
+        is_called = any(self._analysis.models.grade(source, call) >= Grade.CALLABLE for call in calls)
+        return is_called or not derivatives.isdisjoint(functions_run(self._analysis, source, statement))
 
     def _updates(self, source: Source, statement: ast.stmt) -> bool:
         roots = {statement: source} | functions_run(self._analysis, source, statement)
@@ -195,6 +204,11 @@ class _Finder:
             if any(holder not in source.ancestors(use) for use in readers(self._analysis.project, source, target)):
                 return False
         return not why_noticed(self._analysis, source, lines)
+
+
+def _is_made_earlier(source: Source, statement: ast.stmt, name: str) -> bool:
+    """In the same step, and so no running total."""
+    return any(always_assigns(earlier, name) for earlier in source.earlier_siblings(statement))
 
 
 def _read_only_sometimes(source: Source, statement: ast.stmt) -> Iterator[ast.Name]:
