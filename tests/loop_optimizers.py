@@ -61,7 +61,7 @@ class ClippingAdam(Loop):
 
 class Lion(Loop):
     def update(self, p, grad, state, group, place):
-        if p.dim() > 1 and not getattr(p, "keeps_its_size", False):
+        if len(p.shape) > 1 and not getattr(p, "keeps_its_size", False):
             p.mul_(1 - group["lr"] * group["decay"])
         p.add_((state["m"] * 0.9 + grad * 0.1).sign_(), alpha=-group["lr"])
         state["m"].lerp_(grad, 0.01)
@@ -84,7 +84,7 @@ class Lars(Loop):
         weight_norm, grad_norm = p.norm(2), torch.linalg.norm(grad)
         trust = torch.where(weight_norm > 0, torch.where(grad_norm > 0, weight_norm / grad_norm, 1.0), 1.0)
         state["m"] = 0.9 * state["m"] + trust * grad
-        p.data = p.data - group["lr"] * state["m"]
+        p.data = p.data - group["lr"] * state["m"] / (p.size(0) + p.numel())
 
 
 class CautiousAmsgrad(Loop):
@@ -114,6 +114,11 @@ TRACED = [ClippingAdam, Lion, Lamb, Lars, CautiousAmsgrad, NoisyNowAndThen]
 class DecaysByDepth(Loop):
     def update(self, p, grad, state, group, place):
         p.sub_(grad, alpha=group["lr"] * (0.5 if place > 8 else 1))
+
+
+class SlowsDownSomeLate(Loop):
+    def update(self, p, grad, state, group, place):
+        p.sub_(grad, alpha=group["lr"] * (0.5 if place > 8 and self.steps > 5 else 1))
 
 
 class CountsParameters(Loop):

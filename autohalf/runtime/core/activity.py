@@ -18,6 +18,7 @@ class Event(enum.Enum):
 
     SKIPPED_STEP = "skipped steps"
     OVERFLOW = "overflows"
+    UNCHECKED_STEP = "fp16 steps without a wait"
     GRAPH_CAPTURE = "CUDA graphs captured"
     GRAPH_REPLAY = "CUDA graph replays"
     UPDATE_REPLAY = "whole updates replayed"
@@ -27,6 +28,7 @@ class Event(enum.Enum):
     BF16_WEIGHT = "weights stored in 16 bits"
     OWN_ADAM_STEP = "Adam steps in autohalf's kernel"
     TORCH_ADAM_STEP = "Adam steps in torch's fused kernel"
+    TRACED_STEP = "optimizer loops run as multi-tensor ops"
     DEFERRED_UNSCALING = "GradScaler checks in one launch"
     FUSED_ATTENTION = "fused attention"
     CAUSAL_ATTENTION = "causal attention"

@@ -56,6 +56,7 @@ class AdamStep:
             plan.run(groups, found, recipe, go_ahead=check.is_clean.float())
         check.correct_after_overflow(functools.partial(_note_skip, plan.uncounting(), gradients.weakly()))
         self._counted_on = check
+        activity.count(activity.Event.UNCHECKED_STEP)
         return True
 
     def take(self, optimizer: Optimizer, recipe: Recipe) -> bool:

@@ -10,21 +10,18 @@ from torch import nn
 
 import autohalf
 import loop_optimizers
-from autohalf.runtime.optim.traced import shadow
-from helpers import notes
+from helpers import events, notes
 
 pytestmark = pytest.mark.filterwarnings("ignore:This overload")
 
-STEPS = 9
+STEPS, TRACED = 9, "optimizer loops run as multi-tensor ops"
 
 
 @pytest.fixture
 def traced(monkeypatch):
-    """An entry for each step that ran as multi-tensor ops, which here it does however small the gain."""
+    """Counts the steps that ran as multi-tensor ops, which here they do however small the gain."""
     monkeypatch.setattr("autohalf.runtime.optim.traced.step._pays", lambda trace: True)
-    steps, keep = [], shadow.keep
-    monkeypatch.setattr(shadow, "keep", lambda changes: steps.append(keep(changes)))
-    return steps
+    return lambda: events()[TRACED]
 
 
 def make_params(device, count=15):
@@ -65,20 +62,30 @@ def compare(kind, device, **options):
 @pytest.mark.parametrize("kind", loop_optimizers.TRACED)
 def test_the_same_steps(kind, device, traced):
     compare(kind, device)
-    assert len(traced) == STEPS - 1 - (kind is loop_optimizers.NoisyNowAndThen) and not notes()
+    assert traced() == STEPS - 1 - (kind is loop_optimizers.NoisyNowAndThen) and not notes()
 
 
 @pytest.mark.parametrize(("kind", "cause"), loop_optimizers.REFUSED.items())
 def test_what_two_stand_ins_cannot_show_is_left_alone(kind, cause, device, traced):
     compare(kind, device)
-    assert not traced and cause in notes()
+    assert not traced() and cause in notes()
+
+
+def test_a_late_dependence_on_the_order_is_found_and_told(device, traced):
+    autohalf.configure()
+    optimizer = autohalf.fuse(loop_optimizers.SlowsDownSomeLate(params := make_params(device)))
+    for param in params:
+        param.grad = torch.ones_like(param)
+    for _ in range(STEPS):
+        optimizer.step()
+    assert traced() == 6 and "steps 5 to 7 may have been affected" in notes()
 
 
 def test_portions(device, traced, monkeypatch):
     for name in ("CPU_PORTION", "GPU_PORTION"):
         monkeypatch.setattr(f"autohalf.runtime.optim.traced.program.{name}", 20)
     compare(loop_optimizers.Lamb, device)
-    assert len(traced) == STEPS - 1
+    assert traced() == STEPS - 1
 
 
 def test_loading_new_groups_and_hooks(device, traced):
@@ -96,19 +103,18 @@ def test_loading_new_groups_and_hooks(device, traced):
             copy.deepcopy(optimizer)
 
     compare(loop_optimizers.ClippingAdam, device, between=between)
-    assert len(traced) == STEPS - 1 and len(calls) == 2 * (STEPS - 2)
+    assert traced() == STEPS - 1 and len(calls) == 2 * (STEPS - 2)
 
 
 @pytest.mark.parametrize(("count", "is_grouped"), [(6, False), (60, True)])
-def test_only_many_launches_are_grouped(count, is_grouped, graph_device, monkeypatch):
+def test_only_many_launches_are_grouped(count, is_grouped, graph_device):
     autohalf.configure()
-    steps, optimizer = [], autohalf.fuse(loop_optimizers.ClippingAdam(params := make_params(graph_device, count)))
-    monkeypatch.setattr(shadow, "keep", steps.append)
+    optimizer = autohalf.fuse(loop_optimizers.ClippingAdam(params := make_params(graph_device, count)))
     for param in params:
         param.grad = torch.ones_like(param)
     optimizer.step()
     optimizer.step()
-    assert bool(steps) == is_grouped
+    assert events()[TRACED] == is_grouped
 
 
 def test_the_steps_own_error_reaches_the_script(device, traced):

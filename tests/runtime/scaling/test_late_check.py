@@ -13,16 +13,8 @@ import autohalf
 from autohalf.runtime.params.open_check import OpenCheck
 from helpers import events
 
-STEPS = 16
+STEPS, UNCHECKED = 16, "fp16 steps without a wait"
 SPOILED = {9: "gradient", 12: "batch"}  # after the capture
-
-
-@pytest.fixture
-def unchecked(monkeypatch):
-    """An entry for each step that did not wait."""
-    steps, note = [], OpenCheck.correct_after_overflow
-    monkeypatch.setattr(OpenCheck, "correct_after_overflow", lambda *args: steps.append(note(*args)))
-    return steps
 
 
 class Loop:
@@ -30,7 +22,7 @@ class Loop:
         self.model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 8)).to(device)
         self.heat = nn.Parameter(torch.ones(4, device=device))
         groups = [{"params": self.model[:2].parameters()}, {"params": [*self.model[3].parameters(), self.heat]}]
-        self.optimizer = autohalf.fuse(kind(groups, lr=1e-2))
+        self.optimizer = autohalf.fuse(kind(groups, lr=1e-2, eps=1e-3))
 
     def backward(self, x, step):
         with autohalf.autocast():
@@ -111,14 +103,14 @@ def train(device, update, kind=torch.optim.AdamW):
         (clips, torch.optim.RMSprop, True),
     ],
 )
-def test_the_same_as_with_a_wait(update, kind, waits, graph_device, unchecked, monkeypatch):
+def test_the_same_as_with_a_wait(update, kind, waits, graph_device, monkeypatch):
     found, counts = train(graph_device, update, kind)
     monkeypatch.setattr("autohalf.runtime.scaling.late_check.fresh_weights", lambda way: None)
     expected, usual = train(graph_device, update, kind)
     torch.testing.assert_close(found, expected, equal_nan=True)
     assert counts["skipped steps"] == usual["skipped steps"] == counts["overflows"] == len(SPOILED)
-    assert counts["CUDA graph replays"] > 8
-    assert not unchecked if waits else len(unchecked) >= counts["CUDA graph replays"] - 5
+    assert counts["CUDA graph replays"] > 8 and not usual[UNCHECKED]
+    assert not counts[UNCHECKED] if waits else counts[UNCHECKED] >= counts["CUDA graph replays"] - 5
 
 
 def test_the_check_is_read_only_at_the_next_backward_pass(graph_device, monkeypatch):
@@ -140,7 +132,7 @@ def test_the_check_is_read_only_at_the_next_backward_pass(graph_device, monkeypa
 
 
 @pytest.mark.gpu
-def test_a_steady_step_never_synchronizes(unchecked):
+def test_a_steady_step_never_synchronizes():
     autohalf.configure(dtype="fp16", graphs=True, audit=False)
     loop, x = Loop("cuda"), torch.randn(32, 8, device="cuda")
     try:
@@ -151,4 +143,4 @@ def test_a_steady_step_never_synchronizes(unchecked):
             loop.optimizer.zero_grad()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert len(unchecked) >= 3
+    assert events()[UNCHECKED] >= 3

@@ -1,6 +1,7 @@
 """Stand-ins for one parameter's tensors, and the list of ops that a step applies to them. Nothing is computed."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -33,6 +34,31 @@ class WeightSymbol(Symbol, nn.Parameter):
         if (found := self.recording.fact(name)) is Entry.MISSING:
             raise AttributeError(name)
         return found
+
+
+class Shape(Sequence[int]):
+    """A parameter's. Most steps ask only for its length, which splits the parameters into far fewer sets."""
+
+    def __init__(self, recording: "Recording") -> None:
+        self._recording = recording
+
+    def __len__(self) -> int:
+        return self._recording.fact("ndim")
+
+    def __getitem__(self, index: Any) -> Any:
+        return self._recording.fact("shape")[index]
+
+    def __eq__(self, other: object) -> bool:
+        return self[:] == (other[:] if isinstance(other, Shape) else other)
+
+    def __hash__(self) -> int:
+        return hash(self[:])
+
+    def __repr__(self) -> str:
+        return repr(self[:])
+
+    def numel(self) -> int:
+        return self[:].numel()
 
 
 @functools.cache

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.optim import Optimizer
 
-from ...core import torch_private
+from ...core import activity, torch_private
 from ...core.refusals import FastPath, first_line, refuse
 from ...core.state import runtime
 from ...params import bf16_weights
@@ -69,6 +69,7 @@ class TracedStep:
                 program.run(paths, alike, optimizer.state)
                 bf16_weights.mark_stale(runtime.weight_states(alike.columns[WEIGHT]))
         shadow.keep(trace.changes)
+        activity.count(activity.Event.TRACED_STEP)
         return (trace.result,)
 
     def _note(self, name: str, obstacle: Untraceable) -> None:

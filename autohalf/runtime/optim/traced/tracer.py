@@ -9,7 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .obstacles import Untraceable
-from .recording import Symbol, WeightSymbol
+from .recording import Shape, Symbol, WeightSymbol
 
 _UNARY = "abs neg sqrt rsqrt sign reciprocal exp log log1p tanh sigmoid isnan isinf isfinite logical_not zero"
 _BINARY = "add sub mul div maximum minimum atan2 copy fill eq ne lt le gt ge logical_and logical_or"
@@ -88,7 +88,8 @@ def _read(name: str, tensor: Any) -> Any:
     if name == "data":
         return recording.symbol(tensor.value, is_counted=False)
     if name in ("shape", "ndim"):
-        return getattr(torch.empty(()), name) if tensor.value.is_number else recording.fact(name)
+        shape = torch.Size() if tensor.value.is_number else Shape(recording)
+        return shape if name == "shape" else len(shape)
     if name in ("device", "is_cuda"):
         return recording.alike.device if name == "device" else recording.alike.device.type == "cuda"
     if name == "dtype":
