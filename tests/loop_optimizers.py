@@ -63,7 +63,7 @@ class Lion(Loop):
     def update(self, p, grad, state, group, place):
         if len(p.shape) > 1 and not getattr(p, "keeps_its_size", False):
             p.mul_(1 - group["lr"] * group["decay"])
-        p.add_((state["m"] * 0.9 + grad * 0.1).sign_(), alpha=-group["lr"])
+        p.add_((state["m"] * 0.9 + grad * 0.1).sgn_(), alpha=-group["lr"])
         state["m"].lerp_(grad, 0.01)
 
 
@@ -82,7 +82,9 @@ class Lamb(Loop):
 class Lars(Loop):
     def update(self, p, grad, state, group, place):
         weight_norm, grad_norm = p.norm(2), torch.linalg.norm(grad)
-        trust = torch.where(weight_norm > 0, torch.where(grad_norm > 0, weight_norm / grad_norm, 1.0), 1.0)
+        trust = torch.where(
+            weight_norm > 0, torch.where(grad_norm > 0, weight_norm * torch.div(1.0, grad_norm), 1.0), 1.0
+        )
         state["m"] = 0.9 * state["m"] + trust * grad
         p.data = p.data - group["lr"] * state["m"] / (p.size(0) + p.numel())
 

@@ -63,8 +63,11 @@ def sets_of(optimizer: Optimizer, facts: list[str]) -> list[Alike]:
         strict=True,
     )
     places: dict[tuple, list[int]] = collections.defaultdict(list)
-    for place, description in enumerate(descriptions):
-        places[description].append(place)
+    try:
+        for place, description in enumerate(descriptions):
+            places[description].append(place)
+    except TypeError:
+        raise Untraceable("it keeps a list or a dict for each parameter") from None
     sets = []
     for (group, kind, has_gradient, _, _, *answers), members in places.items():
         if not all(answer is Entry.MISSING or is_plain(answer) for answer in answers):

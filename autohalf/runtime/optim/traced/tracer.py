@@ -41,7 +41,8 @@ _SYNONYMS = {
     **{f"__i{name}__": f"{name}_" for name in _ARITHMETIC},
     **{"__radd__": "add", "__rmul__": "mul", "__truediv__": "div", "__itruediv__": "div_", "true_divide": "div"},
     **{"__and__": "logical_and", "__or__": "logical_or", "__invert__": "logical_not", "__rtruediv__": "__rdiv__"},
-    **{"linalg_vector_norm": "norm", "linalg_norm": "norm", "clip": "clamp", "clip_": "clamp_", "sgn": "sign"},
+    **{"linalg_vector_norm": "norm", "linalg_norm": "norm"},
+    **{"clip": "clamp", "clip_": "clamp_", "sgn": "sign", "sgn_": "sign_"},
 }  # fmt: skip
 _WITHOUT_TENSORS = ("_set_grad_enabled", "device")
 _CONSTANTS = {"is_sparse": False, "layout": torch.strided, "is_complex": False}
@@ -113,6 +114,8 @@ def _assign(name: str, tensor: Any, given: Any) -> None:
 def _call(name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
     if name == "stack" and not kwargs and len(args) == len(args[0]) == 1 and _usable(args[0][0], name).value.is_number:
         return args[0][0]  # as torch's clipping does with one norm
+    if name == "div" and len(args) == 2 and not isinstance(args[0], Symbol):
+        name, args = "__rdiv__", args[::-1]
     first = _usable(args[0] if args else None, name)
     if (target := kwargs.pop("out", None)) is not None:
         if target is first and name in ("max", "min", "maximum", "minimum"):
