@@ -69,7 +69,7 @@ def difference(
     """What differs, if anything. `eager` makes `expected` again, and is called only if there is a doubt."""
     if [(key, value.shape) for key, value in found.items()] != [(key, value.shape) for key, value in expected.items()]:
         return "its results have other shapes"
-    found, expected = distance.on_host(found), distance.on_host(expected)
+    found, expected = distance.on_host(found), _without_mere_noise(distance.on_host(expected))
     if all(error <= PLAINLY_SAME for error in distance.relative_errors(found, expected).values()):
         return None
 
@@ -77,7 +77,7 @@ def difference(
         with thread.having(probe=Probe(without_dropout=False, disturbance=seed, draws_anew=True)):
             return eager()
 
-    excess: Any = distance.Yardstick(_without_mere_noise(expected), disturbed).excess(found, FAULT, PLAINLY_SAME)
+    excess: Any = distance.Yardstick(expected, disturbed).excess(found, FAULT, PLAINLY_SAME)
     if excess.ratio <= FAULT:
         return None
     what = "a result" if excess.key[0] == "result" else f"the gradient of {excess.key[1]}"
