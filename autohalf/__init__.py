@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from .runtime.entry.backward import clip_grad_norm_ as clip_grad_norm_
     from .runtime.entry.backward import grad as grad
     from .runtime.entry.backward import zero_grad as zero_grad
+    from .runtime.entry.models import whole_model as whole_model
+    from .runtime.entry.own_norms import grad_norm as grad_norm
     from .runtime.entry.scope import attach as attach
     from .runtime.entry.scope import autocast as autocast
     from .runtime.entry.whole_step import graphed as graphed
@@ -49,6 +51,8 @@ _NAMES_BY_MODULE = {
     "data.loading": "loader",
     "distributed.sharding": "sharded",
     "entry.backward": "backward backward_all grad clip_grad_norm_ zero_grad",
+    "entry.models": "whole_model",
+    "entry.own_norms": "grad_norm",
     "entry.scope": "attach autocast",
     "entry.whole_step": "whole_step graphed",
     "frameworks": "framework",

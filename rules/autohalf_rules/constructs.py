@@ -11,7 +11,7 @@ FUNCTIONS = {
     "backward_all": "torch.autograd.backward",
     "clip_grad_norm_": "torch.nn.utils.clip_grad_norm_",
 }
-_DECORATORS = ("layer_norm", "rms_norm", "whole_step", "graphed")
+_DECORATORS = ("layer_norm", "rms_norm", "whole_step", "graphed", "grad_norm")
 _STATEMENTS = ("autocast", "configure", "sync_items")
 # No rule writes these, so they are the user's own.
 HAND_WRITTEN = ("attach", "inference_state_dict", "report", "reset")

@@ -109,6 +109,14 @@ def remove_statement(
     return remove_lines(source, statement.lineno - is_spaced, statement.end_lineno or statement.lineno)
 
 
+def decoration(source: Source, function: ast.FunctionDef, name: str) -> tuple[Edit | None, Edit | None]:
+    """The edit that gives a function this decorator of the runtime's, or else the one that takes it off."""
+    text = f"{source.runtime_alias}.{name}"
+    if ours := next((found for found in function.decorator_list if ast.unparse(found) == text), None):
+        return None, remove_decorator(source, ours)
+    return insert(source.start_of_line(function.lineno), f"{source.indent_of(function)}@{text}{source.newline}"), None
+
+
 def remove_decorator(source: Source, decorator: ast.expr) -> Edit:
     start, end = source.span(decorator)
     if comment := _COMMENT.search(source.text, end, source.end_of_line(decorator)):

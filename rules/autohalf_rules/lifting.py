@@ -13,7 +13,7 @@ from . import edits
 from .analysis import trees
 from .analysis.source import Source
 
-DECORATOR = "whole_step"
+DECORATOR, WHOLE_MODEL = "whole_step", "whole_model"
 
 
 def lift(source: Source, statements: list[ast.stmt], name: str, inputs: list[str], outputs: list[str]) -> edits.Edit:
@@ -54,6 +54,10 @@ def lifted_functions(source: Source) -> dict[ast.AST, ast.stmt]:
 
 
 def lowerings(source: Source) -> Iterator[edits.Edit]:
+    for wrapper in source.all(ast.Call) if WHOLE_MODEL in source.text else ():  # the rules look for calls of `forward`
+        is_ours = ast.unparse(wrapper.func) == f"{source.runtime_alias}.{WHOLE_MODEL}" and len(wrapper.args) == 1
+        if is_ours and getattr(source.parent[wrapper], "func", None) is wrapper:
+            yield edits.unwrap_expression(source, wrapper)
     for function, call in lifted_functions(source).items():
         assert isinstance(function, ast.FunctionDef)
         edit = edits.rewrite_statements(source, function, call, _body)

@@ -91,7 +91,7 @@ class _Comparison:
                     pass
                 case ast.Call() if self._ours(item) in ("layer_norm", "rms_norm"):
                     pass
-                case ast.Attribute(ast.Name(self.alias), "graphed"):
+                case ast.Attribute(ast.Name(self.alias), "graphed" | "grad_norm"):
                     pass
                 case _:
                     kept.append(item)

@@ -32,6 +32,7 @@ class Event(enum.Enum):
     DEFERRED_UNSCALING = "GradScaler checks in one launch"
     FUSED_ATTENTION = "fused attention"
     CAUSAL_ATTENTION = "causal attention"
+    FUSED_GRADIENT_NORM = "gradient norms in one launch"
     FUSED_LOSS = "fused cross-entropy"
     DEFERRED_READ = "deferred reads"
     SPLIT_BATCH = "batches split"

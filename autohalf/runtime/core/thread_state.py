@@ -28,6 +28,7 @@ class ThreadState(threading.local):
         self.stand_ins: Any = None  # while a CUDA graph is captured
         self.host_bypass: Any = None  # of that capture, if it needs one
         self.recording: Any = None  # of the update that is watched or captured, whose optimizers' steps are set aside
+        self.sets_steps_aside = False  # then no call looks into an optimizer, and its state is not watched
         self.skips_causal_test = False
         # Set while a call is watched or audited.
         self.watcher: Any = None

@@ -159,3 +159,13 @@ def _call_wrapper(wrapper: Any, args: tuple, kwargs: dict) -> Any:
         return model_pass.plain_call(wrapper, *args, **kwargs)
     finally:
         calls.remove(inner)
+
+
+def whole_model(forward: Any) -> Any:
+    """For `model.forward(x)`, which would show the runtime only the model's parts. Hooks would tell a call from it."""
+    module = getattr(forward, "__self__", None)
+    if runtime.recipe is None or not isinstance(module, nn.Module) or torch.compiler.is_compiling():
+        return forward
+    has_hooks = torch_private.has_own_hooks(module) or any(torch_private.global_hooks())
+    is_plain = type(module).__call__ is nn.Module.__call__ and not torch_private.is_compiled(module)
+    return module if is_plain and not has_hooks and forward == module.forward else forward

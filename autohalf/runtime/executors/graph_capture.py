@@ -165,7 +165,7 @@ class CapturedPass:
     def replay(self, call: Call, rest: Rest) -> Any:
         for place in self._made_trainable:
             call.tensors[place].requires_grad_()
-        random_state = torch.cuda.get_rng_state(self.device) if self.bypass.checks_passed is not None else None
+        random_state = self.random_state() if self.bypass.checks_passed is not None else None
         if self.used:
             pairs = zip(call.tensors, self._is_differentiated, strict=True)
             inputs = [tensor.detach() if tensor.requires_grad and not is_ else tensor for tensor, is_ in pairs]
@@ -175,7 +175,7 @@ class CapturedPass:
             fresh = iter([item.clone() for item in self.outputs if isinstance(item, Tensor)])
         if random_state is not None and not self.bypass.checks_passed:
             del fresh  # an ordinary run raises the error where the script expects it
-            torch.cuda.set_rng_state(random_state, self.device)
+            self.set_random_state(random_state)
             self.undo_writes()
             return rest(call)
         result, left_behind = self._assemble(
@@ -184,6 +184,15 @@ class CapturedPass:
         self.effects.apply(left_behind)
         activity.count(activity.Event.GRAPH_REPLAY)
         return result
+
+    def random_state(self) -> tuple[Tensor, Tensor | None]:
+        """Of the generators that a replay draws from."""
+        return torch.cuda.get_rng_state(self.device), torch.get_rng_state() if self.observation.host_use.draws else None
+
+    def set_random_state(self, state: tuple[Tensor, Tensor | None]) -> None:
+        torch.cuda.set_rng_state(state[0], self.device)
+        if state[1] is not None:
+            torch.set_rng_state(state[1])
 
     def undo_writes(self) -> None:
         """Those of its latest forward replay."""
@@ -207,6 +216,7 @@ class CapturedPass:
             bf16_weights.refresh(self._copied, self._copied_states)
             for target, source in zip(self.static_inputs, tensors, strict=True):
                 target.copy_(source)
+            self.bypass.draw_again()
             self.forward_graph.replay()
             self.pool.forward_replays += 1
             bf16_weights.mark_stale(list(filter(None, map(runtime.weights.get, self.written))))
@@ -225,7 +235,7 @@ class _Replay(torch.autograd.Function):
         ctx.captured, ctx.call, ctx.rest, ctx.ticket = captured, call, rest, _Ticket()
         ctx.versions = list(map(torch_private.version_of, sources[2:]))
         ctx.slots_before = captured.effects.detached_values()
-        ctx.random_state = torch.cuda.get_rng_state(captured.device)
+        ctx.random_state = captured.random_state()
         ctx.autocast = autocast_dtype(captured.device.type)
         captured.pool.ticket = weakref.ref(ctx.ticket)
         captured.replay_forward(list(sources[2:]))
@@ -266,7 +276,7 @@ def _recompute(ctx: Any, given: dict[int, Tensor]) -> list[Tensor | None]:
         captured.effects.apply(ctx.slots_before)
         captured.undo_writes()
         with torch.enable_grad(), torch.random.fork_rng([captured.device]):
-            torch.cuda.set_rng_state(ctx.random_state, captured.device)
+            captured.set_random_state(ctx.random_state)
             tensors = [_joined(tensor) if create_graph else _leaf_like(tensor) for tensor in _inputs_of(ctx)]
             eagerly = thread.having(eager_only=True, in_trial_run=True)
             with autocast, with_own_weight_cache(), eagerly, skipping_causal_test():  # which would pick another kernel

@@ -17,9 +17,11 @@ from ..core.thread_state import thread
 from ..fused_ops import recurrent_dropout
 from ..fused_ops.output_layer import Logits
 from ..python_state import effects, other_threads, snapshot
+from ..python_state.host_draws import UNSEEN_READS
 from ..python_state.places import SCALARS, Change, Entries, Members
 from ..python_state.snapshot import Reads, Snapshot
 from ..python_state.state_guard import StateGuard, TensorGuard
+from ..python_state.tensor_access import DRAWS_ON_THE_CPU
 from ..python_state.trial_runs import TrialRuns, without_saved_tensors
 from ..regions.call import Call, flatten_arguments
 from ..regions.region import Rest
@@ -131,7 +133,9 @@ class Validity:
         watcher = trials.watcher
         for hazard in watcher.hazards[:1]:
             raise Uncapturable(hazard.cause, where=hazard.where)
-        parts = watcher.snapshot.modules
+        parts, names = watcher.snapshot.modules, watcher.snapshot.loaded_names
+        if watcher.access.host_use.draws and (names & UNSEEN_READS or activity.total(activity.Event.CHECKPOINT)):
+            raise Uncapturable(DRAWS_ON_THE_CPU, where=self._reads.location_of(min(names & UNSEEN_READS, default="")))
         if any(torch_private.global_hooks()) or any(any(torch_private.backward_hooks(part)) for part in parts):
             raise Uncapturable("it has backward hooks, or there are hooks on all modules")
         if trials.changes and not self.is_of_updates and any(map(torch_private.has_own_hooks, parts)):

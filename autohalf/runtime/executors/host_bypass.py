@@ -1,8 +1,9 @@
 """Keeps a capture from copying from the CPU, or waiting for the GPU, where the result is the same without.
 
-All that a call reads is compared before each replay, and it draws no random numbers on the CPU. So a tensor that it
-makes there has the same values every time, and is copied to the GPU once. A distribution's checks of its
-arguments nearly always pass, so the graph goes on as if they had, and their verdict is read once, after the replay.
+All that a call reads is compared before each replay. So a tensor that it makes on the CPU has the same values every
+time, and is copied to the GPU once, unless it is random: then it is drawn and copied before each replay. A
+distribution's checks of its arguments nearly always pass, so the graph goes on as if they had, and their verdict is
+read once, after the replay.
 """
 
 import contextlib
@@ -16,8 +17,9 @@ from ..core import torch_private
 from ..core.tensors import map_operands
 from ..core.thread_state import thread
 from ..python_state import op_facts
+from ..python_state.host_draws import HostDraws
 from ..python_state.host_use import HostUse, room_for, uploads
-from ..python_state.watcher import skipping_causal_test
+from ..python_state.watcher import all_eager, skipping_causal_test
 from .graph_pool import Uncapturable
 
 USES = 3  # the forward pass, a checkpoint's recomputation and the backward pass may each ask for a tensor
@@ -37,18 +39,26 @@ class HostBypass(torch_private.DispatchMode):
         # Not the graph's own memory, which a replay may use for something else before it needs these values.
         self._memory = torch.empty(USES * use.uploaded_bytes, dtype=torch.uint8, device=device)
         self._owed: list[tuple[Tensor, Tensor]] = []
+        self._draws = HostDraws() if use.draws else None
         self.checks_passed = torch.ones((), dtype=torch.bool, device=device) if use.checks_arguments else None
 
     def start_checks(self) -> None:
         if self.checks_passed is not None:
             self.checks_passed.fill_(True)
 
+    def draw_again(self) -> None:
+        if self._draws:
+            self._draws.draw_again()
+
     @contextlib.contextmanager
     def capturing(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self._use.tests_for_causal_mask:
                 stack.enter_context(skipping_causal_test())
-            if self._use.uploaded_bytes or self._use.checks_arguments:
+            if self._draws:  # compiled code would compute from a draw unseen
+                for setting in (all_eager(), thread.having(eager_only=True), torch.random.fork_rng([])):
+                    stack.enter_context(setting)
+            if self._use.uploaded_bytes or self._use.checks_arguments or self._draws:
                 for part in (torch_private.visible_uploads(), thread.having(host_bypass=self), self):
                     stack.enter_context(part)
             yield
@@ -78,7 +88,7 @@ class HostBypass(torch_private.DispatchMode):
                 place, harmless = _ASSERTING[facts.name]
                 safe = args[place].where(self.checks_passed, harmless).to(args[place].dtype)
                 args = (*args[:place], safe, *args[place + 1 :])
-            result = op(*args, **kwargs)
+            result = self._draws.run(facts, args, kwargs) if self._draws else op(*args, **kwargs)
             self._verdict = result if facts.name == torch_private.ARGUMENT_CHECK and result.is_cuda else None
         return result
 
@@ -89,6 +99,8 @@ class HostBypass(torch_private.DispatchMode):
             raise Uncapturable("it copies more from the CPU in some calls than in others")
         target = self._memory[start : self._taken].view(values.dtype).as_strided(values.shape, values.stride())
         self._owed.append((target, values))
+        if self._draws and self._draws.lie_in([tensor]):
+            self._draws.copy_at_replay(target, tensor)
         return target
 
 

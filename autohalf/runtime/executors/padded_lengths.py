@@ -153,7 +153,7 @@ def _checked_axes(tokens: _Tokens, target: int) -> Axes:
     call, parts = tokens.call, list(tokens.call.modules[0].modules())
     if any(any(torch_private.backward_hooks(part)) for part in parts):
         raise NotMasked("its backward hooks would see the added positions")
-    trials = TrialRuns(call.roots)
+    trials = TrialRuns(call.roots, judges_ops=False)
     shapes = [getattr(leaf, "shape", ()) for leaf in _leaves_of(call, trials)]
     padded = _leaves_of(tokens.padded(target), trials)
     if len(padded) != len(shapes) or not all(map(effects.is_plain, padded)):
@@ -177,7 +177,7 @@ def _check_length_has_no_effect(tokens: _Tokens, target: int) -> None:
     try:
         for part in parts:
             part.training = False  # other shapes would draw other dropout masks
-        trials = TrialRuns(call.roots)
+        trials = TrialRuns(call.roots, judges_ops=False)
         if _differ(_leaves_of(call, trials), _leaves_of(tokens.padded(target), trials), _rounding_of(call)):
             raise NotMasked("its results depend on the length of the batch")
     finally:

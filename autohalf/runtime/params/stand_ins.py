@@ -35,7 +35,7 @@ class StandIns:
         return self._stand_ins.get(id(weight), weight)
 
     def bf16_leaf(self, stand_in: Tensor) -> Tensor | None:
-        """Over the memory of the weight's bf16 copy, if it has one. The call may freeze or thaw the weight as it goes."""
+        """Over the memory of the weight's bf16 copy, if it has one. A call may freeze or thaw the weight."""
         leaf = self._leaves.get(id(stand_in))
         if leaf is None or leaf.requires_grad == stand_in.requires_grad:
             return leaf

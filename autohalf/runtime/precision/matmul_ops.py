@@ -287,7 +287,9 @@ def row_norm(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     gain, shift = given.get("weight"), given.get("bias")
     if is_low:
         gain, shift = None if gain is None else mode.downcast(gain), None if shift is None else mode.downcast(shift)
-    if mode.policy.recipe.fuse_norms and len(given["normalized_shape"]) == 1 and norms.prefers_triton(x):
+    # An audit's fp32 pass would have a kernel compiled that nothing else uses.
+    may_fuse = mode.policy.recipe.fuse_norms and not (mode.in_fp32_module and thread.probe)
+    if may_fuse and len(given["normalized_shape"]) == 1 and norms.prefers_triton(x):
         eps = given.get("eps", 1e-5 if centre else None)
         eps = torch.finfo(torch.float32).eps if eps is None else eps
         return norms.normalize(x, gain, shift, eps, centre=centre, out_dtype=mode.low if is_low else torch.float32)

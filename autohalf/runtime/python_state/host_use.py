@@ -14,6 +14,7 @@ ALIGNMENT = 512  # in bytes, as torch's own allocations have
 @dataclass
 class HostUse:
     uploaded_bytes: int = 0
+    draws: bool = False  # random numbers on the CPU, which only reach the GPU
     checks_arguments: bool = False  # of a distribution
     tests_for_causal_mask: bool = False
 

@@ -14,8 +14,11 @@ import types
 from typing import Any
 
 import torch
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
 from ..core.origins import Origin, origin_of_class
+from ..core.thread_state import thread
 from .places import SCALARS
 
 _IMMUTABLE = (
@@ -38,7 +41,8 @@ _NATIVE_MEMBERS = (types.WrapperDescriptorType, types.MethodDescriptorType, type
 
 def is_inert(item: Any) -> bool:
     kind: Any = type(item)
-    return _is_inert_kind(kind) or is_global_generator(item)
+    is_set_aside = thread.sets_steps_aside and issubclass(kind, Optimizer | LRScheduler)
+    return _is_inert_kind(kind) or is_set_aside or is_global_generator(item)
 
 
 @functools.lru_cache(maxsize=4096)

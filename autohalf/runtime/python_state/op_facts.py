@@ -51,6 +51,12 @@ class OpFacts:
             return iter(())
         return operands(tuple(self.argument(name, args, kwargs) for name in self._written), {})
 
+    def read_among(self, tensors: list[Tensor], args: tuple, kwargs: dict) -> list[Tensor]:
+        """cuDNN's RNN is always given the state of its dropout, also where it has none."""
+        if "dropout_state" not in self._places or self.argument("dropout", args, kwargs):
+            return tensors
+        return [tensor for tensor in tensors if tensor is not self.argument("dropout_state", args, kwargs)]
+
     def waits(self, args: tuple, kwargs: dict) -> bool:
         """Whether the host has to read a result of it, given tensors on the GPU."""
         if self.name in INDEXING:

@@ -11,6 +11,7 @@ from ..core import torch_private
 from ..core.tensors import operands
 from ..core.thread_state import thread
 from . import op_facts
+from .host_draws import HostDraws
 from .host_use import HostUse, room_for, uploads
 
 # The runtime's caches decide whether these run, so they say nothing about what the model computes.
@@ -20,6 +21,7 @@ _INCIDENTAL = frozenset(
 )
 LARGEST_KEPT = 1 << 28  # in bytes
 SAMPLED_VALUES = 64
+DRAWS_ON_THE_CPU = "it draws random numbers on the CPU"
 
 
 class TensorAccess(torch_private.DispatchMode):
@@ -38,6 +40,7 @@ class TensorAccess(torch_private.DispatchMode):
         self.random_devices: set[torch.device] = set()
         self.ops: collections.Counter[tuple] = collections.Counter()  # each with its constants and shapes
         self.host_use = HostUse()
+        self._draws = HostDraws() if judges_ops and thread.rehearses_capture else None
         self._verdict: Tensor | None = None  # of an argument check, if that was the last op
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple = (), kwargs: dict | None = None) -> Any:
@@ -53,8 +56,8 @@ class TensorAccess(torch_private.DispatchMode):
             tensors = list(operands(args, kwargs))
             if facts.needs_preparation:
                 self._prepare(facts, tensors, args, kwargs)
-            self.read |= set(map(torch_private.storage_key, tensors)) - self._made
-            result = op(*args, **kwargs)
+            self.read |= set(map(torch_private.storage_key, facts.read_among(tensors, args, kwargs))) - self._made
+            result = self._draws.run(facts, args, kwargs) if self._draws else op(*args, **kwargs)
             results = [result] if type(result) is Tensor else list(operands((result,), {}))
             if facts.is_random:
                 self._note_draw(facts, tensors, results, args, kwargs)
@@ -95,7 +98,9 @@ class TensorAccess(torch_private.DispatchMode):
             drawn = results[0] if results else tensors[-1]  # attention's later results are its seeds
             self.random_devices.add(drawn.device)
             if not drawn.is_cuda:
-                self._on_hazard("it draws random numbers on the CPU", False)
+                self.host_use.draws = True
+                if not self._draws or not self._draws.lie_in([drawn]) or facts.argument("generator", args, kwargs):
+                    self._on_hazard(DRAWS_ON_THE_CPU, False)
 
     def _judge(
         self,
@@ -115,7 +120,11 @@ class TensorAccess(torch_private.DispatchMode):
         elif uploaded := uploads(facts.name, args, kwargs):
             self.host_use.uploaded_bytes += sum(map(room_for, uploaded))
             defined = (tensor for tensor in uploaded if torch_private.storage_key(tensor) not in self._uninitialised)
-            self.ops["a copy from the CPU", tuple(map(_some_values, defined))] += 1
+            constants = (tensor for tensor in defined if not self._is_drawn([tensor]))
+            self.ops["a copy from the CPU", tuple(map(_some_values, constants))] += 1
+        elif self._is_drawn(everything):
+            if any(on_gpu) or (facts.may_wait and facts.waits(args, kwargs)):  # Python or a kernel gets the value
+                self._on_hazard(DRAWS_ON_THE_CPU, False)
         elif facts.may_wait and any(on_gpu[: len(tensors)]) and facts.waits(args, kwargs):
             self._on_hazard("it waits for the GPU", False)
         elif any(on_gpu) and not all(on_gpu):
@@ -124,8 +133,11 @@ class TensorAccess(torch_private.DispatchMode):
                 self._on_hazard("it copies between the CPU and the GPU", False)
         if "empty" in facts.name and len(results) == 1 and not on_gpu[-1]:
             self._uninitialised.add(torch_private.storage_key(results[0]))
-        if not facts.is_view and facts.name not in _INCIDENTAL:
+        if not facts.is_view and facts.name not in _INCIDENTAL and not self._is_drawn(everything):
             self.ops[facts.name, _describe((*args, *kwargs.values()))] += 1
+
+    def _is_drawn(self, tensors: list[Tensor]) -> bool:
+        return self._draws is not None and self._draws.lie_in(tensors)
 
     def note_handed_on(self, leaves: list[Any]) -> None:
         """A graph would copy these, so they count as read although no op has touched them."""

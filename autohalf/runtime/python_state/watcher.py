@@ -34,7 +34,7 @@ from .bindings import Bindings
 from .call_events import Interest
 from .code_names import writes_of
 from .snapshot import Snapshot
-from .tensor_access import TensorAccess
+from .tensor_access import DRAWS_ON_THE_CPU, TensorAccess
 
 # Native functions of these modules only compute. One of any other part of Python's library may act on the world.
 _COMPUTING_MODULES = frozenset({
@@ -175,7 +175,7 @@ class Watcher:
             self.note_hazard("it could not be watched to its end", True)
         if self.may_draw_in_numpy and numpy_state != numpy_random_state():
             self.draws_outside_torch = True
-            self.hazards.append(Hazard("it draws random numbers on the CPU", self.snapshot.reads.location_of("random")))
+            self.hazards.append(Hazard(DRAWS_ON_THE_CPU, self.snapshot.reads.location_of("random")))
         return result
 
     @property
@@ -222,7 +222,7 @@ class Watcher:
     def _check_standard(self, frame: types.FrameType) -> None:
         if frame.f_code is _GAUSS and frame.f_locals["self"] is _GLOBAL_RANDOM:  # it keeps every second value back
             self.draws_in_python = self.draws_outside_torch = True
-            self.note_hazard("it draws random numbers on the CPU", False)
+            self.note_hazard(DRAWS_ON_THE_CPU, False)
         elif frame.f_code is _READS_VARIABLE and self._is_the_scripts(frame):
             self.snapshot.learn_variable(frame.f_locals["key"])
         elif self._is_the_scripts(frame):
@@ -279,7 +279,7 @@ def _judge(native: Any, owner: Any) -> tuple[str, bool] | None:
         acts = module != "time" and module.partition(".")[0] in sys.stdlib_module_names
         return f"it calls {module.lstrip('_')}.{name}, which a replay would skip", acts
     if isinstance(owner, random.Random | torch.Generator):
-        return "it draws random numbers on the CPU", False
+        return DRAWS_ON_THE_CPU, False
     if name in ("tofile", "dump"):
         return "it writes a file", True
     if name == "retain_grad":

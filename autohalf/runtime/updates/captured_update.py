@@ -245,6 +245,7 @@ class CapturedUpdate(Recording):
         with torch_private.unobserved(), torch.no_grad():
             for place in self._copied:
                 self._static_inputs[place].copy_(given[place])
+        self._bypass.draw_again()
 
     def _replay_segment(self, segment: _Segment) -> None:
         if segment.graph is not None:

@@ -200,7 +200,7 @@ def _intercepting() -> Iterator[None]:
         return thread.recording.read(tensor) if is_noted and not tensor.is_complex() else plain_item(tensor)
 
     def attribute(owner: Any, name: str) -> Any:
-        if thread.recording is not None and not name.startswith("__") and _is_the_scripts():
+        if thread.recording is not None and not name.startswith("__") and _is_the_scripts(Origin.TORCH):
             if name not in ("step", "zero_grad"):  # a step that was set aside may change it
                 thread.recording.refuse(f"it uses `{name}` of an optimizer or a scheduler")
             return functools.partial(thread.recording.call_later, owner, name)
@@ -214,6 +214,6 @@ def _intercepting() -> Iterator[None]:
         yield
 
 
-def _is_the_scripts() -> bool:
+def _is_the_scripts(*also: Origin) -> bool:
     """Of the code that has called the caller."""
-    return origin_of_namespace(sys._getframe(2).f_globals) in (Origin.USER, Origin.LIBRARY)
+    return origin_of_namespace(sys._getframe(2).f_globals) in (Origin.USER, Origin.LIBRARY, *also)

@@ -55,8 +55,9 @@ class ScheduledNumbers(Executor):
         changed = call.with_arguments(args, {name: tensors.get(name, value) for name, value in call.kwargs.items()})
         options = tuple(leaf for leaf in call.flat[0] if isinstance(leaf, int | str | None))  # they may pick a branch
         if changing - self._scheduled or options not in self._checked or self._schedule.is_due(self._calls):
-            with giving_memory_back(), rehearsing_capture():
-                cause = _why_different(call, changed, is_update=isinstance(graphs, UpdateGraph))
+            is_update = isinstance(graphs, UpdateGraph)
+            with giving_memory_back(), rehearsing_capture(), thread.having(sets_steps_aside=is_update):
+                cause = _why_different(call, changed, is_update=is_update)
             if cause:
                 is_known = changing <= self._scheduled and options in self._checked
                 affected = self._schedule.affected(self._calls) if is_known else None

@@ -62,7 +62,8 @@ class UpdateGraph(Executor):
                 return rest(call)
 
         try:
-            captured = self._choose(opened := call.opened(), without_inner_graphs)
+            with thread.having(sets_steps_aside=True):
+                captured = self._choose(opened := call.opened(), without_inner_graphs)
         except Uncapturable as refusal:
             self.give_up(refusal.cause, refusal.remedy, refusal.where, refusal.affected_calls, quiet=refusal.is_routine)
             return rest(call)

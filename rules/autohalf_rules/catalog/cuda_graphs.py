@@ -26,20 +26,19 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     if options.graphs:
         message = "models replay from CUDA graphs wherever the running script shows that to be safe"
         yield Finding(analysis.project.entry, configure_anchor(analysis), message)
+    yield from _functions(analysis, options)
+
+
+def _functions(analysis: Analysis, options: Options) -> Iterator[Finding]:
     wanted = graphed_functions(analysis) if options.graphs else {}
     for source in analysis.project.sources.values():
-        for function in source.all(ast.FunctionDef):
-            decorators = (d for d in function.decorator_list if ast.unparse(d) == f"{source.runtime_alias}.graphed")
-            ours = next(decorators, None)
+        for function in (f for f in source.all(ast.FunctionDef) if f in wanted or f.decorator_list):
+            edit, undo = edits.decoration(source, function, "graphed")
             if function in wanted:
-                line = f"{source.indent_of(function)}@{source.runtime_alias}.graphed{source.newline}"
-                edit = None if ours else edits.insert(source.start_of_line(function.lineno), line)
-                undo = edits.remove_decorator(source, ours) if ours else None
                 yield Finding(
                     source, function, f"{function.name} {wanted[function]}, and gets graphs of its own", edit, undo
                 )
-            elif ours and not options.graphs:
-                undo = edits.remove_decorator(source, ours)
+            elif undo and not options.graphs:
                 yield Finding(source, function, f"{function.name} gets no graphs", undo=undo, declined=True)
 
 

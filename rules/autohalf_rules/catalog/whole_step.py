@@ -21,6 +21,7 @@ from collections.abc import Iterator
 from .. import lifting
 from ..analysis import Analysis, trees
 from ..analysis.backward_sites import BackwardSite
+from ..analysis.model_calls import Grade
 from ..analysis.patterns.flags import flag_of
 from ..analysis.patterns.host_work import functions_run
 from ..analysis.patterns.lifted_lines import REFLECTING_CALLS, inputs, targets, why_noticed
@@ -84,7 +85,9 @@ def _lift(analysis: Analysis, source: Source, statements: list[ast.stmt], name: 
 def _statements(analysis: Analysis, site: BackwardSite, calls: list[tuple[Source, ast.Call]]) -> list[ast.stmt]:
     source, backward = site.source, site.source.statement_of(site.call)
     earlier = source.earlier_siblings(backward)
-    feeding = {ancestor for owner, call in calls if owner is source for ancestor in source.ancestors(call)}
+    own = [call for owner, call in calls if owner is source]
+    surest = [call for call in own if analysis.models.grade(source, call) is Grade.MODEL]  # a sampler is called too
+    feeding = {ancestor for call in surest or own for ancestor in source.ancestors(call)}
     inner = {
         other.source.scope_of(other.call) for other in analysis.backward_sites if _is_part_of_a_loss(analysis, other)
     }

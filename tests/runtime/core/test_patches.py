@@ -15,6 +15,8 @@ from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.patches import Patch
 from autohalf.runtime.core.state import ModelState, runtime
 from autohalf.runtime.distributed import whole_batch
+from autohalf.runtime.fused_ops import recurrent_dropout
+from autohalf.runtime.updates import recording
 from helpers import ProductCounter, events
 
 PACKAGES = ("nn", "optim", "autograd", "amp", "_tensor", "utils.checkpoint", "utils.data")
@@ -103,9 +105,12 @@ def test_reset_takes_back_every_patch(untouched, graph_device):
     autohalf.configure(level="O0")
     whole_batch.share_statistics(ModelState(nn.ReLU(), runtime.recipe, torch.device("cpu"), 0))  # as under --ddp
     whole_batch.count_all_targets()
+    recording.prepare()
+    recurrent_dropout.split_under_graphs()
     assert {key[0] if isinstance(key, tuple) else key for key in runtime.patches.installed} == set(Patch) - {
         Patch.REHEARSAL,
         Patch.CAUSAL_TEST,
+        Patch.HOST_ACTIONS,
     }
     assert all(events()[name] for name in ("CUDA graph replays", "graphs compiled", "weights stored in 16 bits"))
     assert {("torch", "Tensor"), ("torch.nn", "Module"), "hooks", "settings"} <= set(changed_since(untouched))

@@ -96,6 +96,28 @@ def test_what_is_made_on_the_cpu_is_copied_once(forward):
     assert (compare(forward), notes()) == (REPLAYS, "")
 
 
+def adding_a_draw_to_a_constant(self, x):
+    scale = torch.tensor([1.0, 2.0] * 4)
+    scale[:4] += torch.rand(4)
+    return self.blocks(x) * scale.unsqueeze_(0).cuda()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("compile", ["off", "whole"])
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: self.blocks(x) + torch.randn(8).cuda(),
+        lambda self, x: self.blocks(x)[torch.arange(4).unsqueeze(1), torch.randint(8, (4, 3))],
+        lambda self, x: self.blocks(x)[torch.randperm(4)] * torch.empty(8).uniform_().exp().to(x),
+        adding_a_draw_to_a_constant,
+    ],
+)
+def test_what_is_drawn_on_the_cpu_is_drawn_at_each_replay(forward, compile, monkeypatch):
+    with_quick_compiler(monkeypatch)
+    assert compare(forward, compile=compile) == REPLAYS
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("compile", ["blocks", "whole"])
 def test_compiled_code_is_captured_beside_a_copy_from_the_cpu(compile):
@@ -150,7 +172,11 @@ def test_a_change_on_the_cpu_reaches_the_gpu(forward, change):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda self, x: self.blocks(x) + torch.randn(8).cuda(), "random numbers on the CPU"),
+        (lambda self, x: self.blocks(x) + torch.randn(8)[0], "random numbers on the CPU"),
+        (lambda self, x: self.blocks(x) * max(torch.rand(8).tolist()), "random numbers on the CPU"),
+        (lambda self, x: self.blocks(x) * float(np.asarray(torch.rand(8)).max()), "random numbers on the CPU"),
+        (lambda self, x: self.blocks(x) * (2 if torch.rand(1) < 0.5 else 1), "random numbers on the CPU"),
+        (lambda self, x: self.blocks(x)[:, torch.rand(8) < 0.9], "random numbers on the CPU"),
         (lambda self, x: self.blocks(x) + torch.ones(8, requires_grad=True).cuda(), "copies between"),
         (lambda self, x: self.blocks(x) + torch.ones(1 << 22).cuda().mean(), "large tensors"),
     ],

@@ -149,6 +149,42 @@ def test_a_critic_that_is_frozen_through_a_list():
     assert compare(update, with_list) == STEPS - 5
 
 
+def test_a_critic_that_is_frozen_for_one_pass_gets_no_gradient_from_it_at_o3():
+    def update(agent, x):
+        agent.critic.requires_grad_(False)
+        with autohalf.autocast():
+            autohalf.backward(agent.critic(agent.actor(x)).mean())
+        agent.critic.requires_grad_(True)
+        with autohalf.autocast():
+            autohalf.backward(agent.critic(x).square().mean())
+        agent.for_critic.step()
+        agent.for_critic.zero_grad()
+
+    assert compare(update, level="O3") >= STEPS - 8
+
+
+def test_an_optimizer_is_not_watched_although_the_code_names_its_attributes():
+    def update(agent, x):
+        return agent.train_critic(x * getattr(agent, "state", None).__name__.count("t")), agent.schedule.step()
+
+    assert compare(update) == STEPS - 5
+
+
+def test_a_backward_pass_into_an_earlier_forward_pass_is_refused():
+    def with_action(agent, step):
+        with autohalf.autocast():
+            agent.action = agent.actor(torch.randn(8, 4).to(DEVICE))
+        return ()
+
+    assert not compare(lambda agent, x: autohalf.backward(agent.critic(agent.action).mean()), with_action)
+    assert "computed before it began" in notes()
+
+
+@pytest.mark.gpu
+def test_an_update_that_draws_on_the_cpu():
+    assert compare(lambda agent, x: agent.train_critic(agent.train_critic(x).detach() * torch.rand(8, 4).cuda())) == 9
+
+
 def weighted(agent, x, weight):
     with autohalf.autocast():
         loss = agent.critic(x).square().mean() * (1 - weight) + weight * agent.actor(x).abs().mean()
@@ -162,7 +198,18 @@ def test_a_number_that_keeps_changing_becomes_a_tensor():
     assert events()["changing numbers given as tensors"]
 
 
-def test_so_it_does_for_a_loss():
+def test_a_branch_that_is_first_taken_later_gets_the_number_itself():
+    def update(agent, x, weight):
+        return weighted(agent, x[: round(8 * weight)] if agent.is_late else x, weight)
+
+    def arguments(agent, step):
+        agent.is_late = step > 9
+        return (0.95**step,)
+
+    assert compare(update, arguments)
+
+
+def test_a_number_that_keeps_changing_becomes_a_tensor_for_a_loss_too():
     def compute_loss(agent, x, weight):
         with autohalf.autocast():
             return agent.critic(x).square().mean() * weight
