@@ -22,6 +22,8 @@ _COMMENT = re.compile(r"#[^\r\n]*")
 _ATOMS = (cst.Name, cst.Attribute, cst.Call, cst.Subscript)
 _COMMA = cst.Comma(whitespace_after=cst.SimpleWhitespace(" "))
 _NO_SPACE = cst.SimpleWhitespace("")
+# Lines such as `loss.backward()` recur, in a project and from trial to trial. libcst's trees cannot be changed.
+_parse_module = functools.lru_cache(1024)(cst.parse_module)
 
 
 @dataclass(frozen=True)
@@ -161,7 +163,7 @@ def restore_zeroing(project: Project, source: Source, node: ast.Call) -> Edit:
 
 
 def _parsed(text: str, source: Source) -> tuple[cst.Module, cst.BaseExpression]:
-    module = cst.parse_module(f"({text}){source.newline}")  # the brackets let it span lines
+    module = _parse_module(f"({text}){source.newline}")  # the brackets let it span lines
     line = cst.ensure_type(module.body[0], cst.SimpleStatementLine)
     return module, cst.ensure_type(line.body[0], cst.Expr).value.with_changes(lpar=(), rpar=())
 
@@ -310,7 +312,7 @@ def rewrite_statements(
 
     def transform(text: str) -> str:
         ending = "" if text.endswith("\n") else "\n" if text.endswith("\r") else source.newline
-        module = cst.parse_module(opening + text + ending)
+        module = _parse_module(opening + text + ending)
         if indent:
             holder = cst.ensure_type(module.body[0], cst.If)
             suite = cst.ensure_type(holder.body, cst.IndentedBlock)

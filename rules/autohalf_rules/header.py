@@ -122,11 +122,8 @@ def _runs_models_on_import(analysis: Analysis, source: Source, statement: ast.Im
     names = [alias.name for alias in statement.names]
     if isinstance(statement, ast.ImportFrom):
         names = ["." * statement.level + (statement.module or "")]
-    imported = {project.links.get((source.path, name)) for name in names}
-    return source is project.entry and any(
-        site.source.path in imported and site.source.scope_of(site.call) is site.source.tree
-        for site in analysis.backward_sites
-    )
+    imported = (project.links.get((source.path, name)) for name in names)
+    return source is project.entry and not analysis.files_that_train_on_import.isdisjoint(imported)
 
 
 def _top(source: Source) -> int:

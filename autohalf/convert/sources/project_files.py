@@ -240,8 +240,8 @@ def _locate(module: str, importer: Path, search_path: list[Path]) -> Path | None
     level = len(module) - len(dotted)
     # The importer's own folder comes last: scripts often put such a folder on sys.path.
     for folder in list(importer.parents)[level - 1 : level] if level else [*search_path, importer.parent]:
-        base = folder.joinpath(*dotted.split("."))
-        for candidate in (base / "__init__.py", *([base.with_name(f"{base.name}.py")] if dotted else [])):
+        base = os.path.join(folder, *dotted.split("."))  # pathlib would take longer than the look-up
+        for candidate in (os.path.join(base, "__init__.py"), *([f"{base}.py"] if dotted else [])):
             if os.path.isfile(candidate):
                 real = Path(os.path.realpath(candidate))
                 return None if is_installed(real) else real

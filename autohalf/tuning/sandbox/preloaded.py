@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import gc
 import os
 import select
 import signal
@@ -89,11 +90,14 @@ class Forked:
 
 def _serve(channel: socket.socket) -> NoReturn:
     linux.signal_when_orphaned(signal.SIGKILL)  # nothing listens to the channel during the import
+    gc.disable()  # importing makes many objects and little garbage
     import torch
 
     torch.compiler.disable(lambda: None)  # imports the compiler's front end, as every optimizer does
     from ..probe import script
 
+    gc.freeze()  # or a trial's first full collection would copy all the pages that hold these
+    gc.enable()
     linux.signal_when_orphaned(0)
     answers: dict[int, int] = {}  # where each child's exit status goes
     while True:

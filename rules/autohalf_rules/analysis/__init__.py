@@ -41,6 +41,10 @@ class Analysis:
         return {site: forward_calls(self.project, self.models, site) for site in self.backward_sites}
 
     @functools.cached_property
+    def files_that_train_on_import(self) -> set[str]:
+        return {site.source.path for site in self.backward_sites if site.source.scope_of(site.call) is site.source.tree}
+
+    @functools.cached_property
     def training_loops(self) -> dict[ast.AST, Source]:
         return training_loops(self)
 

@@ -22,7 +22,7 @@ def callers_of(project: Project, source: Source, function: ast.AST) -> list[Call
         match owner.parent[made]:
             case ast.Assign([ast.Attribute(ast.Name("self"), name)]):
                 holder = next((node for node in owner.ancestors(made) if isinstance(node, ast.ClassDef)), owner.tree)
-                uses = [a for a in owner.all(ast.Attribute) if a.attr == name and holder in owner.ancestors(a)]
+                uses = [a for a in owner.attributes.get(name, []) if holder in owner.ancestors(a)]
                 calls = _as_calls([(owner, use) for use in uses if isinstance(use.ctx, ast.Load)])
             case _:
                 calls = []
@@ -36,7 +36,7 @@ def _calls_of_every_mention(project: Project, name: str) -> list[Call]:
     mentions = [
         (source, node)
         for source in project.sources.values()
-        for node in (*source.names.get(name, []), *(a for a in source.all(ast.Attribute) if a.attr == name))
+        for node in (*source.names.get(name, []), *source.attributes.get(name, []))
         if last_name(getattr(source.parent[node], "func", node)) != "super"
     ]
     return _as_calls(mentions)

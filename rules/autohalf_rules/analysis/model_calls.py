@@ -28,6 +28,7 @@ _MODULE_METHODS = ("parameters", "named_parameters", "eval", "load_state_dict", 
 _RUNNERS = ("checkpoint", "checkpoint_sequential", "functional_call", "data_parallel")
 _MODEL_MAKERS = ("torch.compile", "torch.load", "torch.hub.load", "torchvision.models.", "timm.create_model")
 _NOT_MODELS = ("Tokenizer", "Processor", "Config", "Extractor")  # these have a `from_pretrained` too
+_WITH_CONTEXTS = frozenset({ast.With, ast.AsyncWith, ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef})
 _WITHOUT_GRADIENTS = ("no_grad", "inference_mode")
 
 
@@ -209,6 +210,8 @@ class ModelCalls:
 
     def gradient_free_region(self, source: Source, node: ast.AST) -> ast.AST | None:
         for ancestor in source.enclosing(node):
+            if type(ancestor) not in _WITH_CONTEXTS:
+                continue
             contexts = [item.context_expr for item in getattr(ancestor, "items", [])]
             for context in contexts + getattr(ancestor, "decorator_list", []):
                 name = last_name(context.func if isinstance(context, ast.Call) else context)

@@ -140,6 +140,13 @@ class Source:
             found[name.id].append(name)
         return found
 
+    @functools.cached_property
+    def attributes(self) -> dict[str, list[ast.Attribute]]:
+        found = defaultdict(list)
+        for attribute in self.all(ast.Attribute):
+            found[attribute.attr].append(attribute)
+        return found
+
     def statements_on_line(self, first: ast.stmt) -> list[ast.stmt]:
         """`first` and the statements that follow it after semicolons."""
         line = [first]
