@@ -107,9 +107,9 @@ def imported_by(code):
 def test_import_rules():
     assert not imported_by("from autohalf.cli import main; main(['convert', 'train.py'])") & {"torch", "optuna", "rich"}
     assert not imported_by("import autohalf_rules") & {"autohalf", "autohalf_kernels", "torch"}
-    assert not imported_by("import autohalf_kernels") & {"autohalf", "autohalf_rules", "libcst"}
+    kernels = "import autohalf_kernels; assert not sys.modules.keys() & {'autohalf', 'autohalf_rules', 'libcst'}"
     runtime = "import autohalf; autohalf.configure(); [getattr(autohalf, name) for name in autohalf.__all__]"
-    assert not imported_by(f"import sys; sys.modules['triton'] = None; {runtime}") & {
+    assert not imported_by(f"import sys; sys.modules['triton'] = None; {kernels}; {runtime}") & {
         "libcst",
         "optuna",
         "autohalf_rules",

@@ -5,14 +5,43 @@ import pytest
 
 from autohalf.common.errors import CommandError
 from autohalf.convert.conversion import Converter
+from autohalf.tuning.probe.watcher import FEWEST_TIMED
 from autohalf.tuning.request import Request
 from autohalf.tuning.sandbox.protection import choose_protection
-from autohalf.tuning.search.finals import MOST_ROUNDS
+from autohalf.tuning.search import finals
+from autohalf.tuning.search import runner as runners
+from autohalf.tuning.search.finals import MOST_ROUNDS, MOST_TRIED
 from autohalf.tuning.search.runner import TrialRunner
 from autohalf.tuning.search.study import Study
 from autohalf.tuning.storage.store import Store
 from helpers import write
 from tuning.model import SCRIPT, runner_of
+
+
+@functools.cache
+def _chosen(kind, folder):
+    return choose_protection(kind, Path(folder), allow_unprotected=True)
+
+
+@pytest.fixture
+def tune(tune, monkeypatch, tmp_path_factory):
+    """Shorter still: each protection is tried once, the fewest steps are timed, and there are no finals."""
+    monkeypatch.setattr(
+        "autohalf.cli.target.choose_protection", lambda kind, *_: _chosen(kind, tmp_path_factory.getbasetemp())
+    )
+    monkeypatch.setattr(runners, "Plan", functools.partial(runners.Plan, timed_steps=FEWEST_TIMED))
+    monkeypatch.setattr(finals, "MOST_TRIED", 0)
+    return tune
+
+
+@pytest.fixture
+def with_finals(tune, monkeypatch):
+    monkeypatch.setattr(finals, "MOST_TRIED", MOST_TRIED)
+
+
+@pytest.fixture
+def usual_timing(tune, monkeypatch):
+    monkeypatch.setattr(runners, "Plan", functools.partial(runners.Plan, timed_steps=None))
 
 
 @functools.cache
@@ -39,7 +68,7 @@ def enforced(protection):
 
 
 @pytest.fixture
-def study(tune, monkeypatch):
+def study(tune, with_finals, monkeypatch):
     """Tunes with `outcome(candidate, name)` in place of real trials."""
     write({"train.py": SCRIPT})
     monkeypatch.setattr("autohalf.tuning.search.finals.MOST_ROUNDS", MOST_ROUNDS)

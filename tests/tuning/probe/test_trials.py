@@ -30,24 +30,24 @@ def test_a_trial_runs_the_converted_source_on_the_originals_batches(real_study):
     ("failure", "status"),
     [("raise torch.OutOfMemoryError('full')", "out-of-memory"), ("1 / 0", "crashed"), ("os.abort()", "crashed")],
 )
-def test_failures_are_told_apart(failure, status, real_study):
+def test_failures_are_told_apart(failure, status, runner):
     write_loop(inside=f"if h.dtype != torch.float32: {failure}")
-    trial = real_study().try_out(1, BF16, {})
+    trial = runner().run("1", BF16)
     assert (trial.status, trial.step_ms) == (status, None) and trial.reason
 
 
 @pytest.mark.parametrize(("path", "status"), [("CUDA_GRAPHS", "diverged"), ("MIXED_PRECISION", "ok")])
-def test_the_findings_of_an_audit_reach_the_tuner(path, status, real_study):
+def test_the_findings_of_an_audit_reach_the_tuner(path, status, runner):
     finding = f"refusals.refuse(refusals.FastPath.{path}, 'Part', 'it differs', affected_calls=(1, 8))"
     write_loop(before="from autohalf.runtime.core import refusals", inside=f"if h.dtype != torch.float32: {finding}")
-    trial = real_study().run("", "1", BF16)
+    trial = runner().run("1", BF16)
     assert trial.status == status and [found["cause"] for found in trial.as_dict()["audit"]] == ["it differs"]
 
 
-def test_a_script_outside_the_current_folder_with_an_absolute_output_path(protection, real_study, tmp_path):
+def test_a_script_outside_the_current_folder_with_an_absolute_output_path(protection, runner, tmp_path):
     write_loop("../code/train.py", before="open(sys.argv[1][6:], 'w')", inside="print(h.dtype)")
-    started = real_study("../code/train.py", protection, script_arguments=(f"--out={tmp_path}/code/result.txt",))
-    trial = started.run("", "1", BF16)
+    started = runner("../code/train.py", protection, script_arguments=(f"--out={tmp_path}/code/result.txt",))
+    trial = started.run("1", BF16)
     assert trial.status == "ok" and "bfloat16" in trial.log.read_text()
     assert [path.name for path in (tmp_path / "code").iterdir()] == ["train.py"]
 
@@ -91,7 +91,7 @@ USUAL["net"] = "nn.Sequential(nn.Linear(32, 32), nn.ReLU(), nn.Linear(32, 32))"
         ({"before_step": "net[0].weight.grad *= 1 - 0.9 * planted; net[2].weight.grad *= 30"}, "gradient of 0.weight"),
     ],
 )
-def test_silent_damage_is_rejected(planted, reason, real_study):
+def test_silent_damage_is_rejected(planted, reason, usual_timing, real_study):
     write({"train.py": LOADED.format(**USUAL | planted)})
     plan = {} if reason else {"timed_steps": 70}
     trial = real_study().run("", "1", Candidate(Recipe(level="O0")), **plan)
@@ -112,7 +112,7 @@ DEEP = "nn.Sequential(*[m for _ in range(30) for m in (nn.Linear(32, 32), nn.Bat
     ],
     ids=["deep BatchNorm", "dropout", "unseeded", "cannot be seeded"],
 )
-def test_healthy_scripts_are_accepted(habit, real_study):
+def test_healthy_scripts_are_accepted(habit, usual_timing, real_study):
     write({"train.py": LOADED.format(**USUAL | habit)})
     trial = real_study().try_out(1, Candidate(Recipe(level="O2", dtype="bf16")), {})
     assert trial.status in ("ok", "pruned") and not trial.faults, trial.reason
@@ -182,7 +182,7 @@ def test_constants_split_the_batch_only_where_the_step_stays_the_same(loss, is_s
         assert b"BATCH_SIZE, ACCUM_STEPS = 32, 1\n" in changed.changes[0].after
 
 
-def test_a_script_that_runs_out_of_memory_is_tuned(tune):
+def test_a_script_that_runs_out_of_memory_is_tuned(with_finals, tune):
     write_loop(inside="if len(h) > 5: raise torch.OutOfMemoryError('full')")
     done = tune("--trials", "1", "--verify-steps", "30")
     assert done.trials[0]["status"] == "out-of-memory" and done.reference == 1

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from autohalf.recipe import Recipe
+from autohalf.tuning.candidates.trials import Candidate
 from autohalf.tuning.sandbox import shadow
 from helpers import write
 from tuning.sandbox.test_habits import snapshot
@@ -59,24 +61,23 @@ def test_pythons_writes_are_thrown_away_wherever_they_go(protection, project, tm
     assert (snapshot(tmp_path), snapshot(out), marked.stat().st_ctime_ns) == before and done.trials[1]["step_ms"]
 
 
-def test_an_absolute_import_path_finds_the_converted_files(protection, project, tune):
+def test_an_absolute_import_path_finds_the_converted_files(protection, project, runner):
     write_loop("engine.py", inside="assert h.dtype == (torch.bfloat16 if 'autohalf' in globals() else h.dtype)")
     write({"train.py": f"import sys\nsys.path.insert(0, {str(project)!r})\nimport engine\n"})
     Path("engine.py").write_text(
         Path("engine.py").read_text().replace("x = torch.randn", "print('autohalf' in globals()); x = torch.randn")
     )
-    tune("--trials", "1", "--protection", protection, "--dtype", "fp16")
-    assert "True" in next(project.glob(".autohalf/studies/*/1/output.txt")).read_text()
+    assert "True" in runner(protection=protection).run("1", Candidate(Recipe(level="O0"))).log.read_text()
 
 
-def test_a_write_that_cannot_be_redirected_is_refused_by_name(enforced, tmp_path_factory, tune):
+def test_a_write_that_cannot_be_redirected_is_refused_by_name(enforced, tmp_path_factory, tune, runner):
     out = tmp_path_factory.mktemp("far")
     write_loop(before=f"import subprocess; subprocess.run(['touch', '{out}/mark'], check=True)")
     done = tune("--trials", "1", "--protection", enforced, status=None)
     assert not os.listdir(out)
     if enforced == "copy":
         assert done.status == 1 and f"{out}/mark" in done.stderr and f"--allow-write {out}" in done.stderr
-    tune("--trials", "1", "--protection", enforced, "--allow-write", str(out))
+    runner(protection=enforced, allow_write=(str(out),)).run("0", Candidate(None))
     assert os.listdir(out) == ["mark"]
 
 

@@ -14,6 +14,7 @@ from helpers import ROOT
 
 HABITS = sorted(path.parent for path in (ROOT / "tests" / "habits").glob("*/expect.json"))
 ABOUT_TIMING = "short_epochs_unseeded"
+WRITE_LATE = ("wipes_run_folder", "sibling_outputs")
 
 
 def snapshot(root):
@@ -33,12 +34,14 @@ def running_trials():
     "habit",
     [pytest.param(habit, id=habit.name, marks=[pytest.mark.slow] * (habit.name == ABOUT_TIMING)) for habit in HABITS],
 )
-def test_habit(habit, protection, tmp_path, project, tune):
+def test_habit(habit, protection, tmp_path, project, tune, request):
     expected = json.loads((habit / "expect.json").read_text())
     if protection != "unenforced" and expected["exit"] != [0]:
         pytest.skip("how a failure is reported does not depend on the protection")
     if protection != "unenforced" and habit.name == ABOUT_TIMING:
         pytest.skip("it is slow, and about timing and not about files")
+    if habit.name in (ABOUT_TIMING, *WRITE_LATE):
+        request.getfixturevalue("usual_timing")
     shutil.copytree(habit, project, dirs_exist_ok=True, ignore=shutil.ignore_patterns("_outputs", "__pycache__"))
     if (habit / "_outputs").exists():
         shutil.copytree(habit / "_outputs", tmp_path / "outputs")

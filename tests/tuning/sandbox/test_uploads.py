@@ -7,6 +7,8 @@ import threading
 
 import pytest
 
+from autohalf.recipe import Recipe
+from autohalf.tuning.candidates.trials import Candidate
 from autohalf.tuning.sandbox.uploads import policy
 from tuning.scripts import write_loop
 
@@ -82,13 +84,13 @@ asyncio.run(report())
 """
 
 
-def test_a_script_that_pushes_to_the_hub_runs_on(server, tune):
+def test_a_script_that_pushes_to_the_hub_runs_on(server, runner):
     pytest.importorskip("huggingface_hub")
     pytest.importorskip("aiohttp")
     write_loop(before=f"url = {server.url!r}" + PUSHES)
-    done = tune("--trials", "1", "--run-steps", "1")
-    assert done.trials[1]["step_ms"] and {method for method, _ in server.seen} <= {"GET"}
-    assert any("uploads to the Hugging Face Hub were thrown away" in finding for finding in done.findings)
+    trial = (trials := runner()).run("1", Candidate(Recipe(level="O0")))
+    assert trial.step_ms and {method for method, _ in server.seen} <= {"GET"}
+    assert any("uploads to the Hugging Face Hub were thrown away" in refusal for refusal in trials.refusals)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def three_at_once(monkeypatch):
     monkeypatch.setattr(room, "runs_at_once", lambda *_: 3)
 
 
-def test_nothing_else_runs_while_a_trial_is_timed(three_at_once, tune, tmp_path):
+def test_nothing_else_runs_while_a_trial_is_timed(three_at_once, with_finals, tune, tmp_path):
     (shared := tmp_path / "shared").mkdir()
     write_loop(before=LOGS.format(path=str(shared / "log")), inside="print(owner, step, file=log)", steps=70)
     done = tune("--trials", "2", "--level", "O1", "--dtype", "bf16", "--allow-write", str(shared))
@@ -59,7 +59,7 @@ def test_a_run_that_fails_beside_others_is_repeated_alone(three_at_once, real_st
 
 
 @pytest.mark.gpu
-def test_trials_share_a_gpu_as_they_start(tune, monkeypatch):
+def test_trials_share_a_gpu_as_they_start(with_finals, usual_timing, tune, monkeypatch):
     monkeypatch.setattr(room, "available_cores", lambda: 8)
     write_loop(before="torch.set_default_device('cuda')", steps=2000)
     done = tune("--trials", "3", "--compile", "off")

@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import signal
@@ -9,6 +10,7 @@ import pytest
 
 from autohalf.tuning.storage.store import Store
 from helpers import user_environment, write
+from tuning.model import modelled
 from tuning.sandbox.test_sandbox import is_running, wait_until
 from tuning.scripts import write_loop
 
@@ -52,7 +54,9 @@ def test_a_torn_write_costs_only_its_own_trial(tune):
 
 
 @pytest.mark.parametrize("change", ["script", "arguments", "configuration", "torch", "device", "held", "fresh"])
-def test_a_change_starts_a_new_study(change, tune):
+def test_a_change_starts_a_new_study(change, tune, study):
+    if change != "configuration":  # only a real run shows which files it reads
+        tune = functools.partial(study, modelled)
     write({"settings.json": "1"})
     write_loop(before="open('settings.json').read()")
     tune("--trials", "1")
@@ -67,4 +71,4 @@ def test_a_change_starts_a_new_study(change, tune):
     with Store() as other_tune:
         assert change != "held" or other_tune.take_up(studies()[0])
         assert "trial 1 of 1" in tune("--trials", "1", *options).stderr
-    assert len([study for study in studies() if (study / "study.json").exists()]) == 2
+    assert len([folder for folder in studies() if (folder / "study.json").exists()]) == 2
