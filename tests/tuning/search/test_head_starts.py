@@ -12,6 +12,7 @@ from autohalf.tuning.search import room
 from autohalf.tuning.search.head_starts import HeadStarts
 from helpers import write
 from tuning.model import like_original, modelled
+from tuning.sandbox.test_sandbox import wait_until
 from tuning.scripts import write_loop
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux pauses runs")
@@ -53,6 +54,7 @@ def test_a_run_that_fails_beside_others_is_repeated_alone(three_at_once, real_st
     write_loop(before=BINDS.format(name=f"\0{tmp_path.name}{id(tmp_path)}"))
     study, candidates = real_study(), [Candidate(Recipe(level, "bf16")) for level in ("O1", "O2")]
     study.expect(candidates)
+    wait_until(lambda: any(started.job.has_ended(0) for started in study.runner.head_starts._started))
     assert [study.run("", str(number), each).status for number, each in enumerate(candidates, 1)] == ["ok", "ok"]
     (first_try,) = study.store.folder.glob("*beside-others*")
     assert "Address already in use" in first_try.read_text() and not study.runner.head_starts.is_busy
