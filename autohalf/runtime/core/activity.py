@@ -4,8 +4,10 @@ import atexit
 import collections
 import enum
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from .origins import Location
 from .refusals import note
 from .state import runtime
 from .thread_state import thread
@@ -45,6 +47,10 @@ class Event(enum.Enum):
     FUNCTION_IN_FP32 = "{} ran in fp32"
     FUNCTION_IN_16_BITS = "{} ran in 16 bits"
     OP_RETRIED_IN_FP32 = "{} refused 16 bits and ran in fp32"
+
+
+class BackwardListeners(list[Callable[[Location, Any], None]]):
+    """Each is told the line and the loss of every backward pass of a replayed update, which autograd never sees."""
 
 
 def count(event: Event, subject: str = "") -> None:

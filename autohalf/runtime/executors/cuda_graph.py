@@ -5,6 +5,7 @@ in a trial run, which shows what it reads, what it changes and what it does besi
 every replay, what it changes is changed again, and anything else refuses the graph.
 """
 
+import functools
 import threading
 import weakref
 from collections.abc import Hashable
@@ -28,13 +29,13 @@ from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
 from .graph_budget import MAX_GRAPHS, GraphBudget
 from .graph_capture import CapturedPass
-from .graph_pool import GraphPool, Uncapturable
+from .graph_pool import KEEP_IN_A_TENSOR, GraphPool, Uncapturable
 from .graph_validity import Observation, Validity
 
 WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale, and compiling
 MAX_RESTARTS, FORGIVING_REPLAYS = 3, 100
+MAX_PENDING_CALLS = 4  # that await one backward pass, each with graphs of its own
 MAX_SINGLE_CALLS = 16  # kinds of call that came only once, although their shapes had come before
-_KEEP_IN_A_TENSOR = "Keep that value in a GPU tensor, and update it in place, to turn them on."
 
 
 class TrainingThreads(weakref.WeakSet[threading.Thread]):
@@ -50,11 +51,17 @@ class CudaGraph(Executor):
     path = FastPath.CUDA_GRAPHS
     trains = True  # it takes the calls with gradients
 
-    def __init__(self, region: Region) -> None:
+    def __init__(self, region: Region, place_in_line: int = 1) -> None:
         super().__init__(region)
         self._restarts = self._replays = 0
+        self._place_in_line = place_in_line
         self._schedule = Schedule()
         self._start_anew()
+
+    @functools.cached_property
+    def _next_in_line(self) -> "CudaGraph":
+        """For a call before the backward pass of the last, as of a siamese network. It needs activations of its own."""
+        return CudaGraph(self.region, self._place_in_line + 1)
 
     def _start_anew(self) -> None:
         self._validity, self._pool, self._is_full = Validity(), GraphPool(), False
@@ -68,11 +75,14 @@ class CudaGraph(Executor):
 
     def give_up(self, *args: Any, **kwargs: Any) -> None:
         super().give_up(*args, **kwargs)
+        vars(self).pop("_next_in_line", None)
         self._start_anew()
 
     def run(self, call: Call, rest: Rest) -> Any:
         if thread.has_graph_owner or torch.is_grad_enabled() != self.trains:
             return rest(call)
+        if self._pool.is_busy() and self._place_in_line < MAX_PENDING_CALLS and not thread.in_trial_run:
+            return self._next_in_line.run(call, rest) if self._next_in_line.is_enabled else rest(call)
         if cause := self._why_not_now(call):
             return self.skip(cause, call, rest)
         if runtime.part(TrainingThreads).has_others():
@@ -152,7 +162,7 @@ class CudaGraph(Executor):
             self._replays = 0
         if self._restarts > MAX_RESTARTS:
             raise Uncapturable(
-                f"{change.what} keeps changing, and a replay would not follow", _KEEP_IN_A_TENSOR, change.where
+                f"{change.what} keeps changing, and a replay would not follow", KEEP_IN_A_TENSOR, change.where
             )
         self._start_anew()
         return True
@@ -172,12 +182,14 @@ class CudaGraph(Executor):
         singles = [seen for seen in self._observed.values() if not seen.has_recurred]
         if len(singles) - len({seen.shapes for seen in singles}) >= MAX_SINGLE_CALLS:
             what, where = self._validity.what_varies()
-            raise Uncapturable(f"{what} keeps changing, and a replay would not follow", _KEEP_IN_A_TENSOR, where)
+            raise Uncapturable(f"{what} keeps changing, and a replay would not follow", KEEP_IN_A_TENSOR, where)
         self._is_full = len(self._observed) > 2 * MAX_GRAPHS
         return observation
 
     def _has_room(self) -> bool:
-        self._is_full = bool(self._captured) and not self._budget.has_room_for_more(len(self._captured))
+        self._is_full = (bool(self._captured) or self._place_in_line > 1) and not self._budget.has_room_for_more(
+            len(self._captured)
+        )
         return not self._is_full
 
     def _audit(self, call: Call, captured: CapturedPass, observation: Observation) -> None:

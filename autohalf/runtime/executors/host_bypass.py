@@ -39,6 +39,7 @@ class HostBypass(torch_private.DispatchMode):
         # Not the graph's own memory, which a replay may use for something else before it needs these values.
         self._memory = torch.empty(USES * use.uploaded_bytes, dtype=torch.uint8, device=device)
         self._owed: list[tuple[Tensor, Tensor]] = []
+        self.checks = 0  # that have been captured so far
         self._draws = HostDraws() if use.draws else None
         self.checks_passed = torch.ones((), dtype=torch.bool, device=device) if use.checks_arguments else None
 
@@ -81,6 +82,7 @@ class HostBypass(torch_private.DispatchMode):
                 and args[0] is verdict
             ):
                 self.checks_passed.logical_and_(verdict)
+                self.checks += 1
                 return True
             if found := {id(tensor): self._on_gpu(tensor) for tensor in uploads(facts.name, args, kwargs)}:
                 args, kwargs = map_operands(lambda tensor: found.get(id(tensor), tensor), args, kwargs)

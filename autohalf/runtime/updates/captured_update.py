@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..core import activity, torch_private
 from ..core.autocast_state import with_own_weight_cache
-from ..core.origins import Location, script_location
+from ..core.origins import script_location
 from ..core.state import WeightState, runtime
 from ..executors.graph_capture import explaining_failure, made_trainable, without_compiling
 from ..executors.graph_outputs import resolved, with_aliases_marked
@@ -32,15 +32,12 @@ from .recording import EARLIER_GRAPH, Action, Recording
 from .update_validity import UpdateValidity
 
 
-class BackwardListeners(list[Callable[[Location, Tensor], None]]):
-    """Each is told the line and the loss of every replayed backward pass, which torch's own function never sees."""
-
-
 @dataclass
 class _Segment:
     graph: torch.cuda.CUDAGraph | None  # None if no kernel stands between two actions
     before: list[Action] = field(default_factory=list)
     after: list[Action] = field(default_factory=list)
+    has_checks: bool = False  # of a distribution's arguments
     graded: list[WeightState] = field(default_factory=list)  # the weights whose static gradients it overwrites
 
 
@@ -144,6 +141,8 @@ class CapturedUpdate(Recording):
         if len(self._segments) == 1:
             self._bypass.start_checks()
         self._capturing.enter_context(self._bypass.capturing())
+        checks = self._bypass.checks
+        self._capturing.callback(lambda: setattr(segment, "has_checks", self._bypass.checks > checks))
 
     def _keep(self, result: Any, changes: list, before: Snapshot, call: Call) -> None:
         changes = [change for change in changes if change.key not in torch_private.FLAT_WEIGHTS]
@@ -176,7 +175,7 @@ class CapturedUpdate(Recording):
     def on_gradients(self, loss: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> None:
         segment, static = self._segments[-1], self.static_grads[len(self.gradients)]
         self.gradients.append([])
-        if listeners := runtime.part(BackwardListeners):
+        if listeners := runtime.part(activity.BackwardListeners):
             segment.after += [functools.partial(listener, script_location(), loss.detach()) for listener in listeners]
         weights: dict[int, Tensor] = {}
         sums: dict[int, Tensor] = {}
@@ -214,7 +213,7 @@ class CapturedUpdate(Recording):
                 for action in segment.before:
                     action()
                 self._replay_segment(segment)
-                if segment.graph and self._bypass.checks_passed is not None and not self._bypass.checks_passed:
+                if segment.has_checks and not self._bypass.checks_passed:
                     raise ValueError(
                         "Expected the arguments of a distribution to satisfy its constraints, but found invalid values"
                     )

@@ -80,6 +80,7 @@ class Watcher:
         register_optimizer_step_pre_hook(self.before_update)
         register_optimizer_step_post_hook(self.after_update)
         patch(torch.autograd, "backward", self.on_backward)
+        runtime.part(activity.BackwardListeners).append(self.on_replayed_backward)
         patch(Optimizer, "__init__", self.on_optimizer)
         patch(torch.amp.GradScaler, "__init__", self.on_scaler)
         patch(torch.amp.GradScaler, "scale", self.on_scale)
@@ -126,12 +127,8 @@ class Watcher:
             return original(tensors, *args, **kwargs)
         if not self.sites:
             children.take_rank(self.plan, self.found)
-        site = self.sites.setdefault((frame.f_code, frame.f_lineno), len(self.sites))
         loss, self.scaled = (self.scaled[0] if outputs[0] is self.scaled[1] else outputs[0]).detach(), (None, None)
-        if self.comparing:
-            self.losses[-1].setdefault(site, []).append(loss.real.float().mean())
-        elif loss.numel() == 1:
-            self.later_losses.append(loss)
+        site = self.note_loss((frame.f_code.co_filename, frame.f_lineno), loss)
         leaves = [] if self.marks or self.has_optimizers else ancestry(outputs).leaves
         self.in_backward = True
         try:
@@ -141,6 +138,20 @@ class Watcher:
         if site == 0 and not self.has_optimizers:
             self.end_step(leaves)
         return None
+
+    def note_loss(self, line: tuple[str, int], loss: Tensor) -> int:
+        """Returns the number of the backward call on that line."""
+        site = self.sites.setdefault(line, len(self.sites))
+        if self.comparing:
+            self.losses[-1].setdefault(site, []).append(loss.real.float().mean())
+        elif loss.numel() == 1:
+            self.later_losses.append(loss)
+        return site
+
+    def on_replayed_backward(self, line: tuple[str, int], loss: Tensor) -> None:
+        """The graph overwrites its loss, so a later one is only seen with the last replay's value."""
+        if self.note_loss(line, loss) == 0 and not self.has_optimizers:
+            self.end_step([])
 
     @property
     def comparing(self) -> bool:

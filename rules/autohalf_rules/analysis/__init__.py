@@ -8,6 +8,7 @@ from .existing_precision import Sign, find_existing_precision
 from .frameworks import find_drivers
 from .model_calls import Grade, ModelCalls
 from .patterns.hazards import Hazard, late_second_derivatives, second_derivatives
+from .patterns.host_work import functions_run
 from .patterns.needed_waits import unfinished_copy
 from .patterns.own_amp import find_own_amp
 from .patterns.stock_hazards import fp16_hazard
@@ -47,6 +48,12 @@ class Analysis:
     @functools.cached_property
     def training_loops(self) -> dict[ast.AST, Source]:
         return training_loops(self)
+
+    @functools.cached_property
+    def functions_in_steps(self) -> dict[ast.AST, Source]:
+        """Those that the training loops run."""
+        found = (functions_run(self, source, loop) for loop, source in self.training_loops.items())
+        return {function: source for some in found for function, source in some.items()}
 
     @functools.cached_property
     def second_derivatives(self) -> Hazard | None:

@@ -17,10 +17,7 @@ _HARMLESS_DECORATORS = ("no_grad", "staticmethod", "graphed")
 
 def graphed_functions(analysis: "Analysis") -> dict[ast.AST, str]:
     """Each with what it does."""
-    in_steps: dict[ast.AST, Source] = {}
-    for loop, source in analysis.training_loops.items():
-        in_steps |= functions_run(analysis, source, loop)
-    verdicts = {function: _kind(analysis, source, function) for function, source in in_steps.items()}
+    verdicts = {function: _kind(analysis, source, function) for function, source in analysis.functions_in_steps.items()}
     return {function: kind for function, kind in verdicts.items() if kind}
 
 

@@ -51,9 +51,7 @@ class _Finder:
 
     def blocks(self) -> Iterator[tuple[Source, list[ast.stmt]]]:
         """Those of the training loops, and of the functions that they run."""
-        roots: dict[ast.AST, Source] = dict(self._analysis.training_loops)
-        for loop, source in self._analysis.training_loops.items():
-            roots |= functions_run(self._analysis, source, loop)
+        roots = self._analysis.training_loops | self._analysis.functions_in_steps
         holders = {
             node: source for root, source in roots.items() for node in trees.walk(root) if isinstance(node, ast.stmt)
         }

@@ -3,7 +3,8 @@
     x = x.to(device, non_blocking=True)
 
 Only for tensors that come straight from a DataLoader with the default collate function, and that the script does not
-write to afterwards. A later conversion leaves the keyword in place, and `autohalf undo` takes it out.
+write to afterwards, and for NumPy arrays that a training step copies with `torch.from_numpy`. A later conversion leaves
+the keyword in place, and `autohalf undo` takes it out.
 """
 
 import ast
@@ -17,6 +18,8 @@ from ...analysis.patterns.needed_waits import goes_to_host
 from ...analysis.project import Project
 from ...analysis.source import Source, last_name
 from ...findings import Finding, Options, Rule
+
+_MESSAGE = "the copy to the device does not wait"
 
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
@@ -34,9 +37,11 @@ def would_edit(analysis: Analysis, source: Source, call: ast.Call) -> bool:
 
 def _examine(analysis: Analysis, source: Source, call: ast.Call, also: tuple[str, ...] = ()) -> Finding | None:
     project = analysis.project
-    if analysis.existing_precision and analysis.existing_precision.is_framework:
-        return None
     if not isinstance(call.func, ast.Attribute) or not is_copy_to_device(project, source, call, also):
+        return None
+    if _is_of_an_array_in_a_step(analysis, source, call, without_wrappers(source, call.func.value)):
+        return Finding(source, call, _MESSAGE, edits.add_keywords(source, call, {"non_blocking": "True"}))
+    if analysis.existing_precision and analysis.existing_precision.is_framework:
         return None
     batch = _variable(without_wrappers(source, call.func.value))
     loaders = _loaders_behind(project, source, batch, hops=3) if batch else []
@@ -49,8 +54,19 @@ def _examine(analysis: Analysis, source: Source, call: ast.Call, also: tuple[str
         reason = f"{batch.id} is written to afterwards"
     else:
         edit = edits.add_keywords(source, call, {"non_blocking": "True"})
-        return Finding(source, call, "the copy to the device does not wait", edit)
+        return Finding(source, call, _MESSAGE, edit)
     return Finding(source, call, f"the copy still waits: {reason}", declined=True)
+
+
+def _is_of_an_array_in_a_step(analysis: Analysis, source: Source, call: ast.Call, copied: ast.expr) -> bool:
+    """CUDA has read such pageable memory by the time that the call returns, so the script may go on to change it."""
+    project = analysis.project
+    if not project.is_call_to(source, copied, "torch.from_numpy") or goes_to_host(project, source, call):
+        return False
+    if analysis.unfinished_copy or project.calls_by_name.get("pin_memory"):  # a wait may be relied on
+        return False
+    loops = analysis.training_loops
+    return not loops.keys().isdisjoint(source.enclosing(call)) or source.scope_of(call) in analysis.functions_in_steps
 
 
 def without_wrappers(source: Source, node: ast.expr) -> ast.expr:
