@@ -26,6 +26,7 @@ class _Known:
     def __init__(self) -> None:
         self.calls, self.schedule = 0, Schedule(first=0)
         self.kind: type | None = None  # of its result, once that has been seen to be the Euclidean norm
+        self.places: list[int] = []  # of the weights that had gradients then
         self.is_refused = False
 
 
@@ -54,14 +55,14 @@ def grad_norm(function: AnyFunction) -> AnyFunction:
 
 
 def _run(known: _Known, weights: list[Tensor], as_written: functools.partial) -> Any:
+    known.calls += 1
     if not all(type(weight) is nn.Parameter for weight in weights):
         return as_written()
     with torch.no_grad(), torch_private.unobserved():
-        norm = gradient_norm.in_one_launch(grad_store.Gradients(weights))
+        norm = gradient_norm.in_one_launch(gradients := grad_store.Gradients(weights))
     if norm is None:
         return as_written()
-    known.calls += 1
-    if known.kind and not known.schedule.is_due(known.calls):
+    if known.kind and gradients.places == known.places and not known.schedule.is_due(known.calls):
         activity.count(activity.Event.FUSED_GRADIENT_NORM)
         return norm if known.kind is Tensor else norm.item()
     result = as_written()
@@ -69,7 +70,7 @@ def _run(known: _Known, weights: list[Tensor], as_written: functools.partial) ->
     if is_number and (not math.isfinite(norm) or not norm):  # as after an overflow, which shows nothing
         return result
     if is_number and math.isclose(result, norm, rel_tol=SAME):
-        known.kind = type(result)
+        known.kind, known.places = type(result), gradients.places
         known.schedule.passed(known.calls)
     else:
         known.is_refused, affected = True, known.schedule.affected(known.calls) if known.kind else None

@@ -56,7 +56,7 @@ class Executor:
 
     def __init__(self, region: Region) -> None:
         # A cycle would keep GPU memory until the next collection.
-        self.region = cast(Region, region if isinstance(region, weakref.ProxyType) else weakref.proxy(region))
+        self.region = cast(Region, region if isinstance(region, weakref.ProxyTypes) else weakref.proxy(region))
         self.is_enabled = True
 
     def run(self, call: Call, rest: Rest) -> Any:

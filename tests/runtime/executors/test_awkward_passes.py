@@ -345,3 +345,26 @@ def test_its_masks_are_drawn_anew_at_each_replay_and_follow_the_seed():
     assert events()["CUDA graph replays"] == 4
     assert torch.equal(results[6], results[8]) and not torch.equal(results[6], results[7])
     torch.jit.script(model.layers)
+
+
+@pytest.mark.parametrize("calls, replayed", [(2, 2), (6, 4)])
+@pytest.mark.parametrize("level", ["O0", "O3"])
+def test_a_model_that_is_called_again_before_its_backward_pass(calls, replayed, level, reference_kernels):
+    results = []
+    for graphs in (False, True):
+        autohalf.reset()
+        autohalf.configure(level=level, dtype="bf16", graphs=graphs)
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(0.2), nn.Linear(8, 8)).to(DEVICE)
+        optimizer = autohalf.fuse(torch.optim.Adam(model.parameters(), eps=0.01))
+        for _ in range(STEPS):
+            before, x = events()["CUDA graph replays"], torch.randn(16, 8).to(DEVICE)
+            with autohalf.autocast():
+                views = [model(x)]
+                views += [model(views[0] + shift) for shift in range(1, calls)]
+            autohalf.backward(torch.stack(views).sin().sum(0).square().mean())
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append((views, model.state_dict()))
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
+    assert events()["CUDA graph replays"] - before == replayed

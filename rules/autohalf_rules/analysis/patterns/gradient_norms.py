@@ -9,6 +9,7 @@ _COMPUTING_CALLS = frozenset(
     {"norm", "vector_norm", "stack", "detach", "to", "item", "sqrt", "pow", "square", "sum", "abs", "max", "tensor"}
     | {"float", "isinstance", "len", "list", "parameters"}
 )
+_ATTRIBUTES = ("grad", "data", "device", "dtype", "linalg", "Tensor", "inf", "float32")
 _STATEMENTS = (ast.Assign, ast.AugAssign, ast.For, ast.If, ast.Return, ast.Continue)
 _OUTER_NAMES = frozenset({"torch", "math", "inf", *_COMPUTING_CALLS})
 
@@ -32,6 +33,8 @@ def _only_computes(node: ast.AST, own: set[str], parameters: list[str]) -> bool:
             return last_name(callee) in _COMPUTING_CALLS
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) | ast.Slice():
             return False
+        case ast.Attribute(_, name):  # any other could pick out a part of the model
+            return name in _COMPUTING_CALLS or name in _ATTRIBUTES
         case ast.AugAssign(_, operator):  # a product could rescale a gradient in place
             return isinstance(operator, ast.Add)
         case ast.If(test) | ast.IfExp(test):
