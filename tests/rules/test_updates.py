@@ -118,11 +118,12 @@ def test_a_direct_call_of_forward_counts_as_the_models_unless_it_has_hooks(hook,
         (NORM.format(2), "one", True),
         (NORM.format(1), "one", False),
         (NORM.format(2).replace("model.parameters", "model.second.parameters"), "one", False),
+        (NORM.format(2).replace("total ** 0.5", "max(total ** 0.5, 1e-9)"), "one", False),
         (TIMM_NORM, "one.parameters()", True),
         (TIMM_NORM, "one.parameters(), 1.0", False),
         (TIMM_NORM.replace("is not None", "is not None and p.grad.max() < 0.3"), "one.parameters()", False),
     ],
-    ids=["loop", "another sum", "a part", "stack", "another norm", "a test of values"],
+    ids=["loop", "another sum", "a part", "a lower bound", "stack", "another norm", "a test of values"],
 )
 def test_a_scripts_own_gradient_norm(function, argument, is_fused, project):
     _, events = converted(

@@ -77,6 +77,7 @@ class CapturedUpdate(Recording):
         if before.has_filled_caches() or not validity.tensors_hold():
             raise Uncapturable("it replaces the memory of a tensor, or fills a cache, at every call")
         self.forget_autograd_nodes()
+        self._addresses, self.has_read_old_memory = list(map(Tensor.data_ptr, self.stepped)), False
 
     def _make_inputs(self, call: Call, observation: Observation, validity: UpdateValidity) -> None:
         given, storages = call.tensors, list(map(torch_private.storage_key, call.tensors))
@@ -212,6 +213,8 @@ class CapturedUpdate(Recording):
             for segment in self._segments:
                 for action in segment.before:
                     action()
+                if segment.graph and segment is not self._segments[0]:
+                    self.has_read_old_memory |= list(map(Tensor.data_ptr, self.stepped)) != self._addresses
                 self._replay_segment(segment)
                 if segment.has_checks and not self._bypass.checks_passed:
                     raise ValueError(

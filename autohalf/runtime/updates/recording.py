@@ -6,6 +6,7 @@ arithmetic, hooks and learning rates, and no graph ever reads or assigns `.grad`
 
 import contextlib
 import functools
+import inspect
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -19,12 +20,13 @@ from torch.optim.lr_scheduler import LRScheduler
 from ..core import torch_private
 from ..core.autocast_state import autocast_in
 from ..core.autograd_graph import ancestry
-from ..core.origins import Origin, origin_of_namespace
+from ..core.origins import Origin, origin_of_class, origin_of_namespace
 from ..core.patches import Patch, Patcher, SharedSwitch
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..executors.graph_pool import Uncapturable
 from ..params import grad_store
+from ..python_state.code_names import writes_of
 from ..python_state.places import SCALARS
 from .readings import Reading
 
@@ -125,6 +127,8 @@ class Recording:
 
         if method == "zero_grad":
             return self.on_zeroing(action)
+        if _may_move_weights(owner):
+            self.refuse(f"the step of {type(owner).__name__} may give a weight other memory, by assigning to `.data`")
         self.stepped += grad_store.parameters_of(owner) if isinstance(owner, Optimizer) else []
         return self.on_step(action)
 
@@ -149,6 +153,20 @@ class Recording:
     def _check_options(self, what: str, args: tuple, kwargs: dict) -> None:
         if not all(type(value) in (*SCALARS, bool) for value in (*args, *kwargs.values())):
             self.refuse(f"{what} is given a closure, a tensor or the value of one")
+
+
+def _may_move_weights(owner: Any) -> bool:
+    """The graph after such a step would read the old memory. A wrapper counts with the optimizer that it wraps."""
+    kinds = (kind for kind in type(owner).__mro__ if origin_of_class(kind) in (Origin.USER, Origin.LIBRARY))
+    methods = (inspect.unwrap(member) for kind in kinds for member in vars(kind).values() if inspect.isfunction(member))
+    if any("data" in writes_of(method.__code__).keys for method in methods):
+        return True
+    inner = (
+        (value for value in vars(owner).values() if isinstance(value, Optimizer))
+        if isinstance(owner, Optimizer)
+        else ()
+    )
+    return any(map(_may_move_weights, inner))
 
 
 def _refuse_now(cause: str) -> NoReturn:

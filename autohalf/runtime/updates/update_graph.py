@@ -70,7 +70,13 @@ class UpdateGraph(Executor):
         if captured is None or self._calls < self._ordinary_until:
             return without_inner_graphs(call)
         self._replays, self._unseen_replays = self._replays + 1, self._unseen_replays + 1
-        return captured.replay(opened)
+        result = captured.replay(opened)
+        if captured.has_read_old_memory:  # as through a hook, which the optimizer's own code does not show
+            cause = "an optimizer's step gave a weight other memory, and the rest of the update read the old"
+            self.give_up(
+                cause, "Its models get graphs of their own from now on.", affected_calls=(self._calls, self._calls)
+            )
+        return result
 
     def give_up(self, *args: Any, **kwargs: Any) -> None:
         super().give_up(*args, **kwargs)

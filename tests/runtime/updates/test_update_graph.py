@@ -106,6 +106,30 @@ def test_an_actor_critic_update(level, optimizer):
     assert "CUDA graphs" not in notes()
 
 
+class Rebinding(SignDescent):
+    def step(self):
+        super().step()
+        self.defaults["steps"] = self.defaults.get("steps", 0) + 1
+        for weight in self.param_groups[0]["params"] if self.defaults["steps"] == 10 else ():
+            weight.data = weight.data / 2
+
+
+def test_an_optimizer_that_may_move_its_weights_is_refused():
+    assert not compare(actor_critic, optimizer=Rebinding) and "other memory" in notes()
+
+
+def test_a_hook_that_moves_the_weights_in_mid_update_gets_a_warning():
+    def move(optimizer, *_):
+        for weight in optimizer.param_groups[0]["params"] if step == 10 else ():
+            weight.data = weight.data.clone()
+
+    autohalf.configure(level="O0", graphs=True, whole_step=True)
+    (agent := Agent()).for_critic.register_step_post_hook(move)
+    for step in range(STEPS):  # noqa: B007  (the hook reads it)
+        autohalf.whole_step(actor_critic)(agent, torch.randn(8, 4).to(DEVICE))
+    assert [tuple(finding["affected_steps"]) for finding in autohalf.report()["audit"]] == [(10, 10)]
+
+
 def test_a_gradient_penalty_and_a_label_that_is_refilled():
     def update(agent, x, label):
         x.requires_grad_()

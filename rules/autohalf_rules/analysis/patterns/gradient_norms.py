@@ -29,14 +29,19 @@ def _only_computes(node: ast.AST, own: set[str], parameters: list[str]) -> bool:
     match node:
         case ast.Name(name):
             return name in own or name in _OUTER_NAMES
+        case ast.Call(ast.Name("max"), given):  # of the largest entries, for the infinity norm, and no lower bound
+            return len(given) == 1 and isinstance(given[0], ast.GeneratorExp)
         case ast.Call(callee):
             return last_name(callee) in _COMPUTING_CALLS
         case ast.Attribute(ctx=ast.Store()) | ast.Subscript(ctx=ast.Store()) | ast.Slice():
             return False
         case ast.Attribute(_, name):  # any other could pick out a part of the model
             return name in _COMPUTING_CALLS or name in _ATTRIBUTES
-        case ast.AugAssign(_, operator):  # a product could rescale a gradient in place
-            return isinstance(operator, ast.Add)
+        # Any other arithmetic could leave the norm as it is at first, as an epsilon or a factor of one does.
+        case ast.AugAssign(_, operator, term) | ast.BinOp(_, ast.Add() as operator, term):
+            return isinstance(operator, ast.Add) and isinstance(term, ast.BinOp | ast.Call)
+        case ast.BinOp(left, operator):
+            return isinstance(operator, ast.Pow) or (isinstance(operator, ast.Div) and getattr(left, "value", 0) == 1)
         case ast.If(test) | ast.IfExp(test):
             return _ignores_values(test, parameters)
         case ast.comprehension(_, _, tests):
