@@ -158,7 +158,7 @@ def run(script="train.py", *arguments, prepare=(), counting=True, **environment)
     return outcome
 
 
-def run_ranks(script="train.py", *arguments, count=2):
+def run_ranks(script="train.py", *arguments, count=2, **options):
     """As torchrun would start them, on the CPU and the loopback interface."""
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
@@ -166,7 +166,7 @@ def run_ranks(script="train.py", *arguments, count=2):
     shared |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "CUDA_VISIBLE_DEVICES": ""}
     with concurrent.futures.ThreadPoolExecutor(count) as pool:
         ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        return list(pool.map(lambda rank: run(script, *arguments, **shared, **rank), ranks))
+        return list(pool.map(lambda rank: run(script, *arguments, **shared, **rank, **options), ranks))
 
 
 def declined(conversion):

@@ -44,6 +44,8 @@ class Event(enum.Enum):
     EPOCH_IN_WORKERS = "epochs loaded by workers"
     BATCH_AT_ONCE = "batches indexed at once"
     RUN_IN_PARTS = "models run in parts"
+    BUCKET = "buckets of gradients exchanged"
+    PASS_WITHOUT_EXCHANGE = "backward passes without an exchange"
     FUNCTION_IN_FP32 = "{} ran in fp32"
     FUNCTION_IN_16_BITS = "{} ran in 16 bits"
     OP_RETRIED_IN_FP32 = "{} refused 16 bits and ran in fp32"

@@ -18,7 +18,7 @@ class Patch(enum.Enum):
     GRADIENT_HOOKS = "Tensor.register_hook and retain_grad, so that the script sees whole, unscaled gradients"
     GRAD_SCALER = "GradScaler's scale, unscaling and update, so that a loss is scaled once, and unscaled cheaply"
     SKIPPED_STEPS = "In fp16: optimizer step hooks, to skip the step after an overflow, and with graphs Adam's `state`"
-    LAZY_GRADIENTS = "With O3 or graphs: Parameter.grad and both zero_grad methods, to leave gradients in place"
+    LAZY_GRADIENTS = "With O3, graphs or --ddp: Parameter.grad and both zero_grad methods, to see gradients used"
     DATA_WRITES = "At O3: Tensor.data and an optimizer step hook, for the writes to a weight that leave no trace"
     LAZY_ZEROS = "With autohalf.zero_grad: an optimizer step hook, to put back the zeros that a step needs"
     FUSED_STEP = "The step of each optimizer class that was given to autohalf.fuse. Other instances are unchanged"
@@ -27,8 +27,9 @@ class Patch(enum.Enum):
     RNN_DROPOUT = "For a graph of an RNN with dropout between its layers: the ops of torch's RNNs, to run them in turn"
     UPDATES = "With a graph of a whole update: nn.Module.zero_grad, which the capture has to set aside"
     HOST_ACTIONS = "Only while an update is watched or captured: Tensor.item and backward, and optimizers' methods"
-    BATCH_NORM = "With --ddp: F.batch_norm, for the statistics of the whole batch"
-    LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, for the mean over the whole batch"
+    BATCH_NORM = "With --ddp: F.batch_norm, for the statistics of the whole batch in calls that all ranks make"
+    LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, which note how many targets they have counted"
+    SUMMED_GRADIENTS = "With --ddp: an optimizer step hook, to sum the gradients whose exchange was put off"
 
 
 class Patcher:

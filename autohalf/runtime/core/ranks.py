@@ -1,7 +1,6 @@
 """The process group of a one-process script under torchrun, and what only its first rank does."""
 
 import atexit
-import contextlib
 import functools
 import logging
 import os
@@ -13,30 +12,32 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from . import launchers, meetings
+from .meetings import Business
 from .state import runtime
 
 
 def join() -> None:
-    """Each rank sees only its own card, so that "cuda", `.cuda()` and DataParallel all mean that one."""
-    if runtime.ranks.size or "WORLD_SIZE" not in os.environ or "AUTOHALF_RANK_JOINED" in os.environ:
-        return  # the last: a loader's spawned worker
+    if runtime.ranks.size or "AUTOHALF_RANK_JOINED" in os.environ or not launchers.is_launched():
+        return  # the second: a loader's spawned worker
+    backend = launchers.take_own_card()
     os.environ["AUTOHALF_RANK_JOINED"] = "1"
-    local = int(os.environ.get("LOCAL_RANK", "0"))
-    if (cards := torch.cuda.device_count()) and local >= cards:
-        raise RuntimeError(f"autohalf: local rank {local} has no GPU of its own, as there are only {cards}")
-    if cards > 1:
-        if torch.cuda.is_initialized():
-            raise RuntimeError("autohalf: the script uses the GPU before autohalf.configure; move that line up")
-        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        os.environ["CUDA_VISIBLE_DEVICES"] = visible.split(",")[local] if visible else str(local)
-    dist.init_process_group("cpu:gloo,cuda:nccl" if cards else "gloo")
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    if not dist.is_initialized():
+        dist.init_process_group(backend)
+    atexit.register(_leave)
     runtime.ranks.rank, runtime.ranks.size = dist.get_rank(), dist.get_world_size()
+    meetings.open_place()
     share_random_state()
     if runtime.ranks.rank:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         logging.disable(logging.INFO)
         os.environ.update(WANDB_MODE="disabled", TQDM_DISABLE="1")
+
+
+def _leave() -> None:
+    meetings.close_place()
+    if dist.is_initialized():
+        dist.destroy_process_group()
 
 
 def from_rank_0(value: Any) -> Any:
@@ -58,10 +59,6 @@ def share_random_state() -> None:
     torch.set_rng_state(own)
     if numpy_random:
         numpy_random.set_state(numpy)
-
-
-def wait_for_all() -> None:
-    dist.all_reduce(torch.zeros(1))
 
 
 class _Nothing:
@@ -87,24 +84,19 @@ def on_rank_0(write: Callable[..., Any]) -> Callable[..., Any]:
 
     def call(*args: Any, **kwargs: Any) -> Any:
         # While the script sets up, all ranks take one path, and may test for what is made here. Later a save may
-        # depend on a rank's own clock, and waiting for the others could last for ever.
-        with _in_step() if not runtime.ranks.is_training else contextlib.nullcontext():
+        # depend on a rank's own clock, and the others have better things to do than to wait.
+        is_together = not runtime.ranks.is_training and meetings.meet(Business.ASIDE) is not None
+        try:
             if runtime.ranks.rank == 0:
                 return write(*args, **kwargs)
             if getattr(write, "__name__", "") == "open" and args:
                 return open(os.devnull, *args[1:], **kwargs)
             return _Nothing()
+        finally:
+            if is_together:
+                meetings.meet(Business.WAITING)
 
     return call
-
-
-@contextlib.contextmanager
-def _in_step() -> Any:
-    wait_for_all()
-    try:
-        yield
-    finally:
-        wait_for_all()
 
 
 def after_rank_0(read: Callable[..., Any]) -> Callable[..., Any]:
@@ -114,12 +106,14 @@ def after_rank_0(read: Callable[..., Any]) -> Callable[..., Any]:
 
     @functools.wraps(read, updated=())
     def call(*args: Any, **kwargs: Any) -> Any:
+        if meetings.meet(Business.ASIDE) is None:
+            return read(*args, **kwargs)
         if runtime.ranks.rank:
-            wait_for_all()
+            meetings.meet(Business.WAITING)
         try:
             return read(*args, **kwargs)
         finally:
             if runtime.ranks.rank == 0:
-                wait_for_all()
+                meetings.meet(Business.WAITING)
 
     return call

@@ -32,6 +32,7 @@ class FastPath(enum.Enum):
     LOADER_WORKERS = "added workers"
     ASYNC_ITEM = "deferred .item()"
     ASYNC_COPY = "overlapped copy"
+    OVERLAPPED_EXCHANGE = "all-reduce during the backward pass"
     FRAMEWORK_OPTION = "change of options"
     AUDIT = "audit"
 

@@ -30,8 +30,12 @@ class ModelState(HasParts):
         self.has_run_in_fp16 = False
         self.is_called_by_script = False  # and not only as a part of a model that runs in parts
         self.process_group: Any = None  # if its gradients are exchanged among ranks
-        self.exchanges_in_forward = False  # as batch statistics do under --ddp
+        self.obstacle_under_ranks: str | None = None  # to graphs and compiling, under --ddp
         self.revision = 0  # counts the changes to how the runtime runs it, which CUDA graphs must follow
+
+    @property
+    def exchanges_in_forward(self) -> bool:
+        return self.obstacle_under_ranks is not None
 
     @property
     def may_group_weights(self) -> bool:
@@ -88,6 +92,8 @@ class Ranks:
     size: int = 0  # 0: not under torchrun
     is_training: bool = False
     share: float = 1.0  # of the current batch, against an even part of it
+    has_idle_ones: bool = False  # the current batch has fewer samples than there are ranks
+    exchanged_weights: "list[Tensor] | None" = None  # during a backward pass that all ranks take
 
 
 class Runtime(HasParts):

@@ -14,6 +14,7 @@ class ThreadState(threading.local):
         self.running_model: Any = None  # the ModelState of the outermost module that is running
         self.is_suspended = False
         self.process_group: Any = None  # of the DistributedDataParallel wrapper that is running
+        self.shares_statistics: bool | None = None  # whether all ranks are making the running call, if they have met
         self.called_models: Any = None  # inside a `whole_step`: gathers the models that it calls
         # Set by an executor, for the regions inside its own.
         self.has_graph_owner = False  # an enclosing region is to be captured, so this one is not

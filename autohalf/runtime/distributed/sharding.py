@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, IterableDataset
 from ..core import ranks
 from ..core.owned import ByObject
 from ..core.state import runtime
-from . import grad_sync, whole_batch
+from . import batch_norm, loss_means, replicas
 
 
 class _Twins(ByObject["_ShardedLoader"]):
@@ -30,7 +30,8 @@ def sharded(loader: Any, trains: object = True) -> Any:
     ):
         raise ValueError(f"autohalf: the batches of this {type(loader).__name__} cannot be divided among ranks")
     if runtime.ranks.size > 1:
-        whole_batch.count_all_targets()
+        loss_means.note_counts()
+        batch_norm.install()
     if loader not in (twins := runtime.part(_Twins)):
         twin, sampler = copy.copy(loader), ShardSampler(loader.batch_sampler)
         vars(twin)["batch_sampler"] = sampler  # DataLoader refuses the plain assignment
@@ -41,7 +42,7 @@ def sharded(loader: Any, trains: object = True) -> Any:
 class ShardSampler:
     def __init__(self, whole: Any) -> None:
         self.whole, self.epoch = whole, 0
-        self.weights: collections.deque[float] = collections.deque()  # of the batches that are on their way
+        self.shares: collections.deque[tuple[float, bool]] = collections.deque()  # of the batches on their way
         self._batches: Iterator[list] = iter(())
 
     def __len__(self) -> int:
@@ -57,14 +58,14 @@ class ShardSampler:
         self._batches = itertools.chain(list(itertools.islice(batches, 1)), batches)
         self.after_shuffle = torch.get_rng_state()
         torch.set_rng_state(start)
-        self.weights.clear()
+        self.shares.clear()
 
     def __iter__(self) -> Iterator[list]:
         for batch in self._batches:
             start, end = (
                 -(-len(batch) * rank // runtime.ranks.size) for rank in (runtime.ranks.rank, runtime.ranks.rank + 1)
             )
-            self.weights.append((end - start) * runtime.ranks.size / len(batch))
+            self.shares.append(((end - start) * runtime.ranks.size / len(batch), len(batch) < runtime.ranks.size))
             yield batch[start:end] or batch[:1]  # a rank without samples still has to take part, at a weight of 0
 
 
@@ -80,7 +81,8 @@ class _ShardedLoader:
 
     def __iter__(self) -> Iterator[Any]:
         runtime.ranks.is_training = True
-        grad_sync.check_weights_agree()
+        batch_norm.restore_agreement()
+        replicas.check_weights_agree()
         self._sampler.set_epoch(self._sampler.epoch + 1)
         if runtime.ranks.rank:
             _draw_apart()  # for workers' augmentation
@@ -89,9 +91,10 @@ class _ShardedLoader:
         if runtime.ranks.rank:
             _draw_apart()  # for dropout and noise
         for batch in batches:
-            runtime.ranks.share = self._sampler.weights.popleft()
+            runtime.ranks.share, runtime.ranks.has_idle_ones = self._sampler.shares.popleft()
             yield batch
-        runtime.ranks.share = 1.0
+        runtime.ranks.share, runtime.ranks.has_idle_ones = 1.0, False
+        batch_norm.restore_agreement()
         ranks.share_random_state()
 
 

@@ -15,7 +15,7 @@ from ..core import torch_private
 from ..core.autograd_graph import original_edge
 from ..core.state import runtime
 from ..core.thread_state import thread
-from ..distributed import grad_sync
+from ..distributed import exchange
 from ..executors import replay_gradients
 from ..optim import clipping, zeroing
 from ..scaling.scaled_backward import ScaledLoss, as_list, scaled_backward, scaled_grad
@@ -34,10 +34,11 @@ def backward(loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     with suspended():
         if not runtime.ranks.size or torch_private.in_backward():
             _run_backward(loss, args, kwargs)
-        else:
-            _run_backward(term := grad_sync.weighed(loss), args, kwargs)
-            grad_sync.all_reduce_grads(loss, term)
-        return _after_backward([loss])
+            return _after_backward([loss])
+        with exchange.as_the_runtimes_own_use():
+            run = functools.partial(_run_backward, args=args, kwargs=kwargs)
+            runtime.part(exchange.Exchange).backward(loss, run, is_plain=not args and kwargs.keys() <= {"retain_graph"})
+            return _after_backward([loss])
 
 
 def _after_backward(losses: list[Any]) -> None:

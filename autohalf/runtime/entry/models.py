@@ -18,7 +18,9 @@ from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, runtime
 from ..core.thread_state import thread
-from ..distributed import grad_sync
+from ..distributed import batch_norm, buckets, replicas
+from ..distributed.exchange import Exchange
+from ..distributed.loss_means import Means
 from ..executors.adaptive import Adaptive
 from ..executors.compiled_blocks import CompiledModel
 from ..executors.cuda_graph import CudaGraph, TrainingThreads
@@ -50,9 +52,19 @@ class Shells(ByObject[bool]):
 
 
 def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bool) -> Any:
-    recipe = runtime.recipe
     if isinstance(module, WRAPPERS):
         return _call_wrapper(module, args, kwargs)
+    if runtime.ranks.size < 2:
+        return _call_model(module, args, kwargs, keeps_logits)
+    wrapper = runtime.part(Exchange).wrapper
+    if wrapper is not None and thread.called_models is not None and runtime.part(Means).stay_out_of_steps:
+        thread.called_models[wrapper, None] = None  # a step that calls a wrapper is left to its models
+    with batch_norm.around_call(module):
+        return _call_model(module, args, kwargs, keeps_logits)
+
+
+def _call_model(module: nn.Module, args: tuple, kwargs: dict, keeps_logits: bool) -> Any:
+    recipe = runtime.recipe
     weight = first_weight(module) if thread.parts is None or thread.parts.includes(module) else None
     if recipe is None or weight is None or torch.jit.is_tracing() or _is_redirected(module):
         return model_pass.plain_call(module, *args, **kwargs)
@@ -101,8 +113,10 @@ def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor, around: 
     model.process_group = thread.process_group or model.process_group
     if torch.is_grad_enabled() and model.recipe.graphs:
         runtime.part(TrainingThreads).add(threading.current_thread())
-    if torch.is_grad_enabled() and runtime.ranks.size:
-        grad_sync.broadcast_parameters(model, module)
+    if torch.is_grad_enabled() and runtime.ranks.size and replicas.adopt_model(model, module):
+        runtime.part(Exchange).let_go()
+    if runtime.ranks.size > 1:
+        batch_norm.keep_eager(model, module)
     if (policy := own_precision.policy_for(model, module, weight, around)) is None:
         return None
     if policy.lists.names_modules:
@@ -150,7 +164,7 @@ def _call_wrapper(wrapper: Any, args: tuple, kwargs: dict) -> Any:
             runtime.weight(weight).copy = None
     if isinstance(wrapper, nn.parallel.DistributedDataParallel):
         if recipe and recipe.compress_gradients:
-            grad_sync.compress(wrapper)
+            buckets.compress(wrapper)
         with thread.having(process_group=wrapper.process_group):
             return model_pass.plain_call(wrapper, *args, **kwargs)
     calls = runtime.part(ParallelCalls)

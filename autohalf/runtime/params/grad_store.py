@@ -36,10 +36,26 @@ class _Unchecked:
     check: OpenCheck | None = None  # each backward pass in fp16 settles the one before
 
 
+class _Listener:
+    before_use: Callable[[], None] | None = None
+
+
+def call_before_use(listener: Callable[[], None] | None) -> None:
+    """Before any gradient is read, replaced or dropped."""
+    runtime.patches.install(Patch.LAZY_GRADIENTS, _intercept_grad)
+    runtime.part(_Listener).before_use = listener
+
+
+def _announce_use() -> None:
+    if runtime.ranks.size and (listener := runtime.part(_Listener).before_use) is not None:
+        listener()
+
+
 class Gradients:
     """Those of some parameters, wherever they lie. Parameters without one are left out."""
 
     def __init__(self, params: list[Tensor]) -> None:
+        _announce_use()
         with _lock, torch_private.unobserved():
             states, own = runtime.weight_states(params), list(map(_materialised, params))
             if doubled := [s for s, grad in zip(states, own, strict=True) if grad is not None and s.grad is not None]:
@@ -155,6 +171,7 @@ def any_in_place(states: Iterable[WeightState]) -> bool:
 
 
 def assign(weight: Tensor, grad: Tensor | None) -> None:
+    _announce_use()
     with _lock:
         if (state := runtime.weights.get(weight)) is not None:
             state.grad = state.grad_factor = None
@@ -162,6 +179,7 @@ def assign(weight: Tensor, grad: Tensor | None) -> None:
 
 
 def zero(params: list[Tensor]) -> None:
+    _announce_use()
     with _lock, torch_private.unobserved():
         for state in filter(None, map(runtime.weights.by_id.get, map(id, params))):
             state.grad = state.grad_factor = None
@@ -203,6 +221,7 @@ def _intercept_grad(patcher: Patcher) -> None:
     states = runtime.weights
 
     def look(weight: Tensor) -> Tensor | None:
+        _announce_use()
         state = states.by_id.get(id(weight))
         if state is not None and state.grad is not None:
             release([state, *state.delivered_with])  # one launch, as the script is likely to look at all

@@ -12,6 +12,7 @@ from ..core.thread_state import thread
 
 PROFILED_PASSES = 2
 GROUP_ELEMENTS = 1 << 25  # the gradients of a group are all held until the last of them is ready
+BUCKET_ELEMENTS = 25 << 18  # of DistributedDataParallel, whose all-reduce waits for them
 
 
 class UsageProfile:
@@ -35,10 +36,11 @@ class UsageProfile:
 
     def end_pass(self) -> None:
         self.passes += 1
-        self._groups, size = [], GROUP_ELEMENTS
+        limit = BUCKET_ELEMENTS if runtime.ranks.size > 1 else GROUP_ELEMENTS
+        self._groups, size = [], limit
         for reference in self._downcast.values():
             if (weight := reference()) is not None:
-                if size + weight.numel() > GROUP_ELEMENTS:
+                if size + weight.numel() > limit:
                     self._groups.append([])
                     size = 0
                 self._groups[-1].append(reference)

@@ -234,7 +234,8 @@ def _conclude(loss: ScaledLoss, reached: list[Tensor], overflowed: bool) -> None
 
 
 def _leaves_of(loss: ScaledLoss) -> list[Tensor]:
-    leaves = {id(leaf): leaf for leaf in loss.graph.leaves}
+    # A weight that only another rank has used gets a scaled gradient here too.
+    leaves = {id(leaf): leaf for leaf in (*loss.graph.leaves, *(runtime.ranks.exchanged_weights or ()))}
     if not _can_run_twice(loss.graph):  # a reentrant checkpoint hides its parameters from the graph
         modules = (
             module for model in runtime.models.values() if _may_be_hidden(model, loss) for module in [model.module()]
@@ -253,7 +254,8 @@ def _may_be_hidden(model: ModelState, loss: ScaledLoss) -> bool:
 def _choose_scale(loss: ScaledLoss, leaves: list[Tensor], gradient: Any) -> float:
     scale = loss.scale
     # A line search cannot recover from a dropped evaluation, so a closure is always tried first.
-    if (scale.calibrations_left or (thread.in_closure and not scale.fixed)) and _can_run_twice(loss.graph):
+    is_due = scale.calibrations_left or (thread.in_closure and not scale.fixed)
+    if is_due and not loss.on_any_rank(not _can_run_twice(loss.graph)):  # one rank may replay, and another not
         with thread.having(is_calibrating=True), running_statistics.kept_as_they_are(loss.models):
             _calibrate(loss, gradient)
     if not scale.value:

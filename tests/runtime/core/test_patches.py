@@ -13,8 +13,8 @@ from torch.optim import optimizer as optimizers
 import autohalf
 from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.patches import Patch
-from autohalf.runtime.core.state import ModelState, runtime
-from autohalf.runtime.distributed import whole_batch
+from autohalf.runtime.core.state import runtime
+from autohalf.runtime.distributed import batch_norm, exchange, loss_means
 from autohalf.runtime.fused_ops import recurrent_dropout
 from autohalf.runtime.updates import recording
 from helpers import ProductCounter, events
@@ -103,8 +103,9 @@ def test_reset_takes_back_every_patch(untouched, graph_device):
         autohalf.configure(**recipe)
         train(graph_device)
     autohalf.configure(level="O0")
-    whole_batch.share_statistics(ModelState(nn.ReLU(), runtime.recipe, torch.device("cpu"), 0))  # as under --ddp
-    whole_batch.count_all_targets()
+    with exchange.as_the_runtimes_own_use():  # as under --ddp
+        batch_norm.install()
+        loss_means.note_counts()
     recording.prepare()
     recurrent_dropout.split_under_graphs()
     assert {key[0] if isinstance(key, tuple) else key for key in runtime.patches.installed} == set(Patch) - {

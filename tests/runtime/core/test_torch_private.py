@@ -79,13 +79,20 @@ def test_inductor_takes_the_settings_for_sizes_that_are_sums(device):
     assert torch.equal(compiled(x := torch.rand(5, 3, device=device)), x[1:].t())
 
 
-def test_several_tensors_are_summed_over_ranks_in_place():
-    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
-    try:
-        torch_private.sum_over_ranks_(tensors := [torch.ones(2, 3), torch.full((), 2.0)])
-    finally:
-        torch.distributed.destroy_process_group()
-    assert [tensor.sum() for tensor in tensors] == [6, 2]
+def test_the_op_of_sync_batch_norm_takes_its_operands_in_our_order(monkeypatch):
+    op, ours = (
+        nn.modules._functions.SyncBatchNorm,
+        ["input", "weight", "bias", "running_mean", "running_var", "eps", "momentum"],
+    )
+    monkeypatch.setattr(op, "apply", lambda *given: inspect.signature(op.forward).bind(None, *given).arguments)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
+    found = torch_private.sync_batch_norm(*ours)
+    assert [found[name] for name in ours] == ours and found["world_size"] == 2
+
+
+@pytest.mark.gpu
+def test_the_driver_counts_the_cards():
+    assert torch_private.cards_of_the_driver() == torch.cuda.device_count()
 
 
 def test_the_compiler_lives_in_its_package():

@@ -121,6 +121,11 @@ def intercept_recomputation(patcher: Patcher, wrap: Callable[[Callable[..., Any]
     patcher.replace(frame, "__init__", initialise)
 
 
+def cards_of_the_driver() -> int:
+    """`torch.cuda.device_count` may go by the variables, which the driver may have read before they changed."""
+    return torch._C._cuda_getDeviceCount()
+
+
 def is_only_mode(mode: Any) -> bool:
     return torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode
 

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor, distributed, nn
 
 FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
 MODULE_TABLES = ("_parameters", "_buffers", "_modules")
@@ -85,6 +85,13 @@ def _lists_as_usual(kind: type) -> bool:
 
 _PARAMETERS = nn.Module.parameters.__code__
 _LISTING = {name: getattr(nn.Module, name, None) for name in ("named_parameters", "named_modules", "_named_members")}
+
+
+def sync_batch_norm(*operands: Any) -> Tensor:
+    """The op of nn.SyncBatchNorm, on input, weight, bias, running mean and variance, eps and momentum."""
+    from torch.nn.modules._functions import SyncBatchNorm
+
+    return SyncBatchNorm.apply(*operands, distributed.group.WORLD, distributed.get_world_size())
 
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:

@@ -51,15 +51,6 @@ def cast_all(tensors: list[Tensor], dtype: torch.dtype) -> list[Tensor]:
     return targets
 
 
-def sum_over_ranks_(tensors: list[Tensor]) -> None:
-    """One collective for contiguous tensors of one dtype and device, with no copy into a bucket."""
-    world: Any = torch.distributed.group.WORLD
-    options = torch.distributed.distributed_c10d.AllreduceCoalescedOptions()
-    options.asyncOp = False  # NCCL then works on the current stream, and returns nothing to wait for
-    if (work := world.allreduce_coalesced(tensors, options)) is not None:
-        work.wait()
-
-
 def unscale_(tensors: list[Tensor], factor: float) -> Tensor:
     """Multiply real, dense tensors of one device in place. The result is non-zero if any element is not finite."""
     found = torch.zeros((), device=tensors[0].device, dtype=torch.float32)

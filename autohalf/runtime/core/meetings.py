@@ -1,0 +1,110 @@
+"""Finds out whether all ranks have come to one place, before a collective that would otherwise wait for ever.
+
+A script that was written for one process may evaluate, save or load on one rank alone, as when it goes by the clock. So
+each rank first says what it is about to do. If they differ, those with the least urgent business go on alone, and the
+others ask again. The ranks meet on the host, so nothing waits for the GPU.
+"""
+
+import collections
+import enum
+import os
+import threading
+import zlib
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from . import torch_private
+from .origins import script_location
+from .state import runtime
+
+
+class Business(enum.IntEnum):
+    """In rising order of urgency."""
+
+    ASIDE = enum.auto()  # a file, or a call without gradients
+    FORWARD = enum.auto()
+    READING_GRADIENTS = enum.auto()
+    BACKWARD = enum.auto()
+    STEP = enum.auto()
+    EPOCH = enum.auto()
+    WAITING = enum.auto()  # for rank 0 to be done with a file
+
+
+class Span(NamedTuple):
+    """Of one figure, over the ranks."""
+
+    least: int
+    most: int
+
+    @property
+    def is_agreed(self) -> bool:
+        return self.least == self.most
+
+
+MAX_FIGURES = 6
+_ALWAYS = 1 << 48
+
+
+class _Place:
+    def __init__(self) -> None:
+        self.group: Any = None  # None once a rank has left
+        self.owner: tuple[int, int] | None = None  # the process and the thread that take part
+        self.earlier: collections.Counter[int] = collections.Counter()  # meetings, by their topic
+
+
+def open_place() -> None:
+    place = runtime.part(_Place)
+    place.group, place.owner = dist.new_group(backend="gloo"), (os.getpid(), threading.get_ident())
+
+
+def close_place() -> None:
+    """Whoever waits for this rank then goes on alone."""
+    place = runtime.part(_Place)
+    if place.group is not None and dist.is_initialized():
+        dist.destroy_process_group(place.group)
+    place.group = None
+
+
+def meet(business: Business, figures: Sequence[int] = ()) -> list[Span] | None:
+    """The spans of the ranks' figures, or None if this rank is here alone."""
+    if runtime.ranks.size < 2:
+        return [Span(figure, figure) for figure in figures]
+    place = runtime.part(_Place)
+    if place.owner != (os.getpid(), threading.get_ident()):
+        return None
+    topic = zlib.crc32(f"{business.name} {script_location() if business <= Business.FORWARD else ''}".encode())
+    # What may be done alone is the more urgent, the more often all ranks have done it together.
+    habit = place.earlier[topic] if business < Business.BACKWARD else _ALWAYS
+    urgency = habit * len(Business) + business
+    own = [urgency, topic, *figures, *[0] * (MAX_FIGURES - len(figures))]
+    while place.group is not None:
+        try:
+            urgencies, topics, *spans = _spans(own, place.group)
+        except RuntimeError:  # another rank has ended
+            place.group = None
+            break
+        if topics.is_agreed:
+            place.earlier[topic] += 1
+            return spans[: len(figures)]
+        if urgency == urgencies.least:
+            break
+    return None
+
+
+def meet_for_certain(business: Business, figures: Sequence[int] = ()) -> list[Span]:
+    if (spans := meet(business, figures)) is None:
+        raise RuntimeError(
+            f"autohalf: rank {runtime.ranks.rank} trains on alone at {script_location()}. Another rank has failed, or "
+            "the script takes a decision by the clock or by a figure that each rank computes from its own samples."
+        )
+    return spans
+
+
+def _spans(own: list[int], group: Any) -> list[Span]:
+    with torch_private.unobserved():
+        bounds = torch.tensor([[-figure, figure] for figure in own], dtype=torch.int64, device="cpu")
+        dist.all_reduce(bounds, dist.ReduceOp.MAX, group)
+        return [Span(-negated, most) for negated, most in bounds.tolist()]

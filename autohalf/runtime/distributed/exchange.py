@@ -1,0 +1,171 @@
+"""One backward pass under `--ddp`: the ranks agree on when its gradients are summed, and the buckets sum them.
+
+Usually that overlaps with the pass. It follows the pass where DistributedDataParallel could not tell when a gradient is
+complete. And it is put off while the script accumulates, until the last pass or until the script uses a gradient.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ..casting.context import suspended
+from ..core import activity, meetings, torch_private
+from ..core.autograd_graph import Ancestry, ancestry
+from ..core.library_kernels import is_library_kernel
+from ..core.meetings import Business
+from ..core.patches import Patch, Patcher
+from ..core.refusals import FastPath, refuse
+from ..core.state import runtime
+from ..core.thread_state import thread
+from ..params import grad_store
+from ..scaling import overflow
+from . import batch_norm
+from .buckets import Buckets
+from .loss_means import Means
+from .replicas import Replicas
+
+
+class Exchange:
+    def __init__(self) -> None:
+        self._buckets: list[Buckets] = []
+        self._is_unsummed = False  # the gradients are this rank's part of the sum
+        self._passes, self._earlier_rounds = 0, (1, 1)  # backward passes between two uses of the gradients
+        self._has_plain_tensors = False  # whose `.grad` the script could read unseen
+
+    @property
+    def wrapper(self) -> torch.nn.Module | None:
+        return self._buckets[0].wrapper if self._buckets else None
+
+    def let_go(self) -> None:
+        """The buckets hold their weights, and a new model may be meant to take an old one's memory."""
+        self._buckets = []
+
+    def backward(self, loss: Tensor, run: Callable[[Tensor], None], *, is_plain: bool) -> None:
+        """`run` differentiates what it is given. Afterwards, `loss` holds the whole batch's value."""
+        graph, means = ancestry([loss]), runtime.part(Means)
+        self._passes += 1
+        counted = means.among(graph)
+        overlaps, is_put_off, are_counted_alike = self._agree(graph, len(counted), is_plain)
+        term = loss * (runtime.ranks.share / runtime.ranks.size)
+        weights = [weight for buckets in self._buckets for weight in buckets.weights]
+        with_gradients = _with_gradients(weights, graph)
+        if not self._is_unsummed:  # what earlier passes left is equal on all ranks, and is about to be summed again
+            with overflow.keeping_marks(with_gradients), torch.no_grad():
+                torch_private.multiply_(grad_store.in_fp32(with_gradients).tensors, 1 / runtime.ranks.size)
+        self._is_unsummed = is_put_off or not overlaps
+        root = term if self._is_unsummed else self._buckets[0].expect(term, with_gradients)
+        with means.weighing(counted, are_counted_alike) as corrections, _in_backward_together(weights):
+            run(root)
+        if is_put_off:
+            activity.count(activity.Event.PASS_WITHOUT_EXCHANGE)
+        elif self._is_unsummed:
+            self._sum_now()
+        if loss.numel() == 1:
+            dist.all_reduce(whole := sum(corrections, term.detach()).to(loss.dtype))
+            loss.data = whole
+
+    def _agree(self, graph: Ancestry, means: int, is_plain: bool) -> tuple[bool, bool, bool]:
+        """Whether the exchange overlaps, whether it is put off, and whether all losses have as many means."""
+        replicas = runtime.part(Replicas)
+        loose = replicas.unknown_among(graph.leaves)
+        numbers = [replicas.weights.get(state, -1) for state in map(runtime.weights.get, graph.leaves)]  # type: ignore[arg-type]
+        known = frozenset(numbers) - {-1}
+        is_outdated = sum(buckets.count_hooked(graph.nodes) for buckets in self._buckets) < len(known)
+        obstacle = _obstacle_to_overlap(graph, is_plain)
+        may_wait = self._passes < min(self._earlier_rounds) and not self._has_plain_tensors
+        # BatchNorm's collectives fall between the buckets', and have to do so alike on all ranks.
+        reached = hash(known) >> 2 if batch_norm.has_shared() else 0
+        own = [sum(map(Tensor.numel, loose)), is_outdated, bool(obstacle), may_wait, reached, means]
+        new, outdated, obstacles, waits, reach, counts = meetings.meet_for_certain(Business.BACKWARD, own)
+        if not new.is_agreed:
+            raise RuntimeError("autohalf: the ranks' losses depend on different weights that no model has used before")
+        if loose:
+            replicas.adopt(loose)
+            self._has_plain_tensors |= not all(isinstance(leaf, torch.nn.Parameter) for leaf in loose)
+        if loose or outdated.most or not self._buckets:
+            self._fill_buckets()
+        if obstacle:
+            refuse(FastPath.OVERLAPPED_EXCHANGE, "the gradients", obstacle, quiet=True)
+        overlaps = not obstacles.most and reach.is_agreed and len(self._buckets) == 1
+        return overlaps, bool(waits.least) and not self._has_plain_tensors, counts.is_agreed
+
+    def _fill_buckets(self) -> None:
+        self.let_go()
+        by_device: dict[str, list[Tensor]] = {}
+        for weight in runtime.part(Replicas).alive_everywhere():
+            if weight.requires_grad:
+                by_device.setdefault(weight.device.type, []).append(weight)
+        self._buckets = list(map(Buckets, by_device.values()))
+
+    def _sum_now(self) -> None:
+        """By a backward pass of the runtime's own, which reaches each gradient and adds nothing to it."""
+        self._is_unsummed = False
+        with suspended(), torch.inference_mode(False), torch.enable_grad(), thread.having(in_trial_run=True):
+            weights = [w for w in runtime.part(Replicas).alive() if w.requires_grad]
+            with_gradients = grad_store.in_fp32(weights).params
+            nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in with_gradients]
+            is_outdated = sum(buckets.count_hooked(nodes) for buckets in self._buckets) < len(nodes)
+            if meetings.meet_for_certain(Business.STEP, [is_outdated])[0].most:
+                self._fill_buckets()
+            with overflow.keeping_marks(weights):  # a gradient that is marked for a skip stays marked
+                for buckets in self._buckets:
+                    buckets.expect(torch.zeros((), device=buckets.weights[0].device), with_gradients).backward()
+
+    def before_use(self, business: Business = Business.READING_GRADIENTS) -> None:
+        """Of any gradient. A rank that reads one alone, to log it, sees its own part."""
+        if not self._passes or torch_private.in_backward() or not thread.in_own_call:
+            return
+        if self._is_unsummed and business is Business.READING_GRADIENTS and meetings.meet(business) is None:
+            return
+        self._passes, self._earlier_rounds = 0, (self._earlier_rounds[1], self._passes)
+        grad_store.call_before_use(None)
+        if self._is_unsummed:
+            self._sum_now()
+
+
+@contextlib.contextmanager
+def as_the_runtimes_own_use() -> Iterator[None]:
+    """Around a backward pass and what follows from it."""
+    runtime.patches.install(Patch.SUMMED_GRADIENTS, _watch_steps)
+    grad_store.call_before_use(None)
+    yield
+    grad_store.call_before_use(runtime.part(Exchange).before_use)
+
+
+def _watch_steps(patcher: Patcher) -> None:
+    @torch_private.outside_the_compiler
+    def before_step(*_: Any) -> None:
+        runtime.part(Exchange).before_use(Business.STEP)
+
+    patcher.hook(register_optimizer_step_pre_hook(before_step))
+
+
+def _with_gradients(weights: list[Tensor], graph: Ancestry) -> list[Tensor]:
+    """Without the frozen ones that the pass leaves alone."""
+    found = grad_store.Gradients(weights).params
+    reached = set(map(id, graph.leaves)) if found else ()
+    return [weight for weight in found if weight.requires_grad or id(weight) in reached]
+
+
+@contextlib.contextmanager
+def _in_backward_together(weights: list[Tensor]) -> Iterator[None]:
+    runtime.ranks.exchanged_weights = weights
+    try:
+        yield
+    finally:
+        runtime.ranks.exchanged_weights = None
+
+
+def _obstacle_to_overlap(graph: Ancestry, is_plain: bool) -> str | None:
+    if not is_plain:
+        return "the backward pass has `inputs` or `create_graph`"
+    for function in graph.functions:
+        is_known = function.__module__.startswith(("autohalf", "torch.nn.")) or is_library_kernel(function)
+        if not is_known and not torch_private.is_compiled_function(function):
+            return f"{function.__name__} may run a backward pass of its own"
+    return None

@@ -1,0 +1,51 @@
+"""Runs many scripts in one set of processes, which costs less than starting ranks for each."""
+
+import json
+import shutil
+from pathlib import Path
+
+import torch
+
+from helpers import convert, run, run_ranks
+
+SCRIPTS = Path(__file__).parent / "runtime" / "distributed" / "scripts"
+DRIVER = """
+import json, os, runpy, sys, traceback, torch, autohalf
+out, found, top = sys.stdout, {}, os.getcwd()
+def flat(values):
+    return [number for value in values for number in torch.as_tensor(value).detach().flatten().tolist()]
+for name in sys.argv[1:]:
+    os.chdir(os.path.join(top, name))
+    figures = {key: flat(values) for key, values in runpy.run_path("train.py", run_name="__main__")["RESULT"].items()}
+    found[name] = {"figures": figures, **autohalf.report()}
+    os.environ.pop("AUTOHALF_RANK_JOINED", None)
+    autohalf.reset()
+print(json.dumps(found), file=out)
+"""
+
+
+def prepare(folder, name, script, *edits, **settings):
+    """`edits` are pairs of old and new text. Without settings, the script stays as it is."""
+    text = (SCRIPTS / f"{script}.py").read_text()
+    for old, new in edits:
+        assert old in text
+        text = text.replace(old, new)
+    shutil.rmtree(folder / name, ignore_errors=True)
+    (folder / name).mkdir()
+    (folder / name / "train.py").write_text(text)
+    return convert(str(folder / name / "train.py"), **settings) if settings else None
+
+
+def run_all(folder, names, count, **options):
+    """For each rank, what each script has found. A count of 0 stands for plain python."""
+    (driver := folder / "driver.py").write_text(DRIVER)
+    options |= {"counting": False}
+    runs = run_ranks(driver, *names, count=count, **options) if count else [run(driver, *names, **options)]
+    return [json.loads(each.stdout.splitlines()[-1]) for each in runs]
+
+
+def assert_same_figures(found, expected, within):
+    assert found["figures"].keys() == expected["figures"].keys()
+    for key, values in expected["figures"].items():
+        wanted = torch.tensor(values)
+        assert (torch.tensor(found["figures"][key]) - wanted).norm() <= within * wanted.norm(), key
