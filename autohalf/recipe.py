@@ -38,6 +38,7 @@ class Recipe:
     pad_lengths: bool = False  # to a few buckets, where the added positions are masked and unlabelled
     checkpointing: bool = True  # False: activations are kept where the script would recompute them
     adapt: bool = False  # a model without a CUDA graph is timed in parts and as written too, and runs the fastest way
+    fsdp: bool = False  # the ranks of `ddp` each hold a shard of the weights
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):
@@ -46,6 +47,9 @@ class Recipe:
         for name in (field.name for field in dataclasses.fields(self) if field.type is bool):
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
+        object.__setattr__(self, "ddp", self.ddp or self.fsdp)
+        if self.fsdp and self.level != "O0" and self.dtype == "fp16":
+            raise ValueError("fsdp cannot be combined with fp16, since sharded gradients are not unscaled; use bf16")
         for name in ("black_list", "white_list"):
             entries = getattr(self, name)
             if not isinstance(entries, list | tuple) or not all(isinstance(e, str) and e for e in entries):

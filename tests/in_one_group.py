@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import zlib
 from pathlib import Path
 
 import torch
@@ -49,3 +50,21 @@ def assert_same_figures(found, expected, within):
     for key, values in expected["figures"].items():
         wanted = torch.tensor(values)
         assert (torch.tensor(found["figures"][key]) - wanted).norm() <= within * wanted.norm(), key
+
+
+def outcomes(folder, cases, **options):
+    """Each case's original in one process, and then its two ranks."""
+    originals = {name: f"{script} {zlib.crc32(repr(edits).encode())}" for name, (script, _, *edits) in cases.items()}
+    for name, (script, _, *edits) in cases.items():
+        prepare(folder, originals[name], script, *edits)
+    (expected,) = run_all(folder, set(originals.values()), 0, CUDA_VISIBLE_DEVICES="")
+    for name, (script, settings, *edits) in cases.items():
+        prepare(folder, name, script, *edits, **{"ddp": True} | settings)
+    ranks = run_all(folder, cases, 2, **options)
+    return {name: (expected[originals[name]], *(rank[name] for rank in ranks)) for name in cases}
+
+
+def assert_trains_the_same(outcome, settings):
+    expected, first, second = outcome
+    assert first["figures"] == second["figures"]
+    assert_same_figures(first, expected, {None: 1e-5, "fp16": 3e-3, "bf16": 2e-2}[settings.get("dtype")])

@@ -113,6 +113,7 @@ def _add_settings(command: Any) -> None:
         "--cudnn-benchmark": "let cuDNN time its algorithms",
         "--pad-lengths": "pad batches of tokens to a few lengths, so that CUDA graphs and compiled code can be reused",
         "--ddp": "let the script run under torchrun, with its batch divided among the ranks",
+        "--fsdp": "as --ddp, with the weights, gradients and optimizer state sharded among the ranks",
         "--compress-gradients": "let ranks exchange gradients in 16 bits",
     }
     for flag, meaning in switches.items():

@@ -22,7 +22,7 @@ from ..tuning.search.discovery import discover
 from ..tuning.search.runner import begin_importing_torch
 from .convert import checked_rules, converter_for, named_scripts, stated_settings
 
-_NEVER_SEARCHED = ("dtype", "black_list", "white_list", "audit", "ddp")  # `base` alone holds them
+_NEVER_SEARCHED = ("dtype", "black_list", "white_list", "audit", "ddp", "fsdp")  # `base` alone holds them
 
 
 class Target(NamedTuple):
@@ -47,7 +47,7 @@ def target_of(arguments: argparse.Namespace) -> Target:
         begin_importing_torch(request)
         converter = converter_for(named_scripts(arguments)[0], arguments)
     earlier = converter.earlier_recipe()
-    base = Recipe.from_dict({"ddp": bool(earlier and earlier.ddp)} | stated)
+    base = Recipe.from_dict({name: getattr(earlier, name, False) for name in ("ddp", "fsdp")} | stated)
     return Target(converter, dataclasses.replace(request, base=base), protection, budget)
 
 

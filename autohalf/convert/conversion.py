@@ -105,7 +105,13 @@ class Converter:
         return joined(earlier, stated)
 
     def _adaptive_settings(self, stated: Mapping[str, Any]) -> dict[str, Any]:
-        if self.plain or not self.trains or stated.get("micro_batches", 1) > 1 or stated.get("ddp"):
+        if (
+            self.plain
+            or not self.trains
+            or stated.get("micro_batches", 1) > 1
+            or stated.get("ddp")
+            or stated.get("fsdp")
+        ):
             return {}
         return {"graphs": True, "adapt": "level" not in stated and stated.get("compile", "off") == "off"}
 

@@ -14,6 +14,7 @@ from autohalf_rules.analysis.patterns.hazards import (
 )
 from autohalf_rules.analysis.patterns.own_amp import clipping_of_scaled_gradients
 from autohalf_rules.analysis.patterns.stock_hazards import code_under_autocast, stock_hazard
+from autohalf_rules.analysis.patterns.whole_weights import sharding_obstacles
 from autohalf_rules.catalog.cast_training import calls_that_need_fp32
 from autohalf_rules.catalog.fusion.fused_norm import BUILT_IN
 from autohalf_rules.header import configure_anchor
@@ -33,7 +34,7 @@ _SETTINGS_OF = {
     "overlapped-copies": {"overlap": False},
     "batch-split": {"micro_batches": 1},
     "convolutions": {"channels_last": False, "cudnn_benchmark": False},
-    "ddp": {"ddp": False, "compress_gradients": False},
+    "ddp": {"ddp": False, "fsdp": False, "compress_gradients": False},
 }
 _RUNTIME_ONLY = (
     "adapt",
@@ -46,6 +47,8 @@ _RUNTIME_ONLY = (
     "loss_scale",
     "compress_gradients",
 )
+
+_NOT_WITH_SHARDS = ("graphs", "compile", "whole_step", "adapt", "pad_lengths", "micro_batches", "channels_last")
 
 
 class Fitting:
@@ -147,6 +150,9 @@ class Fitting:
     def _check_division(self, rules: frozenset[str]) -> None:
         analysis = self._analysis
         if own := own_process_group(analysis):
+            if self.recipe.fsdp:
+                hazard = Hazard(*own, "it has its own process group, and may evaluate and save on one rank alone")
+                raise CommandError(f"the script cannot be sharded:\n  {hazard}")
             self._decline("ddp", Hazard(*own, "the script has its own process group"), "--ddp adds nothing", ddp=False)
             return
         sign = analysis.existing_precision
@@ -169,7 +175,24 @@ class Fitting:
             raise CommandError(
                 "the script cannot be divided among ranks:" + "".join(f"\n  {o}" for o in dict.fromkeys(obstacles))
             )
-        if self.recipe.level == "O3":
+        if self.recipe.fsdp:
+            self._check_sharding(rules)
+        elif self.recipe.level == "O3":
             self._decline(
                 "stored-weights", self._at_top("ranks exchange fp32 gradients"), "O2 instead of O3", level="O2"
             )
+
+    def _check_sharding(self, rules: frozenset[str]) -> None:
+        obstacles = list(map(str, sharding_obstacles(self._analysis)))
+        obstacles += [
+            f"it needs the rule fused-clipping ({source.path}:{call.lineno})"
+            for source, call in self._analysis.project.calls_by_name.get("clip_grad_norm_", [])
+            if "fused-clipping" not in rules or source.is_ignored("fused-clipping", call)
+        ]
+        if obstacles:
+            raise CommandError("the script cannot be sharded:" + "".join(f"\n  {o}" for o in dict.fromkeys(obstacles)))
+        self._leave_out(
+            _NOT_WITH_SHARDS, self._at_top("a sharded model gathers its weights in the middle of each pass")
+        )
+        if self.recipe.level != "O0":
+            self._change(dtype="bf16")

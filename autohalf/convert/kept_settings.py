@@ -10,6 +10,7 @@ _OPPOSITE_LIST = {"black_list": "white_list", "white_list": "black_list"}
 
 def joined(earlier: Recipe, stated: Mapping[str, Any]) -> Recipe:
     """An earlier setting stays unless it is stated anew, or cannot be combined with one that is."""
+    stated = {"fsdp": False, **stated} if stated.get("ddp") is False else stated
     settings = dict(stated)
     for name, value in earlier.changes().items():
         if name not in stated:

@@ -30,6 +30,7 @@ class Options:
     cudnn_benchmark: bool = False
     micro_batches: int = 1
     ddp: bool = False
+    fsdp: bool = False
     compress_gradients: bool = False
     black_list: tuple[str, ...] = ()
     white_list: tuple[str, ...] = ()

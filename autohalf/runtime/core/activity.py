@@ -46,6 +46,7 @@ class Event(enum.Enum):
     RUN_IN_PARTS = "models run in parts"
     BUCKET = "buckets of gradients exchanged"
     PASS_WITHOUT_EXCHANGE = "backward passes without an exchange"
+    SHARDED_MODEL = "models sharded"
     FUNCTION_IN_FP32 = "{} ran in fp32"
     FUNCTION_IN_16_BITS = "{} ran in 16 bits"
     OP_RETRIED_IN_FP32 = "{} refused 16 bits and ran in fp32"

@@ -27,6 +27,7 @@ class Business(enum.IntEnum):
     ASIDE = enum.auto()  # a file, or a call without gradients
     FORWARD = enum.auto()
     READING_GRADIENTS = enum.auto()
+    GATHERING = enum.auto()  # of sharded weights
     BACKWARD = enum.auto()
     STEP = enum.auto()
     EPOCH = enum.auto()
@@ -77,7 +78,7 @@ def meet(business: Business, figures: Sequence[int] = ()) -> list[Span] | None:
         return None
     topic = zlib.crc32(f"{business.name} {script_location() if business <= Business.FORWARD else ''}".encode())
     # What may be done alone is the more urgent, the more often all ranks have done it together.
-    habit = place.earlier[topic] if business < Business.BACKWARD else _ALWAYS
+    habit = place.earlier[topic] if business < Business.GATHERING else _ALWAYS
     urgency = habit * len(Business) + business
     own = [urgency, topic, *figures, *[0] * (MAX_FIGURES - len(figures))]
     while place.group is not None:

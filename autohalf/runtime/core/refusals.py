@@ -33,6 +33,7 @@ class FastPath(enum.Enum):
     ASYNC_ITEM = "deferred .item()"
     ASYNC_COPY = "overlapped copy"
     OVERLAPPED_EXCHANGE = "all-reduce during the backward pass"
+    SHARDING = "sharding"
     FRAMEWORK_OPTION = "change of options"
     AUDIT = "audit"
 

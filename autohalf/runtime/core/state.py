@@ -30,6 +30,7 @@ class ModelState(HasParts):
         self.has_run_in_fp16 = False
         self.is_called_by_script = False  # and not only as a part of a model that runs in parts
         self.process_group: Any = None  # if its gradients are exchanged among ranks
+        self.is_sharded = False
         self.obstacle_under_ranks: str | None = None  # to graphs and compiling, under --ddp
         self.revision = 0  # counts the changes to how the runtime runs it, which CUDA graphs must follow
 
@@ -40,7 +41,7 @@ class ModelState(HasParts):
     @property
     def may_group_weights(self) -> bool:
         """DistributedDataParallel finds unused weights by walking the graph, where a group would hide them."""
-        return self.process_group is None or bool(runtime.ranks.size)
+        return self.process_group is None or (bool(runtime.ranks.size) and not self.is_sharded)
 
 
 class WeightState:
@@ -49,7 +50,7 @@ class WeightState:
     __slots__ = (
         "clipping", "copy", "copy_source", "delivered_with", "grad", "grad_factor", "input_verdicts", "is_exposed",
         "model", "only_in_16_bits", "overflowed", "weight",
-        "has_own_nans", "has_optimizer",
+        "has_own_nans", "has_optimizer", "is_replaced",
     )  # fmt: skip
 
     def __init__(self, weight: "Tensor") -> None:
@@ -68,6 +69,7 @@ class WeightState:
         self.clipping: dict[Any, Any] = {}  # the kernel's tables for the parameter lists that start with this one
         self.overflowed: tuple[weakref.ref, int] | None = None  # the gradient that was emptied, and its version then
         self.has_optimizer = False  # one has taken a step with it since it ran in fp16
+        self.is_replaced = False  # by its shard, under --fsdp
         self.has_own_nans = False  # its gradient is not finite at any loss scale, so the original's is not either
 
 

@@ -26,6 +26,11 @@ METADATA = frozenset(
 )  # fmt: skip
 
 
+def is_shard(tensor: Tensor) -> bool:
+    """Asked so, torch's module for them need not be imported."""
+    return type(tensor).__name__ == "DTensor"
+
+
 def operands(args: tuple, kwargs: dict) -> Iterator[Tensor]:
     """An op's tensors: they stand alone or in one level of list."""
     for value in (*args, *kwargs.values()):

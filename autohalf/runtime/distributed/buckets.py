@@ -92,7 +92,13 @@ def _spend_the_warning() -> None:
 def _sum(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
     """Not the mean: each rank's loss is its part of the whole, so that inputs and hooks get true-sized gradients."""
     activity.count(activity.Event.BUCKET)
-    return dist.all_reduce(bucket.buffer(), group=group, async_op=True).get_future().then(lambda done: done.value()[0])
+    summed = bucket.buffer()
+
+    def when_done(done: torch.futures.Future) -> Tensor:
+        done.value()  # raises the error of a collective that has failed
+        return summed
+
+    return dist.all_reduce(summed, group=group, async_op=True).get_future().then(when_done)
 
 
 def _sum_in_bf16(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:

@@ -26,6 +26,7 @@ from ..params import grad_store
 from ..scaling import overflow
 from . import batch_norm
 from .buckets import Buckets
+from .fsdp.gathered import GatheredWeights
 from .loss_means import Means
 from .replicas import Replicas
 
@@ -50,6 +51,8 @@ class Exchange:
         graph, means = ancestry([loss]), runtime.part(Means)
         self._passes += 1
         counted = means.among(graph)
+        if runtime.part(GatheredWeights).exist:
+            return _sharded_backward(loss, graph, counted, run, is_plain)
         overlaps, is_put_off, are_counted_alike = self._agree(graph, len(counted), is_plain)
         term = loss * (runtime.ranks.share / runtime.ranks.size)
         weights = [weight for buckets in self._buckets for weight in buckets.weights]
@@ -65,9 +68,7 @@ class Exchange:
             activity.count(activity.Event.PASS_WITHOUT_EXCHANGE)
         elif self._is_unsummed:
             self._sum_now()
-        if loss.numel() == 1:
-            dist.all_reduce(whole := sum(corrections, term.detach()).to(loss.dtype))
-            loss.data = whole
+        return _give_whole_value(loss, sum(corrections, term.detach()))
 
     def _agree(self, graph: Ancestry, means: int, is_plain: bool) -> tuple[bool, bool, bool]:
         """Whether the exchange overlaps, whether it is put off, and whether all losses have as many means."""
@@ -126,6 +127,25 @@ class Exchange:
         grad_store.call_before_use(None)
         if self._is_unsummed:
             self._sum_now()
+
+
+def _sharded_backward(
+    loss: Tensor, graph: Ancestry, counted: list[Any], run: Callable[[Tensor], None], is_plain: bool
+) -> None:
+    """FSDP averages the gradients, and does so at every pass, so that no rank keeps whole ones."""
+    (counts,) = meetings.meet_for_certain(Business.BACKWARD, [len(counted)])
+    if runtime.part(Replicas).unknown_among([leaf for leaf in graph.leaves if type(leaf) is Tensor]):
+        raise RuntimeError("autohalf: with --fsdp, every trained tensor has to be a Parameter of a model")
+    term = runtime.part(GatheredWeights).reaching_all_used(loss * runtime.ranks.share, graph, is_plain)
+    with runtime.part(Means).weighing(counted, counts.is_agreed) as corrections, _in_backward_together([]):
+        run(term)
+    _give_whole_value(loss, sum(corrections, term.detach()) / runtime.ranks.size)
+
+
+def _give_whole_value(loss: Tensor, part: Tensor) -> None:
+    if loss.numel() == 1:
+        dist.all_reduce(whole := part.to(loss.dtype))
+        loss.data = whole
 
 
 @contextlib.contextmanager

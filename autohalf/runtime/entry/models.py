@@ -22,7 +22,7 @@ from ..distributed import batch_norm, buckets, replicas
 from ..distributed.exchange import Exchange
 from ..distributed.loss_means import Means
 from ..executors.adaptive import Adaptive
-from ..executors.compiled_blocks import CompiledModel
+from ..executors.compiled_blocks import CompiledModel, repeated_blocks
 from ..executors.cuda_graph import CudaGraph, TrainingThreads
 from ..executors.forward_graph import ForwardGraph
 from ..executors.microbatch import MicroBatches
@@ -85,7 +85,7 @@ def _call_model(module: nn.Module, args: tuple, kwargs: dict, keeps_logits: bool
         if policy and around and any(tensor.dtype == around != policy.low for tensor in call.tensors):
             call = call.with_tensors([tensor.float() if tensor.dtype == around else tensor for tensor in call.tensors])
         with autocast_in(policy.device_type, None) if policy and around else contextlib.nullcontext():
-            result = _region_of(model)(call)
+            result = call.run() if model.is_sharded else _region_of(model)(call)
         if policy:
             holders.upcast_additions(policy)
     if policy is None:
@@ -113,10 +113,8 @@ def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor, around: 
     model.process_group = thread.process_group or model.process_group
     if torch.is_grad_enabled() and model.recipe.graphs:
         runtime.part(TrainingThreads).add(threading.current_thread())
-    if torch.is_grad_enabled() and runtime.ranks.size and replicas.adopt_model(model, module):
-        runtime.part(Exchange).let_go()
-    if runtime.ranks.size > 1:
-        batch_norm.keep_eager(model, module)
+    if runtime.ranks.size:
+        _prepare_among_ranks(model, module)
     if (policy := own_precision.policy_for(model, module, weight, around)) is None:
         return None
     if policy.lists.names_modules:
@@ -124,6 +122,17 @@ def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor, around: 
     if policy.low == torch.float16:
         note_fp16_pass(model, module)
     return policy
+
+
+def _prepare_among_ranks(model: ModelState, module: nn.Module) -> None:
+    if model.recipe.fsdp and torch.is_grad_enabled() and model.process_group is None and thread.in_own_call:
+        from ..distributed.fsdp.models import shard  # importing torch's FSDP takes a second
+
+        shard(model, module, repeated_blocks(module))
+    if torch.is_grad_enabled() and replicas.adopt_model(model, module):
+        runtime.part(Exchange).let_go()
+    if runtime.ranks.size > 1:
+        batch_norm.keep_eager(model, module)
 
 
 def _region_of(model: ModelState) -> Region:

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..core import torch_private
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
+from ..core.tensors import is_shard
 from ..params import grad_store
 from . import gradient_norm
 
@@ -21,6 +22,9 @@ def clip_grad_norm_(
     if recipe is None or torch.compiler.is_compiling():
         return torch.nn.utils.clip_grad_norm_(parameters, max_norm, norm_type, *args, **kwargs)
     params = [parameters] if isinstance(parameters, Tensor) else torch_private.listed(parameters)
+    if recipe.fsdp and grad_store.has_shards(params):
+        total: Any = torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, *args, **kwargs)
+        return total.full_tensor() if is_shard(total) else total
     with torch.no_grad(), torch_private.unobserved():
         gradients = grad_store.Gradients(params)
         is_usual = recipe.kernels != "torch" and norm_type == 2 and not args and not kwargs

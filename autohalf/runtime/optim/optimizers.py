@@ -102,6 +102,9 @@ def _with_fused_form(plain_step: Callable[..., Any]) -> Callable[..., Any]:
             return plain_step(optimizer, closure)
         if (adam := runtime.part(_Fused).get(optimizer)) is None:
             return plain_step(optimizer, closure)
+        if recipe.fsdp and grad_store.has_shards(grad_store.parameters_of(optimizer)):
+            refuse(FastPath.FUSED_OPTIMIZER, type(optimizer).__name__, "its weights are sharded", quiet=True)
+            return plain_step(optimizer, closure)
         loss = None
         if closure is not None:
             with torch.enable_grad():

@@ -23,6 +23,7 @@ from ..core import torch_private
 from ..core.origins import Origin, origin_of_namespace
 from ..core.patches import Patch, Patcher
 from ..core.state import WeightState, runtime
+from ..core.tensors import is_shard
 from ..core.thread_state import thread
 from .open_check import OpenCheck
 
@@ -247,6 +248,13 @@ def _intercept_zeroing(patcher: Patcher, owner: Any, params_of: Callable[[Any], 
         return plain(self, set_to_none) if has_other_patch else None
 
     patcher.replace(owner, "zero_grad", zero_grad)
+
+
+def has_shards(params: list[Tensor]) -> bool:
+    """Under --fsdp."""
+    if any(state and state.is_replaced for state in map(runtime.weights.get, params)):
+        raise RuntimeError("autohalf: these weights have been replaced by their shards; keep them in a list or a dict")
+    return any(map(is_shard, params))
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

@@ -20,7 +20,7 @@ _CASTING = {"cast-training", "framework-options"}
 
 class Abilities:
     def __init__(self, converter: Converter, base: Recipe) -> None:
-        self.converter = converter
+        self.converter, self.shards = converter, base.fsdp
         self._fitted: dict[Recipe, Recipe] = {}
         self._programs: dict[Candidate, Hashable] = {}
         self._fastest = dataclasses.replace(base, dtype="bf16", takeover=True, micro_batches=1, **FASTEST)

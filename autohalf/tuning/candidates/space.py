@@ -133,6 +133,7 @@ def _precision_choices(base: Recipe, original: Measurement, abilities: Abilities
     levels = ["O3", "O2", "O1"] if original.has_adam and "stored-weights" in rules else ["O2", "O1"]
     levels = [level for level in levels if "cast-training" in rules and abilities.keeps("level", level)]
     dtypes = ["fp16"] if original.on_cuda and not original.native_bf16 else ["bf16", "fp16"]
+    dtypes = ["bf16"] if base.fsdp else dtypes
     has_own = bool(original.own_dtype and converter.analysis.existing_precision)
     may_take_over = levels and abilities.keeps("takeover", True)
     needs_takeover = may_take_over and (has_own or not abilities.keeps("level", levels[0], takeover=False))
@@ -158,6 +159,7 @@ def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bo
     units = ["whole"] if is_stock else ["whole", "blocks"] if original.has_convolutions else ["blocks", "whole"]
     units = [unit for unit in units if on_gpu and "compile" in rules and abilities.keeps("compile", unit)]
     may_vary = original.lengths_vary or not original.loader_batch_sizes  # only a loader's batches are looked at
+    may_split = is_tight and not abilities.shards
     parts = [count for count in PARTS if count <= (original.batch_size or PARTS[-1])]
     return {
         "graphs": switch("graphs", "cuda-graphs" in rules),
@@ -171,7 +173,7 @@ def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bo
         "kernels": ["autohalf", "torch"] if on_gpu and not abilities.converter.plain else ["auto"],
         "workers": _worker_choices(original) if "loader-workers" in rules else [None],
         "compress_gradients": [False, True] if original.ranks > 1 and "ddp" in rules else [False],
-        "micro_batches": [1, *parts] if is_tight and {"batch-split", "cast-training"} <= rules else [1],
+        "micro_batches": [1, *parts] if may_split and {"batch-split", "cast-training"} <= rules else [1],
     }
 
 

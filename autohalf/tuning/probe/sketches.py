@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from ...runtime.core.tensors import is_shard
+
 LENGTH = 37  # a prime, so that a matrix's columns spread over all places
 
 
@@ -11,6 +13,7 @@ def sketch(gradient: Tensor) -> list[float]:
 
     Picked entries would not do: among an embedding's, one may outweigh the rest, and dropout may remove just that one.
     """
+    gradient = gradient.full_tensor() if is_shard(gradient) else gradient  # type: ignore[attr-defined]
     entries = gradient.detach().flatten().real.float()
     if not (rows := len(entries) // LENGTH):
         return entries.tolist()

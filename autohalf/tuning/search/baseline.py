@@ -11,6 +11,7 @@ from ..candidates.space import PARTS
 from ..candidates.trials import Candidate, Trial
 from ..candidates.verdict import first_non_finite_step
 from ..measurement import Measurement
+from ..request import Request
 from .jobs import last_lines
 from .runner import TrialRunner
 
@@ -57,10 +58,15 @@ def establish(runner: TrialRunner, progress: Progress) -> Baseline:
         original = run("the original, without them", "0", Candidate(None))
     runner.libraries = original.measurement.libraries
     reference = original
-    for candidate in _leaner(runner) if original.status == "out-of-memory" else ():
+    for candidate in _sharded(runner, "O0") if _is_too_large(original, runner.request) else ():
+        tried = run(f"in place of the original: {candidate.summary()}", "0-sharded", candidate)
+        reference = original if problem_of(tried) or _is_too_large(tried, runner.request) else tried
+    for candidate in (*_leaner(runner), *_sharded(runner, "O3")) if reference.status == "out-of-memory" else ():
         reference = run(f"in place of the original: {candidate.summary()}", "0-leaner", candidate)
         if reference.status != "out-of-memory":
             break
+    if reference.candidate.recipe and reference.candidate.recipe.fsdp:  # then so are all trials
+        runner.request = dataclasses.replace(runner.request, base=dataclasses.replace(runner.request.base, fsdp=True))
     _require_usable(original, reference)
     reference.measurement.inputs, reference.measurement.needs_the_machine = inputs, needs_the_machine
 
@@ -78,9 +84,28 @@ def may_be_the_forks_fault(original: Trial) -> bool:
     return original.status in ("crashed", "timed-out") and "EOFError" not in original.reason
 
 
+def _is_too_large(original: Trial, request: Request) -> bool:
+    peak, limit = original.measurement.peak_memory, request.memory_limit
+    return original.status == "out-of-memory" or bool(peak and limit and peak > limit)
+
+
+def _sharded(runner: TrialRunner, level: str) -> list[Candidate]:
+    """Empty, unless the script runs on several ranks that each hold the whole model, and can be sharded."""
+    base = runner.request.base
+    if (runner.request.nproc_per_node or 1) < 2 or not base.ddp or base.fsdp or base.dtype == "fp16":
+        return []
+    try:
+        return [
+            Candidate(runner.converter.convert(dataclasses.replace(base, level=level, workers=0, fsdp=True)).recipe)
+        ]
+    except CommandError:
+        return []
+
+
 def _leaner(runner: TrialRunner) -> Iterator[Candidate]:
     """fp32 first, so that 16 bits have something to be judged by."""
     settings = [("O0", count) for count in PARTS] + [("O2", count) for count in (1, 4, 32)]
+    settings = [("O2", 1)] if runner.request.base.fsdp else settings  # a sharded model takes its batch whole
     eager = dataclasses.replace(runner.request.base, graphs=False, whole_step=False, compile="off", workers=0)
     for level, count in [("O1", 1)] if runner.converter.is_stock else settings:
         yield Candidate(dataclasses.replace(eager, level=level, micro_batches=count))

@@ -181,7 +181,8 @@ class Finals:
                 break
             candidate = dataclasses.replace(start.candidate, batching=batching)
             candidate = dataclasses.replace(
-                candidate, recipe=candidate.recipe or Recipe(level="O0", ddp=self._request.base.ddp)
+                candidate,
+                recipe=candidate.recipe or Recipe(level="O0", ddp=self._request.base.ddp, fsdp=self._request.base.fsdp),
             )
             study.trials.append(trial := study.run(f"{factor} times the batch", f"batch-{factor}", candidate))
             expected = factor * (start.measurement.samples_per_step or 0)

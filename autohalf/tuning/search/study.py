@@ -27,10 +27,10 @@ _FAULT = "{path}:{line}: {message}"
 
 class Study:
     def __init__(self, runner: TrialRunner, store: Store, progress: Progress) -> None:
-        self.runner, self.request, self.store, self.progress = runner, runner.request, store, progress
+        self.runner, self.store, self.progress = runner, store, progress
         self.remarks: list[str] = []
         self.baseline: Baseline = baseline.establish(runner, progress)
-        self.reference = self.baseline.reference
+        self.request, self.reference = runner.request, self.baseline.reference  # which may have asked for shards
         self.trials = list(dict.fromkeys([self.baseline.original, self.reference]))
         self.identity = identity_of(runner.converter, self.request, self.reference.measurement)
         self.knobs = BatchKnobs.of(self.reference.measurement, self.request.script_arguments, runner.converter.analysis)
@@ -153,7 +153,7 @@ class Study:
         So it is for each dtype's first trial: where the original is sensitive to rounding, its noise hides a fault.
         """
         recipe = trial.candidate.recipe
-        if recipe is None or trial.candidate.is_stock or self.runner.converter.is_stock:
+        if recipe is None or recipe.fsdp or trial.candidate.is_stock or self.runner.converter.is_stock:
             return None
         if trial.idle.get("level", recipe.level) == "O0":
             return None
@@ -202,7 +202,8 @@ class Study:
         if not splits or "batch-split" not in self.runner.converter.rules:
             return {}
         nearest = min(splits, key=lambda count: (count < self.knobs.passes, abs(count - self.knobs.passes)))
-        recipe = self.reference.candidate.recipe or Recipe(level="O0", workers=0, ddp=self.request.base.ddp)
+        base = self.request.base
+        recipe = self.reference.candidate.recipe or Recipe("O0", workers=0, ddp=base.ddp, fsdp=base.fsdp)
         plan = self.baseline.plan(Candidate(None)) | {"compared_steps": 1, "timed_steps": 0, "without_dropout": True}
         plan |= {"in_fp32": True}  # the script's own 16 bits would round a split step differently
         self.progress("checking that the batch can be split", None)

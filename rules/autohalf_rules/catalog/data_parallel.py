@@ -4,9 +4,10 @@
     for x, y in autohalf.sharded(loader):
     autohalf.on_rank_0(torch.save)(model.state_dict(), path)
 
-Each rank takes its share of every training batch, and gradients are averaged in `autohalf.backward`. The model is not
-wrapped, so checkpoint keys stay. Rank 0 prints and writes. Every rank evaluates the whole validation set, so that all
-take the same decisions.
+Each rank takes its share of every training batch, and DistributedDataParallel sums the gradients in
+`autohalf.backward`. The model is not wrapped, so checkpoint keys stay. Rank 0 prints and writes. Every rank evaluates
+the whole validation set, so that all take the same decisions. With --fsdp, each rank holds only a shard of the weights,
+the gradients and the optimizer's state, and state dicts are gathered whole.
 """
 
 import ast
@@ -42,6 +43,8 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     elif not own_process_group(analysis):
         for source, call in project.calls_to("torch.nn.DataParallel", "torch.nn.parallel.DataParallel"):
             yield Finding(source, call, _UNBALANCED, declined=True)
+    if options.fsdp:
+        yield Finding(project.entry, configure_anchor(analysis), "each model is sharded when it first trains")
     if options.compress_gradients:
         yield Finding(project.entry, configure_anchor(analysis), "ranks exchange their gradients in bf16")
     if not options.ddp:

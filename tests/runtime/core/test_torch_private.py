@@ -487,3 +487,13 @@ def test_an_autocast_block_that_was_never_left_is_forgotten():
     assert torch_private.autocast_depth() == 2
     restore()
     assert torch_private.autocast_depth() == 0
+
+
+def test_only_new_hooks_are_wrapped():
+    module, seen = nn.ReLU(), []
+    module.register_forward_hook(lambda *_: seen.append("old"))
+    with torch_private.wrapping_new_hooks(module, lambda hook: lambda *_: seen.append("wrapped")):
+        module.register_forward_pre_hook(print)
+        module.register_forward_hook(print)
+    module(torch.ones(1))
+    assert seen == ["wrapped", "old", "wrapped"]

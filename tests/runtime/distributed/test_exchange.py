@@ -5,7 +5,7 @@ import json
 import pytest
 
 from helpers import convert, run_ranks, write
-from in_one_group import assert_same_figures, prepare, run_all
+from in_one_group import assert_trains_the_same, outcomes
 
 FP32, BF16, FP16 = {"level": "O0"}, {"level": "O2", "dtype": "bf16"}, {"level": "O2", "dtype": "fp16"}
 EAGER = {
@@ -14,24 +14,6 @@ EAGER = {
     "stages in bf16": ("stages", BF16),
     "tagger with compression": ("tagger", {**BF16, "compress_gradients": True}),
 }
-
-
-def outcomes(folder, cases, **options):
-    """Each case's original in one process, and then its two ranks."""
-    scripts = sorted({script for script, *_ in cases.values()})
-    for script in scripts:
-        prepare(folder, script, script)
-    (expected,) = run_all(folder, scripts, 0, CUDA_VISIBLE_DEVICES="")
-    for name, (script, settings, *edits) in cases.items():
-        prepare(folder, name, script, *edits, ddp=True, **settings)
-    ranks = run_all(folder, cases, 2, **options)
-    return {name: (expected[script], *(rank[name] for rank in ranks)) for name, (script, *_) in cases.items()}
-
-
-def assert_trains_the_same(outcome, settings):
-    expected, first, second = outcome
-    assert first["figures"] == second["figures"]
-    assert_same_figures(first, expected, {None: 1e-5, "fp16": 3e-3, "bf16": 2e-2}[settings.get("dtype")])
 
 
 @pytest.fixture(scope="module")

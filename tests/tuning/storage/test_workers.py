@@ -50,6 +50,18 @@ def test_trials_under_torchrun(tune, monkeypatch):
     assert Path("best.pt").read_text() == "mine" and not running_trials()
 
 
+@pytest.mark.slow
+def test_ranks_that_run_out_of_memory_are_sharded(tune, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    failure = """    if "fsdp" not in os.environ["AUTOHALF_RECIPE"]:\n        raise torch.OutOfMemoryError("out of memory")\n"""
+    write({"train.py": LOADED[: LOADED.index("    if os.environ")] + failure})
+    convert(level="O0", ddp=True)
+    # Without finals there is no winner, so the table tells.
+    lines = tune("--nproc-per-node", "2", "--trials", "1", "--run-steps", "1", status=1).stderr.splitlines()
+    assert lines[0].startswith("the original: out-of-memory")
+    assert any(line.startswith("trial 1 of 1") and "fsdp" in line and line.endswith("ok") for line in lines)
+
+
 def test_each_card_takes_trials(tune, project, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     write_loop(before="print('card', os.environ['CUDA_VISIBLE_DEVICES'])")

@@ -94,6 +94,16 @@ def sync_batch_norm(*operands: Any) -> Tensor:
     return SyncBatchNorm.apply(*operands, distributed.group.WORLD, distributed.get_world_size())
 
 
+@contextlib.contextmanager
+def wrapping_new_hooks(module: nn.Module, wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """The forward hooks that the block registers."""
+    tables = module._forward_pre_hooks, module._forward_hooks
+    before = {key for table in tables for key in table}
+    yield
+    for table in tables:
+        table.update({key: wrap(hook) for key, hook in table.items() if key not in before})
+
+
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 

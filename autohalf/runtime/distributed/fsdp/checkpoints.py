@@ -1,0 +1,90 @@
+"""The script sees whole state dicts, of models and of optimizers. They load anywhere, on any number of ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from ...core import meetings, torch_private
+from ...core.meetings import Business
+from ...core.origins import script_location
+from ...core.owned import ByObject
+from ...core.patches import Patch
+from ...core.state import runtime
+from ...params import grad_store
+
+# Each number's update depends on that number alone.
+ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
+
+
+class _Hooked(ByObject[bool]):
+    """The optimizers whose state is gathered for a state dict."""
+
+
+def keep_whole(model: nn.Module) -> None:
+    for part in model.modules():
+        if torch_private.parameter_table(part):
+            part.register_state_dict_post_hook(_gather_weights)
+            part.register_load_state_dict_pre_hook(_shard_loaded_weights)
+    runtime.patches.install(
+        Patch.SHARDED_STATE, lambda patcher: patcher.hook(register_optimizer_step_pre_hook(_before_step))
+    )
+
+
+def _whole(value: Any) -> Any:
+    """On the host, since the whole may not fit a card."""
+    return value.full_tensor().detach().to("cpu", copy=True) if isinstance(value, DTensor) else value
+
+
+def _sharded_like(weight: Any, value: Any) -> Any:
+    """Every rank has loaded the same whole, so nothing is exchanged."""
+    if not isinstance(weight, DTensor) or type(value) not in (Tensor, nn.Parameter) or value.shape != weight.shape:
+        return value
+    return distribute_tensor(value.detach(), weight.device_mesh, weight.placements, src_data_rank=None).clone()
+
+
+def _require_all_ranks() -> None:
+    spans = meetings.meet(Business.GATHERING, [0])  # the blocks' numbers start at 1
+    if spans is None or not spans[0].is_agreed:
+        raise RuntimeError(
+            f"autohalf: rank {runtime.ranks.rank} asks for a state dict alone at {script_location()}, and holds only a "
+            "shard of it. With --fsdp, all ranks have to save at the same steps."
+        )
+
+
+def _gather_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    _require_all_ranks()
+    for key in (prefix + name for name in torch_private.parameter_table(module) if prefix + name in state):
+        state[key] = _whole(state[key])
+
+
+def _shard_loaded_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    for name, weight in torch_private.parameter_table(module).items():
+        if prefix + name in state:
+            state[prefix + name] = _sharded_like(weight, state[prefix + name])
+
+
+def _gather_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    _require_all_ranks()
+    saved["state"] = {key: {name: _whole(v) for name, v in entry.items()} for key, entry in saved["state"].items()}
+
+
+@torch_private.outside_the_compiler
+def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
+    """State that was made or loaded whole is sharded here."""
+    if not grad_store.has_shards(weights := grad_store.parameters_of(optimizer)):
+        return
+    if optimizer not in (hooked := runtime.part(_Hooked)):
+        if type(optimizer) not in [getattr(torch.optim, name) for name in ELEMENTWISE]:
+            raise RuntimeError(f"autohalf: {type(optimizer).__name__} may need whole weights, and --fsdp shards them")
+        hooked.set(optimizer, True)
+        optimizer.register_state_dict_post_hook(_gather_state)
+    rates = hash(tuple(float(group["lr"]) for group in optimizer.param_groups)) >> 2
+    if not meetings.meet_for_certain(Business.STEP, [rates])[0].is_agreed:
+        raise RuntimeError("autohalf: the ranks' learning rates differ. Do they follow a rank's own figure?")
+    for weight in weights:
+        entry = optimizer.state.get(weight, {})
+        entry.update({name: _sharded_like(weight, value) for name, value in entry.items()})

@@ -1,0 +1,103 @@
+"""Scripts that `--fsdp` has converted, against their originals in one process."""
+
+import shutil
+
+import pytest
+
+from autohalf.common.errors import CommandError
+from helpers import run_ranks
+from in_one_group import assert_same_figures, assert_trains_the_same, outcomes, prepare, run_all
+
+FP32 = {"level": "O0", "fsdp": True}
+BF16 = {level: {"level": level, "dtype": "bf16", "fsdp": True} for level in ("O1", "O2", "O3")}
+WITHOUT_WHOLE_WEIGHTS = [
+    ("torch.zeros(1, requires_grad=True)", "torch.zeros(1)"),
+    ("[*model.parameters(), offset]", "model.parameters()"),
+    ("kept += [model.stem.weight.grad]", "kept += [1.0]"),
+]
+CASES = {
+    **{script: (script, FP32) for script in ("language_model", "tagger", "gan")},
+    **{f"language_model at {level}": ("language_model", settings) for level, settings in BF16.items()},
+    "tagger with compression": ("tagger", BF16["O2"] | {"compress_gradients": True}),
+    "gan at O3": ("gan", BF16["O3"]),
+    "experts": ("experts", FP32, *WITHOUT_WHOLE_WEIGHTS),
+    "a scalar weight": ("language_model", FP32, ("torch.ones(1)", "torch.ones(())")),
+}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("sharded")
+
+
+@pytest.fixture(scope="module")
+def sharded(folder):
+    return outcomes(folder, CASES)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_two_ranks_train_as_one_process(name, sharded):
+    assert_trains_the_same(sharded[name], CASES[name][1])
+    found = sharded[name][1]
+    assert ("models sharded" in found["events"]) != ("a weight is a scalar" in " ".join(found["notes"]))
+    assert ("models sharded" in found["events"]) == (name != "a scalar weight")
+
+
+def test_a_checkpoint_resumes_in_the_original_and_on_three_ranks(folder, sharded):
+    (of_original,) = (
+        path.parent for path in folder.glob("language_model [0-9]*/train.py") if "ones(1)" in path.read_text()
+    )
+    for name, source in (("from ranks", folder / "language_model"), ("from itself", of_original)):
+        prepare(folder, name, "language_model")
+        shutil.copy(source / "last.pt", folder / name)
+    (alone,) = run_all(folder, ["from ranks", "from itself"], 0, CUDA_VISIBLE_DEVICES="")
+    assert_same_figures(alone["from ranks"], alone["from itself"], 1e-5)
+    assert_same_figures(run_all(folder, ["language_model"], 3)[0]["language_model"], alone["from itself"], 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (
+            "    losses.append(evaluate(model))\n    s",
+            "    os.environ['RANK'] == '0' and evaluate(model)\n    s",
+            "calls Model alone",
+        ),
+        (
+            "x = self.blocks[0](self.embed(tokens))",
+            "x = self.blocks[int(os.environ['RANK'])](self.embed(tokens))",
+            "calls Block alone",
+        ),
+    ],
+)
+def test_ranks_that_part_ways_fail_and_do_not_hang(old, new, message, tmp_path):
+    prepare(tmp_path, "case", "language_model", (old, new), **FP32)
+    with pytest.raises(AssertionError, match=message):
+        run_ranks(tmp_path / "case" / "train.py", counting=False)
+
+
+STEP = "        optimizer.step()\n"
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("torch.optim.AdamW", "torch.optim.Adafactor", "Adafactor may need whole weights"),
+        ("use_reentrant=False", "use_reentrant=True", "reentrant"),
+        (STEP, STEP + "        print(weights[0].grad.norm())\n", "reads a gradient"),
+        (STEP, STEP + "        for w in model.parameters(): w.data.clamp_(-1, 1)\n", "goes through the weights"),
+        (
+            "    with torch.no_grad():\n",
+            "    print(model.head.weight.std())\n    with torch.no_grad():\n",
+            "outside the model",
+        ),
+        ("copy.deepcopy(model.state_dict())", "copy.deepcopy(model)", "deepcopy needs the whole model"),
+        ('"model": model.state_dict()', '"model": model', "pickles the model"),
+        ("model.load_state_dict(states[0])", "model.blocks[0].out(text)", "goes round"),
+        ("        q, k, v =", "        self.out.weight.data.mul_(0.9)\n        q, k, v =", "write through `.data`"),
+        ("torch.manual_seed(0)", "torch.distributed.init_process_group()", "its own process group"),
+    ],
+)
+def test_what_cannot_be_sharded_is_declined(old, new, reason, tmp_path):
+    with pytest.raises(CommandError, match=rf"{reason}.*train.py:\d+\)"):
+        prepare(tmp_path, "case", "language_model", (old, new), **FP32)
