@@ -1,4 +1,4 @@
-"""What `convert --ddp` adds to bert_mrpc's step when one rank exchanges its gradients with itself over NCCL."""
+"""What `--ddp` adds to the steps of bert_mrpc and gpt2 when one rank exchanges its gradients with itself over NCCL."""
 
 import argparse
 import contextlib
@@ -14,15 +14,24 @@ from side_by_side import Run, autohalf
 from workloads import HERE, WORKLOADS, copy_scripts
 
 ONE_RANK = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "WORLD_SIZE": "1", "RANK": "0", "LOCAL_RANK": "0"}
-RECIPES = {"default": "", "fastest": "--level O2 --dtype bf16 --graphs --whole-step --overlap --compile blocks"}
+TUNED = "--level O3 --dtype bf16 --graphs --whole-step --overlap --compile blocks"
+RECIPES = {
+    "default": ("bert_mrpc", "--no-graphs --no-adapt"),
+    "bert_mrpc at O3": ("bert_mrpc", TUNED),
+    "gpt2 at O3": ("gpt2", TUNED),
+}
 VARIANTS = ("plain", "one rank")
 
 
 def start(folder: Path, recipe: str, variant: str, arguments: list[str]) -> Run:
     is_rank = variant == "one rank"
-    autohalf(copy_scripts(folder), "convert", "bert_mrpc.py", *RECIPES[recipe].split(), *["--ddp"] * is_rank)
+    workload, flags = WORKLOADS[RECIPES[recipe][0]], RECIPES[recipe][1].split()
+    autohalf(copy_scripts(folder), "convert", workload.script, *flags)
+    if is_rank:  # by hand, since `--ddp` declines gpt2, which has no DataLoader. One rank has no batch to divide
+        script = folder / workload.script
+        script.write_text(script.read_text().replace("autohalf.configure(", "autohalf.configure(ddp=True, "))
     with mock.patch.dict(os.environ, ONE_RANK if is_rank else {}):
-        return Run(WORKLOADS["bert_mrpc"], folder, arguments, compiles=True, short=False)
+        return Run(workload, folder, arguments, compiles=True, short=False)
 
 
 def main() -> None:

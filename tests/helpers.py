@@ -166,7 +166,7 @@ def run_ranks(script="train.py", *arguments, count=2, **options):
     shared |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "CUDA_VISIBLE_DEVICES": ""}
     with concurrent.futures.ThreadPoolExecutor(count) as pool:
         ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        return list(pool.map(lambda rank: run(script, *arguments, **shared, **rank, **options), ranks))
+        return list(pool.map(lambda rank: run(script, *arguments, **shared | rank | options), ranks))
 
 
 def declined(conversion):

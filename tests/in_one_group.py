@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from helpers import convert, run, run_ranks
+from helpers import convert, run, run_ranks, with_graphs, with_quick_compiler
 
 SCRIPTS = Path(__file__).parent / "runtime" / "distributed" / "scripts"
 DRIVER = """
@@ -52,19 +52,26 @@ def assert_same_figures(found, expected, within):
         assert (torch.tensor(found["figures"][key]) - wanted).norm() <= within * wanted.norm(), key
 
 
-def outcomes(folder, cases, **options):
-    """Each case's original in one process, and then its two ranks."""
+def with_emulated_gpu(monkeypatch):
+    with_graphs(monkeypatch)
+    with_quick_compiler(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))  # a broadcast asks
+
+
+def outcomes(folder, cases, count=2, **options):
+    """Each case's original in one process, and then its ranks."""
     originals = {name: f"{script} {zlib.crc32(repr(edits).encode())}" for name, (script, _, *edits) in cases.items()}
     for name, (script, _, *edits) in cases.items():
         prepare(folder, originals[name], script, *edits)
-    (expected,) = run_all(folder, set(originals.values()), 0, CUDA_VISIBLE_DEVICES="")
+    cards = options.get("CUDA_VISIBLE_DEVICES", "")
+    (expected,) = run_all(folder, set(originals.values()), 0, CUDA_VISIBLE_DEVICES=cards)
     for name, (script, settings, *edits) in cases.items():
         prepare(folder, name, script, *edits, **{"ddp": True} | settings)
-    ranks = run_all(folder, cases, 2, **options)
+    ranks = run_all(folder, cases, count, **options)
     return {name: (expected[originals[name]], *(rank[name] for rank in ranks)) for name in cases}
 
 
 def assert_trains_the_same(outcome, settings):
-    expected, first, second = outcome
-    assert first["figures"] == second["figures"]
+    expected, first, *others = outcome
+    assert all(other["figures"] == first["figures"] for other in others)
     assert_same_figures(first, expected, {None: 1e-5, "fp16": 3e-3, "bf16": 2e-2}[settings.get("dtype")])

@@ -177,10 +177,6 @@ class Fitting:
             )
         if self.recipe.fsdp:
             self._check_sharding(rules)
-        elif self.recipe.level == "O3":
-            self._decline(
-                "stored-weights", self._at_top("ranks exchange fp32 gradients"), "O2 instead of O3", level="O2"
-            )
 
     def _check_sharding(self, rules: frozenset[str]) -> None:
         obstacles = list(map(str, sharding_obstacles(self._analysis)))

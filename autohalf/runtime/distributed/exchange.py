@@ -121,6 +121,8 @@ class Exchange:
         """Of any gradient. A rank that reads one alone, to log it, sees its own part."""
         if not self._passes or torch_private.in_backward() or not thread.in_own_call:
             return
+        if business is Business.READING_GRADIENTS and torch_private.is_being_compiled():
+            return
         if self._is_unsummed and business is Business.READING_GRADIENTS and meetings.meet(business) is None:
             return
         self._passes, self._earlier_rounds = 0, (self._earlier_rounds[1], self._passes)

@@ -143,8 +143,8 @@ def _state_addresses(optimizer: Optimizer) -> list[int] | None:
 def _why_not_o3(weight: Tensor, state: WeightState, has_kernel: bool) -> str | None:
     if state.model is not None and state.model() is not None:
         return "O3 needs bf16, since fp16 cannot hold gradients at their true size"
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        return "the ranks exchange fp32 gradients"
+    if not runtime.ranks.size and torch.distributed.is_available() and torch.distributed.is_initialized():
+        return "a collective of the script's own could write to them without a trace"
     if not has_kernel:
         return "only autohalf's Triton kernel keeps their bf16 copies"
     if not weight.is_contiguous() or weight.dtype != torch.float32:

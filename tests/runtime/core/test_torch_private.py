@@ -497,3 +497,11 @@ def test_only_new_hooks_are_wrapped():
         module.register_forward_hook(print)
     module(torch.ones(1))
     assert seen == ["wrapped", "old", "wrapped"]
+
+
+def test_the_compilers_own_code_counts_as_compiling():
+    seen = []
+    torch.compile(lambda x: x + 1, backend=lambda graph, _: seen.append(torch_private.is_being_compiled()) or graph)(
+        torch.ones(1)
+    )
+    assert seen == [True] and not torch_private.is_being_compiled()

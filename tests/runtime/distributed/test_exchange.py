@@ -15,10 +15,19 @@ EAGER = {
     "tagger with compression": ("tagger", {**BF16, "compress_gradients": True}),
 }
 
+# In the middle of an accumulation, whose exchange is put off.
+OVERFLOW = "loss /= 3", "loss /= 1e-8 if (os.environ.get('RANK'), len(losses)) == ('1', 7) else 3"
+
 
 @pytest.fixture(scope="module")
 def eager(tmp_path_factory):
-    return outcomes(tmp_path_factory.mktemp("eager"), EAGER)
+    overflow = "tagger", FP16, ("import torch\n", "import os, torch\n"), OVERFLOW
+    return outcomes(tmp_path_factory.mktemp("eager"), EAGER | {"overflow": overflow})
+
+
+def test_an_overflow_on_one_rank_skips_one_step_on_both(eager):
+    _, first, second = eager["overflow"]
+    assert first["figures"] == second["figures"] and first["skipped_steps"] == second["skipped_steps"] == 1
 
 
 @pytest.mark.parametrize("name", EAGER)

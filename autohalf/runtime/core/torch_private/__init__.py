@@ -121,6 +121,11 @@ def intercept_recomputation(patcher: Patcher, wrap: Callable[[Callable[..., Any]
     patcher.replace(frame, "__init__", initialise)
 
 
+def is_being_compiled() -> bool:
+    """Also in the compiler's own code, which looks at each weight's gradient."""
+    return torch.compiler.is_compiling() or torch._guards.CompileContext.try_get() is not None
+
+
 def cards_of_the_driver() -> int:
     """`torch.cuda.device_count` may go by the variables, which the driver may have read before they changed."""
     return torch._C._cuda_getDeviceCount()

@@ -35,14 +35,19 @@ def keep_whole(model: nn.Module) -> None:
 
 
 def _whole(value: Any) -> Any:
-    """On the host, since the whole may not fit a card."""
-    return value.full_tensor().detach().to("cpu", copy=True) if isinstance(value, DTensor) else value
+    """On the host, since the whole may not fit a card. A write would not reach the shards, and so raises an error."""
+    if not isinstance(value, DTensor):
+        return value
+    whole = value.full_tensor().detach()
+    with torch.inference_mode():
+        return torch.empty_like(whole, device="cpu").copy_(whole)
 
 
 def _sharded_like(weight: Any, value: Any) -> Any:
     """Every rank has loaded the same whole, so nothing is exchanged."""
     if not isinstance(weight, DTensor) or type(value) not in (Tensor, nn.Parameter) or value.shape != weight.shape:
         return value
+    value = value.clone() if value.is_inference() else value
     return distribute_tensor(value.detach(), weight.device_mesh, weight.placements, src_data_rank=None).clone()
 
 

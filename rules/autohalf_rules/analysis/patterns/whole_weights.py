@@ -40,7 +40,7 @@ def sharding_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
     models = {last_name(_callee(call)) for calls in analysis.training_calls.values() for _, call in calls}
     for source, root in _after_training_begins(analysis):
         for node in trees.walk(root):
-            if cause := _needs_the_whole(source, node, models):
+            if cause := _needs_the_whole(source, node, models) or _goes_round(analysis, source, node):
                 yield Hazard(source, node, cause)  # type: ignore[arg-type]
     for source in project.sources.values():
         for node in source.attributes.get("data", []):
@@ -113,7 +113,39 @@ def _needs_the_whole(source: Source, node: ast.AST, models: set[str | None]) -> 
     return None
 
 
-def _takes_shards(source: Source, call: ast.Call) -> bool:
+def _goes_round(analysis: "Analysis", source: Source, node: ast.AST) -> str | None:
+    """Through a variable that holds the weights, or through a state dict, whose entries are copies under --fsdp."""
+    if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load):
+        values = [found.value for found in analysis.project.definitions(source, node) if found.kind == "value"]
+        if any(value and _is_list_of_weights(value) for value in values) and not _takes_shards(source, node):
+            return "it goes through the weights, of which a rank has only shards"
+    is_in_place = isinstance(node, ast.Attribute) and node.attr.endswith("_") and not node.attr.startswith("_")
+    if is_in_place or isinstance(node, ast.AugAssign):
+        written = node.target if isinstance(node, ast.AugAssign) else node.value  # type: ignore[attr-defined]
+        if _is_from_a_state_dict(analysis, source, written, depth=0):
+            return "it writes to an entry of a state_dict, which would be only a copy"
+    return None
+
+
+def _is_list_of_weights(value: ast.expr) -> bool:
+    text = ast.unparse(value)
+    return bool(re.match(r"(list|tuple|filter)\(|\[(\*|\w+ for )", text)) and "parameters()" in text
+
+
+def _is_from_a_state_dict(analysis: "Analysis", source: Source, node: ast.expr, depth: int) -> bool:
+    while isinstance(node, ast.Subscript) or getattr(node, "attr", None) == "data":
+        node = node.value  # type: ignore[attr-defined]
+    if isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute) and node.func.attr in ("items", "values"):
+        return _is_from_a_state_dict(analysis, source, node.func.value, depth)
+    if isinstance(node, ast.Call) and last_name(node.func) in ("zip", "enumerate"):
+        return any(_is_from_a_state_dict(analysis, source, given, depth) for given in node.args)
+    if isinstance(node, ast.Name) and depth < 3:
+        values = [(found.source, found.value) for found in analysis.project.definitions(source, node) if found.value]
+        return any(_is_from_a_state_dict(analysis, *value, depth + 1) for value in values)
+    return isinstance(node, ast.Call) and last_name(node.func) == "state_dict"
+
+
+def _takes_shards(source: Source, call: ast.expr) -> bool:
     if any(last_name(getattr(user, "func", user)) in _TAKE_SHARDS for user in source.enclosing(call)):
         return True
     user = source.parent[call]
