@@ -19,12 +19,17 @@ _FORMS = {
 }
 
 
+def _foreach(name: str) -> Any:
+    """The one place that names these kernels of torch's. None if this torch lacks it."""
+    return getattr(torch, f"_foreach_{name}", None)
+
+
 def elementwise(name: str, operands: list[Any], options: dict[str, Any]) -> list[Tensor]:
     """`name` is a tensor's method or torch's function. Each operand is a list of tensors, or one number for all."""
     if name == "clone" and operands[0][0].is_floating_point():
         name, operands = "mul", [*operands, 1]
     form = tuple(type(operand) is list for operand in operands)
-    kernel = getattr(torch, f"_foreach_{name}", None) if form in _FORMS.get(name.rstrip("_"), ()) else None
+    kernel = _foreach(name) if form in _FORMS.get(name.rstrip("_"), ()) else None
     if kernel is not None:
         results = kernel(*operands, **options)
         return operands[0] if name.endswith("_") else list(results)
@@ -39,6 +44,6 @@ def reduce_each(name: str, tensors: list[Tensor], order: float = 2) -> Tensor:
     """A vector with one number for each tensor. `order` is a norm's."""
     if name != "norm":
         return torch.stack(list(map(getattr(torch, name), tensors)))
-    if order in (1, 2, math.inf):
-        return torch.stack(torch._foreach_norm(tensors, order))
+    if order in (1, 2, math.inf) and _foreach("norm"):
+        return torch.stack(_foreach("norm")(tensors, order))
     return torch.stack([torch.linalg.vector_norm(tensor, order) for tensor in tensors])

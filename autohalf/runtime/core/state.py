@@ -35,10 +35,6 @@ class ModelState(HasParts):
         self.revision = 0  # counts the changes to how the runtime runs it, which CUDA graphs must follow
 
     @property
-    def exchanges_in_forward(self) -> bool:
-        return self.obstacle_under_ranks is not None
-
-    @property
     def may_group_weights(self) -> bool:
         """DistributedDataParallel finds unused weights by walking the graph, where a group would hide them."""
         return self.process_group is None or (bool(runtime.ranks.size) and not self.is_sharded)

@@ -79,8 +79,8 @@ class Compiling(Executor):
         if any(each.are_reentrant for each in checkpoints) and self._freezes_anew(call):
             with thread.having(eager_only=True):  # which shows whether every segment still gets gradients
                 return rest(call)
-        if any(model.exchanges_in_forward for model in call.models):
-            self.give_up("batch statistics are exchanged among the ranks in the middle of each pass")
+        if cause := next(filter(None, (model.obstacle_under_ranks for model in call.models)), None):
+            self.give_up(cause)
             return rest(call)
         self.shapes.are_known_to_vary = any(model.part(LengthsSeen).vary for model in call.models)
         known, calls = len(self.shapes.compiled), self.region.training_calls

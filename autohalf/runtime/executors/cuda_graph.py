@@ -65,7 +65,7 @@ class CudaGraph(Executor):
 
     def _start_anew(self) -> None:
         self._validity, self._pool, self._is_full = Validity(), GraphPool(), False
-        self._budget = GraphBudget()
+        self._budget = GraphBudget(is_further=self._place_in_line > 1)
         self._observed: dict[Hashable, Observation] = {}
         self._captured: dict[Hashable, CapturedPass] = {}
 
@@ -122,8 +122,8 @@ class CudaGraph(Executor):
         """The graph to replay, or what is known of a call that is to be captured later."""
         if self._pool.surprise:
             raise Uncapturable(self._pool.surprise)
-        if any(model.exchanges_in_forward for model in call.models):
-            raise Uncapturable("batch statistics are exchanged among the ranks in the middle of each pass")
+        if cause := next(filter(None, (model.obstacle_under_ranks for model in call.models)), None):
+            raise Uncapturable(cause)
         if self._calls < PROFILED_PASSES or not self._still_holds(call):
             return None
         key = self._validity.key_of(call)
@@ -141,6 +141,9 @@ class CudaGraph(Executor):
             refuse(self.path, self.region.name, "its rarer shapes would not pay for their captures", quiet=True)
             return None
         observation.has_recurred = True
+        if observation.is_differentiated_twice:  # as for a gradient penalty. The model's other calls keep their graphs
+            refuse(self.path, self.region.name, "calls that are differentiated twice run eagerly", quiet=True)
+            return None
         if self._calls < WARM_UP_CALLS or (self.trains and not observation.used_outputs) or not self._has_room():
             return observation
         if other_threads.may_draw_random_numbers():

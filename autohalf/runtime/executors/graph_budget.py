@@ -6,7 +6,7 @@ from collections.abc import Hashable
 import torch
 
 MAX_GRAPHS = 512
-AT_FIRST_SIGHT, FREE_SHAPES = 16, 32
+AT_FIRST_SIGHT, FREE_SHAPES, FURTHER_SHAPES = 16, 32, 3
 # In eager calls: what the trial run and the capture for a shape cost, what a replay saves, and what may be risked.
 COST, SAVING, STAKE = 16.0, 0.5, 0.05
 MAX_REMEMBERED = 4096
@@ -17,7 +17,9 @@ MEMORY_FACTOR, MEMORY_ALLOWANCE = 2, 1 << 30  # what may be reserved, against th
 class GraphBudget:
     """The first shapes are taken on trust. Replays pay for later ones, so endless new lengths cost a twentieth."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, is_further: bool = False) -> None:
+        """`is_further`: it serves a model's second or later call before one backward pass."""
+        self._at_first_sight, self._free = (FURTHER_SHAPES,) * 2 if is_further else (AT_FIRST_SIGHT, FREE_SHAPES)
         self._sightings: collections.Counter[Hashable] = collections.Counter()
         self._admitted: set[Hashable] = set()
         self._credit, self._peak = 0.0, 0
@@ -33,11 +35,11 @@ class GraphBudget:
             self._sightings.clear()
         self._sightings[shapes] += 1
         self._credit += STAKE
-        if len(self._admitted) >= FREE_SHAPES:
+        if len(self._admitted) >= self._free:
             if self._credit < COST or self._sightings[shapes] < 3:
                 return False
             self._credit -= COST
-        elif len(self._admitted) >= AT_FIRST_SIGHT and self._sightings[shapes] < 2:
+        elif len(self._admitted) >= self._at_first_sight and self._sightings[shapes] < 2:
             return False
         self._admitted.add(shapes)
         return True

@@ -131,7 +131,7 @@ class CapturedPass:
         with stand_ins.in_place(), self.pool.capturing(self.backward_graph, apart=bool(self.pool.keeps_grads_apart)):
             with torch.autograd.set_multithreading_enabled(threaded), autocast_in(self.device.type, None):
                 wanted = [*(leaf for _, leaf in sources), *inputs]
-                with self.bypass.capturing():
+                with self.bypass.capturing(), _without_autotuning():
                     grads = list(torch.autograd.grad(roots, wanted, self.static_grad_outputs, allow_unused=True))
             if any(grad is not None and grad.layout != torch.strided for grad in grads):
                 raise Uncapturable("it has sparse gradients")
@@ -359,6 +359,16 @@ def explaining_failure() -> Iterator[None]:
         if "synchronizing" in str(error) or "unless the CPU tensor is pinned" in str(error):
             raise Uncapturable("it waits for the GPU or copies from the CPU in the middle of a pass") from None
         raise Uncapturable(f"capture failed ({first_line(error)})") from None
+
+
+@contextlib.contextmanager
+def _without_autotuning() -> Iterator[None]:
+    """Timing a gradient that the warm-up never asked for would break the capture. cuDNN keeps what it has timed."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def without_compiling(modules: list[nn.Module]) -> contextlib.AbstractContextManager:

@@ -109,7 +109,10 @@ class Validity:
         """Watch a call of a new kind. Also returns whether the graphs so far stay valid."""
         if not all(isinstance(leaf, SCALARS) or _can_enter(leaf) for leaf in call.flat[0]):
             raise Uncapturable("it is given a tensor that is not a plain one on the GPU")
-        if any(recurrent_dropout.has_own_dropout(part) for module in call.modules for part in module.modules()):
+        parts = (part for module in call.modules for part in module.modules())
+        if rnns := list(filter(recurrent_dropout.has_own_dropout, parts)):
+            if not all(map(recurrent_dropout.can_be_split, rnns)):
+                raise Uncapturable("its RNN has dropout between layers, and no biases")
             if activity.total(activity.Event.CHECKPOINT):  # the recomputation would draw other masks
                 raise Uncapturable("its RNN has dropout between layers, and the script uses checkpointing")
             recurrent_dropout.split_under_graphs()
@@ -204,6 +207,7 @@ class Observation:
         self._validity, self._has_effects = validity, bool(trials.changes)
         self.host_use = access.host_use
         self._handled, self.has_recurred = trials.watcher.handled, False
+        self.is_differentiated_twice = False
         self.used_outputs: set[int] = set()  # among the leaves of its result and of what it leaves behind
 
     def own_changes(self, before: Snapshot) -> list[Change]:
@@ -226,7 +230,7 @@ class Observation:
         with torch_private.subclasses_unobserved():
             if not isinstance(item, Tensor) or not item.requires_grad:
                 return item
-            noted = _NoteUse.apply(self.used_outputs, index, item)
+            noted = _NoteUse.apply(self, index, item)
             return noted.as_subclass(Logits) if type(item) is Logits else noted
 
     def differs_from(self, trials: TrialRuns, call: Call, repeated_slots: set) -> str | None:
@@ -251,13 +255,15 @@ class _NoteUse(torch.autograd.Function):
     repeatable = True
 
     @staticmethod
-    def forward(ctx: Any, used: set[int], index: int, output: Tensor) -> Tensor:
-        ctx.used, ctx.index = used, index
+    def forward(ctx: Any, observation: Observation, index: int, output: Tensor) -> Tensor:
+        ctx.observation, ctx.index = weakref.ref(observation), index
         return output.detach()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        ctx.used.add(ctx.index)
+        if (observation := ctx.observation()) is not None:
+            observation.used_outputs.add(ctx.index)
+            observation.is_differentiated_twice |= torch.is_grad_enabled()
         runtime.part(GraphPool.Settings).backward_is_threaded = torch.autograd.is_multithreading_enabled()
         return None, None, gradient
 

@@ -22,6 +22,11 @@ def has_own_dropout(module: nn.Module) -> bool:
     return isinstance(module, nn.RNNBase) and bool(module.dropout) and module.num_layers > 1
 
 
+def can_be_split(module: nn.Module) -> bool:
+    """Given one layer of an RNN without biases, cuDNN would take the next layer's weights for them."""
+    return bool(module.bias)
+
+
 def split_under_graphs() -> None:
     intercept = functools.partial(torch_private.intercept_rnns, around=_layer_by_layer, is_wanted=_is_for_a_graph)
     runtime.patches.install(Patch.RNN_DROPOUT, intercept)
@@ -34,7 +39,7 @@ def _is_for_a_graph() -> bool:
 def _layer_by_layer(plain: Callable[..., tuple], x: Tensor, *args: Any) -> tuple:
     sizes = args[:1] if isinstance(args[2], list | tuple) else ()  # of a packed sequence's batches
     state, weights, has_biases, layers, dropout, trains, is_bidirectional, *layout = args[len(sizes) :]
-    if not (dropout and trains and layers > 1):
+    if not (dropout and trains and layers > 1 and has_biases):
         return plain(x, *args)
     rows, count, last_states = 1 + is_bidirectional, len(weights) // layers, []
     for layer in range(layers):

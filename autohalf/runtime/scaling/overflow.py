@@ -51,6 +51,11 @@ def discard(leaves: list[Tensor], *, may_be_the_scripts: bool) -> None:
     """
     gradients = grad_store.in_fp32(leaves)
     keeps = may_be_the_scripts and all(state.has_optimizer for state in gradients.states)
+    if gradients.states and not keeps:
+        activity.note(
+            "a backward pass has overflowed in fp16. After such a pass the gradients and their norm read as zero, and "
+            "the optimizer's step is skipped. --dtype bf16 does not overflow"
+        )
     for state, gradient in zip(gradients.states, gradients.tensors, strict=True):
         state.overflowed = weakref.ref(gradient if keeps else gradient.zero_()), torch_private.version_of(gradient)
 

@@ -453,6 +453,15 @@ def test_the_causal_test_is_skipped_for_stock_layers(layer):
     assert ("_local_scalar_dense" in seeing.names) == (layer is not nn.TransformerEncoderLayer)
 
 
+@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
+def test_each_rnn_calls_its_op_through_the_interception(kind):
+    seen = []
+    with contextlib.ExitStack() as undo:
+        torch_private.intercept_rnns(Patcher(undo), lambda op, *args: seen.append(args[3:6]) or op(*args), lambda: True)
+        kind(2, 2, 3, dropout=0.5)(torch.ones(4, 1, 2))
+    assert seen == [(True, 3, 0.5)]
+
+
 def test_compiled_code_can_warn():
     def warning(x):
         warnings.warn("the masks differ in type", stacklevel=2)

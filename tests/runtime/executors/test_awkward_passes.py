@@ -315,7 +315,7 @@ class Recurrent(nn.Module):
 RECURRENT_LAYERS = [
     functools.partial(nn.LSTM, 8, 6, 3, bidirectional=True, batch_first=True),
     functools.partial(nn.LSTM, 8, 6, 2, proj_size=4),
-    functools.partial(nn.GRU, 8, 6, 2, bias=False),
+    functools.partial(nn.GRU, 8, 6, 2),
     functools.partial(nn.RNN, 8, 6, 2, nonlinearity="relu"),
 ]
 
@@ -334,7 +334,15 @@ def test_an_rnn_with_dropout_between_its_layers(layers, monkeypatch):
     assert compare(Chosen, loss_of) == REPLAYS
 
 
-def test_its_masks_are_drawn_anew_at_each_replay_and_follow_the_seed():
+def test_an_rnn_with_dropout_and_without_biases_gets_no_graph():
+    class Chosen(Recurrent):
+        def __init__(self):
+            super().__init__(nn.GRU(8, 6, 2, bias=False, dropout=1e-9))
+
+    assert not compare(Chosen, lambda out: out[0].sin().mean()) and "no biases" in notes()
+
+
+def test_an_rnns_masks_are_drawn_anew_at_each_replay_and_follow_the_seed():
     autohalf.configure(level="O0", graphs=True)
     model, x, results = Recurrent(nn.GRU(8, 6, 2, dropout=0.5)).to(DEVICE), torch.randn(4, 8).to(DEVICE), []
     for seed in [*range(8), 6]:
@@ -368,3 +376,26 @@ def test_a_model_that_is_called_again_before_its_backward_pass(calls, replayed, 
         results.append((views, model.state_dict()))
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
     assert events()["CUDA graph replays"] - before == replayed
+
+
+@pytest.mark.parametrize("create_graph, replayed", [(True, 2), (False, 3)])
+def test_a_critic_with_a_gradient_for_its_input_under_cudnns_autotuner(create_graph, replayed, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "benchmark", True)
+    results = []
+    for graphs in (True, False):
+        autohalf.reset()
+        autohalf.configure(level="O0", graphs=graphs)
+        torch.manual_seed(0)
+        critic = nn.Sequential(nn.Conv2d(3, 5, 3), nn.Tanh(), nn.Conv2d(5, 1, 3)).to(DEVICE)
+        optimizer = torch.optim.SGD(critic.parameters(), 0.01)
+        for _ in range(STEPS):
+            before, (real, fake, mixed) = events()["CUDA graph replays"], torch.randn(3, 2, 3, 7, 7).to(DEVICE)
+            with autohalf.autocast():
+                gap, score = critic(fake) - critic(real), critic(mixed := mixed.clone().requires_grad_())
+            (slope,) = autohalf.grad(score.sum(), mixed, create_graph=create_graph)
+            autohalf.backward(gap.mean() + slope.square().sum())
+            optimizer.step()
+            optimizer.zero_grad()
+        results.append(critic.state_dict())
+        assert events()["CUDA graph replays"] - before == replayed * graphs
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-4)
