@@ -91,6 +91,7 @@ def test_in_fp16(case, project):
     assert ran_or_says_why_not(*check(case, FP16, with_graphs), "CUDA graph replays", "cuda_graphs", "cuda-graphs")
 
 
+@pytest.mark.slow
 @each(
     named(
         "activation_limit_tightened_each_step",

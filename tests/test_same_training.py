@@ -9,8 +9,11 @@ from helpers import DTYPES, ROOT, convert, figures, original_figures, run
 CASES = sorted((ROOT / "tests" / "cases").glob("*.py"))
 
 
-# O3 in bf16 has all of O2's casts.
-@pytest.mark.parametrize(("level", "dtype"), [("O1", "bf16"), ("O1", "fp16"), ("O2", "fp16"), ("O3", "bf16")])
+# O3 in bf16 has all of O2's casts, and test_fast_paths.py runs every case with it too.
+IN_TURN = [pytest.param(*recipe, marks=pytest.mark.slow) for recipe in [("O1", "fp16"), ("O3", "bf16")]]
+
+
+@pytest.mark.parametrize(("level", "dtype"), [("O1", "bf16"), ("O2", "fp16"), *IN_TURN])
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.stem)
 def test_converted_script_trains_the_same(case, level, dtype, project):
     shutil.copy(case, "train.py")

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from helpers import ROOT, convert, figures, in_turn, run, with_graphs, write
+from helpers import ROOT, convert, figures, run, with_graphs, write
 
 SHORT_RUNS = {
     "bert_mrpc": ["--epochs", "1", "--batch-size", "256"],
@@ -18,7 +18,8 @@ SHORT_RUNS = {
 }
 
 
-@pytest.mark.parametrize("name", in_turn(SHORT_RUNS, 2, str))
+@pytest.mark.slow
+@pytest.mark.parametrize("name", SHORT_RUNS)
 def test_converted_sample_gives_the_same_losses_and_checkpoint_layout(name, project):
     for path in (ROOT / "samples").glob("*.py"):
         shutil.copy(path, ".")

@@ -7,6 +7,7 @@ import pytest
 from helpers import convert, run_ranks, write
 from in_one_group import assert_trains_the_same, outcomes
 
+pytestmark = pytest.mark.xdist_group("exchange")  # so that one worker starts the ranks for all of these
 FP32, BF16, FP16 = {"level": "O0"}, {"level": "O2", "dtype": "bf16"}, {"level": "O2", "dtype": "fp16"}
 EAGER = {
     **{script: (script, FP32) for script in ("gan", "tagger", "experts", "stages", "alone")},

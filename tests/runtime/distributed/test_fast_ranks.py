@@ -6,6 +6,7 @@ import pytest
 
 from in_one_group import assert_trains_the_same, outcomes, with_emulated_gpu
 
+pytestmark = pytest.mark.xdist_group("fast_ranks")  # so that one worker starts the ranks for all of these
 GRAPHS = {"level": "O3", "dtype": "bf16", "graphs": True}
 FASTEST = GRAPHS | {"compile": "blocks", "whole_step": True}
 IN_FP16 = {"level": "O2", "dtype": "fp16", "graphs": True}

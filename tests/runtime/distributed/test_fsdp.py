@@ -8,6 +8,7 @@ from autohalf.common.errors import CommandError
 from helpers import run_ranks
 from in_one_group import assert_same_figures, assert_trains_the_same, outcomes, prepare, run_all
 
+pytestmark = pytest.mark.xdist_group("fsdp")  # so that one worker starts the ranks for all of these
 FP32 = {"level": "O0", "fsdp": True}
 BF16 = {level: {"level": level, "dtype": "bf16", "fsdp": True} for level in ("O1", "O2", "O3")}
 WITHOUT_WHOLE_WEIGHTS = [

@@ -30,10 +30,8 @@ def running_trials():
     return set(found) - {launcher.process.pid for launcher in Launcher.running}
 
 
-@pytest.mark.parametrize(
-    "habit",
-    [pytest.param(habit, id=habit.name, marks=[pytest.mark.slow] * (habit.name == ABOUT_TIMING)) for habit in HABITS],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("habit", HABITS, ids=lambda habit: habit.name)
 def test_habit(habit, protection, tmp_path, project, tune, request):
     expected = json.loads((habit / "expect.json").read_text())
     if protection != "unenforced" and expected["exit"] != [0]:

@@ -20,7 +20,7 @@ def studies():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.parametrize("number", [signal.SIGINT, pytest.param(signal.SIGKILL, marks=pytest.mark.slow)])
 def test_an_interrupted_study_leaves_no_process_and_resumes(number, tmp_path, tune):
     (signals := tmp_path / "signals").mkdir()
     (signals / "hang").touch()
