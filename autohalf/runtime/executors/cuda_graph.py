@@ -27,13 +27,12 @@ from ..python_state.watcher import rehearsing_capture
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
-from .graph_budget import MAX_GRAPHS, GraphBudget
+from .graph_budget import MAX_GRAPHS, GraphBudget, Restarts
 from .graph_capture import CapturedPass
 from .graph_pool import KEEP_IN_A_TENSOR, GraphPool, Uncapturable
 from .graph_validity import Observation, Validity
 
 WARM_UP_CALLS = 5  # they also outlast the calibration of the loss scale, and compiling
-MAX_RESTARTS, FORGIVING_REPLAYS = 3, 100
 MAX_PENDING_CALLS = 4  # that await one backward pass, each with graphs of its own
 MAX_SINGLE_CALLS = 16  # kinds of call that came only once, although their shapes had come before
 
@@ -53,7 +52,7 @@ class CudaGraph(Executor):
 
     def __init__(self, region: Region, place_in_line: int = 1) -> None:
         super().__init__(region)
-        self._restarts = self._replays = 0
+        self._restarts = Restarts()
         self._place_in_line = place_in_line
         self._schedule = Schedule()
         self._start_anew()
@@ -98,7 +97,7 @@ class CudaGraph(Executor):
             self.give_up(refusal.cause, refusal.remedy, refusal.where, refusal.affected_calls)
             chosen = None
         if isinstance(chosen, CapturedPass):
-            self._replays += 1
+            self._restarts.replays += 1
             self._budget.note_replay()
             return chosen.replay(opened, without_inner_graphs)
         if isinstance(chosen, Observation) and self.trains:
@@ -160,13 +159,7 @@ class CudaGraph(Executor):
         if self._validity.is_evaluation(call):  # one that forgot no_grad
             refuse(self.path, self.region.name, "calls in eval mode run eagerly", quiet=True)
             return False
-        if change.is_the_scripts:
-            self._restarts = 1 if self._replays >= FORGIVING_REPLAYS else self._restarts + 1
-            self._replays = 0
-        if self._restarts > MAX_RESTARTS:
-            raise Uncapturable(
-                f"{change.what} keeps changing, and a replay would not follow", KEEP_IN_A_TENSOR, change.where
-            )
+        self._restarts.note_change(change)
         self._start_anew()
         return True
 
@@ -175,9 +168,7 @@ class CudaGraph(Executor):
             with rehearsing_capture():
                 observation, is_compatible = self._validity.observe(call)
         except NoTrial as problem:
-            self._restarts += 1  # it may print only now and then
-            if self._restarts > MAX_RESTARTS:
-                raise Uncapturable(problem.cause, where=problem.where) from None
+            self._restarts.note_failed_trial(problem)
             return None
         if not is_compatible:
             self._observed, self._captured, self._pool = {}, {}, GraphPool()

@@ -1,10 +1,15 @@
-"""Which shapes of a region are worth a CUDA graph of their own, in time and in memory."""
+"""Which shapes of a region are worth a CUDA graph, in time and in memory, and how often capturing may start anew."""
 
 import collections
 from collections.abc import Hashable
 
 import torch
 
+from ..python_state.trial_runs import NoTrial
+from .graph_pool import KEEP_IN_A_TENSOR, Uncapturable
+from .graph_validity import Difference
+
+MAX_RESTARTS, FORGIVING_REPLAYS = 3, 100
 MAX_GRAPHS = 512
 AT_FIRST_SIGHT, FREE_SHAPES, FURTHER_SHAPES = 16, 32, 3
 # In eager calls: what the trial run and the capture for a shape cost, what a replay saves, and what may be risked.
@@ -48,6 +53,25 @@ class GraphBudget:
         self._peak = max(self._peak, torch.cuda.max_memory_allocated())  # the script may reset torch's figure
         is_hoarding = torch.cuda.memory_reserved() > MEMORY_FACTOR * self._peak + MEMORY_ALLOWANCE
         return graphs < MAX_GRAPHS and has_spare_memory() and not (is_hoarding and graphs >= AT_FIRST_SIGHT)
+
+
+class Restarts:
+    """Each method raises Uncapturable once they are too many. A long run of replays forgives the earlier ones."""
+
+    def __init__(self) -> None:
+        self._count = self.replays = 0
+
+    def note_change(self, change: Difference) -> None:
+        if change.is_the_scripts:
+            self._count, self.replays = 1 if self.replays >= FORGIVING_REPLAYS else self._count + 1, 0
+        if self._count > MAX_RESTARTS:
+            cause = f"{change.what} keeps changing, and a replay would not follow"
+            raise Uncapturable(cause, KEEP_IN_A_TENSOR, change.where)
+
+    def note_failed_trial(self, problem: NoTrial) -> None:
+        self._count += 1  # it may print only now and then
+        if self._count > MAX_RESTARTS:
+            raise Uncapturable(problem.cause, where=problem.where) from None
 
 
 def has_spare_memory() -> bool:

@@ -13,9 +13,9 @@ from ..core import activity, torch_private
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.thread_state import thread
-from ..executors.cuda_graph import FORGIVING_REPLAYS, MAX_RESTARTS, WARM_UP_CALLS, TrainingThreads, is_on_gpu
-from ..executors.graph_budget import has_spare_memory
-from ..executors.graph_pool import KEEP_IN_A_TENSOR, GraphPool, Uncapturable
+from ..executors.cuda_graph import WARM_UP_CALLS, TrainingThreads, is_on_gpu
+from ..executors.graph_budget import FORGIVING_REPLAYS, Restarts, has_spare_memory
+from ..executors.graph_pool import GraphPool, Uncapturable
 from ..executors.graph_validity import Observation
 from ..python_state import other_threads
 from ..python_state.trial_runs import NoTrial
@@ -41,7 +41,8 @@ class UpdateGraph(Executor):
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self._calls = self._restarts = self._replays = self._ordinary_until = self._unseen_replays = 0
+        self._calls = self._ordinary_until = self._unseen_replays = 0
+        self._restarts = Restarts()
         self._schedule = Schedule(first=EARLY_CALLS[1])
         self._start_anew()
 
@@ -69,7 +70,8 @@ class UpdateGraph(Executor):
             return rest(call)
         if captured is None or self._calls < self._ordinary_until:
             return without_inner_graphs(call)
-        self._replays, self._unseen_replays = self._replays + 1, self._unseen_replays + 1
+        self._restarts.replays += 1
+        self._unseen_replays += 1
         result = captured.replay(opened)
         if captured.has_read_old_memory:  # as through a hook, which the optimizer's own code does not show
             cause = "an optimizer's step gave a weight other memory, and the rest of the update read the old"
@@ -106,29 +108,21 @@ class UpdateGraph(Executor):
     def _check_state(self, call: Call) -> None:
         if (change := self._validity.first_change(call)) is None:
             return
-        if change.is_the_scripts:
-            self._restarts = 1 if self._replays >= FORGIVING_REPLAYS else self._restarts + 1
-            self._replays = 0
-        if self._restarts > MAX_RESTARTS:
-            raise Uncapturable(
-                f"{change.what} keeps changing, and a replay would not follow", KEEP_IN_A_TENSOR, change.where
-            )
+        self._restarts.note_change(change)
         self._start_anew()
 
     def _observe(self, call: Call) -> None:
-        if len(self._seen) >= MAX_KINDS and self._replays < FORGIVING_REPLAYS:
+        if len(self._seen) >= MAX_KINDS and self._restarts.replays < FORGIVING_REPLAYS:
             what, where = self._validity.what_varies()
             raise Uncapturable(f"{what} keeps changing, in its value or its shape", where=where)
         try:
             with rehearsing_capture():
                 observation, weights, is_compatible = self._validity.observe_update(call)
         except NoTrial as problem:
-            self._restarts += 1  # it may print only now and then
-            if self._restarts > MAX_RESTARTS:
-                raise Uncapturable(problem.cause, where=problem.where) from None
+            self._restarts.note_failed_trial(problem)
             return
         if not is_compatible or len(self._seen) >= MAX_KINDS:  # as when it is given the epoch's number
-            self._seen, self._captured, self._pool, self._replays = {}, {}, GraphPool(), 0
+            self._seen, self._captured, self._pool, self._restarts.replays = {}, {}, GraphPool(), 0
         self._seen[self._validity.key_of(call)] = _Seen(observation, weights)
 
     def _let_models_audit_themselves(self, call: Call) -> None:
