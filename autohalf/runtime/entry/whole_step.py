@@ -127,10 +127,12 @@ class _Step:
         call = Call(eager, traceable, args, kwargs, list(states), list(states.values()), policies, context)
         result = self.region(call) if self.calls > 1 else self._run_first(call)
         if thread.called_models is not None:  # a step around this one, which a replay has told nothing
-            thread.called_models |= {
-                (module(), around): None for module, around in self._called if module() is not None
-            }
+            thread.called_models |= self._still_called()
         return result
+
+    def _still_called(self) -> dict[tuple, None]:
+        """Those of its models that are alive, in the form of `thread.called_models`."""
+        return {(module(), around): None for module, around in self._called if module() is not None}
 
     def _run_first(self, call: Call) -> Any:
         """It shows whether the function is a forward pass or an update."""
@@ -162,7 +164,7 @@ class _Step:
         if any(isinstance(module, models.WRAPPERS) for module, _ in called):
             self._leave_to_models("it calls a model through DataParallel or DistributedDataParallel")
         if self._is_update:  # some of its models may take part only every few calls
-            called = {(module(), around): None for module, around in self._called if module() is not None} | called
+            called = self._still_called() | called
         self._called = [(weakref.ref(module, self._forget), around) for module, around in called]
 
 

@@ -174,8 +174,7 @@ class CapturedUpdate(Recording):
         return self._norms[-1]
 
     def on_gradients(self, loss: Tensor, pairs: list[tuple[Tensor, Tensor]]) -> None:
-        segment, static = self._segments[-1], self.static_grads[len(self.gradients)]
-        self.gradients.append([])
+        segment, static = self._segments[-1], self.static_grads[len(self.losses) - 1]
         if listeners := runtime.part(activity.BackwardListeners):
             segment.after += [functools.partial(listener, script_location(), loss.detach()) for listener in listeners]
         weights: dict[int, Tensor] = {}

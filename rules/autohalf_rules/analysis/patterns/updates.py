@@ -48,6 +48,9 @@ class _Finder:
     def __init__(self, analysis: "Analysis") -> None:
         self._analysis = analysis
         self._sites = [site for site in analysis.backward_sites if site.kind != "grad"]
+        self._derivatives = [site for site in analysis.backward_sites if site.kind == "grad"]
+        self._differentiating = {site.source.scope_of(site.call) for site in self._derivatives}
+        self._feeding = {call for calls in analysis.training_calls.values() for _, call in calls}
 
     def blocks(self) -> Iterator[tuple[Source, list[ast.stmt]]]:
         """Those of the training loops, and of the functions that they run."""
@@ -76,8 +79,7 @@ class _Finder:
         others = [site for site in self._sites if site not in update.sites and site.source is source]
         nodes = [node for statement in update.statements for node in trees.walk(statement)]
         run = {function for line in update.statements for function in functions_run(self._analysis, source, line)}
-        derivatives = (site for site in self._analysis.backward_sites if site.kind == "grad")
-        if any(site.call in nodes or site.source.scope_of(site.call) in run for site in derivatives):
+        if any(site.call in nodes for site in self._derivatives) or not self._differentiating.isdisjoint(run):
             return True  # the points of a differential equation need gradients, which only an update's graph gives
         has_loop = any(is_loop_over_weights(self._analysis, source, node) for node in nodes)
         return has_loop or any(loop in source.ancestors(site.call) for site in others)
@@ -157,9 +159,8 @@ class _Finder:
 
     def _runs_a_model(self, source: Source, statement: ast.stmt) -> bool:
         calls = (node for node in trees.walk(statement) if isinstance(node, ast.Call))
-        derivatives = {site.source.scope_of(site.call) for site in self._analysis.backward_sites if site.kind == "grad"}
         is_called = any(self._analysis.models.grade(source, call) >= Grade.CALLABLE for call in calls)
-        return is_called or not derivatives.isdisjoint(functions_run(self._analysis, source, statement))
+        return is_called or not self._differentiating.isdisjoint(functions_run(self._analysis, source, statement))
 
     def _updates(self, source: Source, statement: ast.stmt) -> bool:
         roots = {statement: source} | functions_run(self._analysis, source, statement)
@@ -190,8 +191,7 @@ class _Finder:
 
     def _has_gradients(self, source: Source, statement: ast.stmt) -> bool:
         models, calls = self._analysis.models, (node for node in trees.walk(statement) if isinstance(node, ast.Call))
-        feeding = {call for calls in self._analysis.training_calls.values() for _, call in calls}
-        return any(call in feeding and models.grade(source, call) is Grade.MODEL for call in calls)
+        return any(call in self._feeding and models.grade(source, call) is Grade.MODEL for call in calls)
 
     def _keeps_its_meaning(self, source: Source, lines: list[ast.stmt]) -> bool:
         following, returned = source.next_sibling(lines[-1]), results_of(source, lines)
