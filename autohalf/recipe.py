@@ -39,6 +39,9 @@ class Recipe:
     checkpointing: bool = True  # False: activations are kept where the script would recompute them
     adapt: bool = False  # a model without a CUDA graph is timed in parts and as written too, and runs the fastest way
     fsdp: bool = False  # the ranks of `ddp` each hold a shard of the weights
+    unpad: bool = False  # rows that reach no result, as padding and unlabelled logits do, are not computed
+    chunk_loss: bool = False  # a wide output layer and its cross-entropy run in chunks, so the logits never exist whole
+    float8: bool = False  # large linear layers multiply in float8, through torchao
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):

@@ -39,6 +39,8 @@ _SETTINGS_OF = {
 _RUNTIME_ONLY = (
     "adapt",
     "pad_lengths",
+    "unpad",
+    "chunk_loss",
     "checkpointing",
     "whole_step",
     "overlap",
@@ -48,7 +50,9 @@ _RUNTIME_ONLY = (
     "compress_gradients",
 )
 
-_NOT_WITH_SHARDS = ("graphs", "compile", "whole_step", "adapt", "pad_lengths", "micro_batches", "channels_last")
+_NOT_WITH_SHARDS = (
+    "graphs", "compile", "whole_step", "adapt", "pad_lengths", "unpad", "chunk_loss", "micro_batches", "channels_last",
+)  # fmt: skip
 
 
 class Fitting:
