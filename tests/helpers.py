@@ -3,16 +3,18 @@
 import collections
 import concurrent.futures
 import contextlib
+import faulthandler
 import functools
 import gc
 import io
 import json
 import multiprocessing
 import os
+import pickle
 import pkgutil
 import runpy
 import shutil
-import socket
+import signal
 import subprocess
 import sys
 import tempfile
@@ -35,6 +37,7 @@ from autohalf_rules import RULES
 ROOT = Path(__file__).resolve().parents[1]
 DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
 PRODUCTS = {"mm", "addmm", "bmm", "baddbmm", "convolution", "convolution_backward"}
+TIMEOUT_S = float(os.environ.get("SCRIPT_TIMEOUT", "300"))  # a script then fails, with the stacks of its threads
 
 _processes = multiprocessing.get_context("forkserver")
 _PRELOADED = [
@@ -96,7 +99,9 @@ class ProductCounter(TorchDispatchMode):
 Run = collections.namedtuple("Run", "stdout stderr products report")
 
 
-def _child(script, arguments, environment, prepare, counting, pipe):
+def _child(script, arguments, environment, prepare, counting, log, pipe):
+    os.dup2(os.open(log, os.O_WRONLY), 2)  # for what C++ and faulthandler have to say
+    faulthandler.enable(sys.__stderr__)
     gc.freeze()  # a full collection would copy every page that is shared with the server
     os.environ.clear()
     os.environ.update(environment)
@@ -115,7 +120,39 @@ def _child(script, arguments, environment, prepare, counting, pipe):
             runpy.run_path(script.name, run_name="__main__")
         pipe.send(Run(out.getvalue(), err.getvalue(), dict(counter.counts), autohalf.report()))
     except BaseException:
-        pipe.send(traceback.format_exc())
+        pipe.send(f"{traceback.format_exc()}\nIts stderr:\n{err.getvalue()}\nIts report:\n{autohalf.report()}")
+
+
+@contextlib.contextmanager
+def _forked(given, pipe):
+    process = _processes.Process(target=_child, args=(*given, pipe))
+    process.start()
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.join()
+
+
+_FRESH = """
+import multiprocessing.connection, pickle, sys
+sys.path[:] = pickle.load(sys.stdin.buffer)
+import helpers
+helpers._child(*pickle.load(sys.stdin.buffer), multiprocessing.connection.Connection(int(sys.argv[1])))
+"""
+
+
+@contextlib.contextmanager
+def _fresh(given, pipe):
+    """Importing torch's compiler asks the driver for its cards, and no fork of such a process can use them."""
+    command = [sys.executable, "-c", _FRESH, str(pipe.fileno())]
+    with subprocess.Popen(command, env=given[2], stdin=subprocess.PIPE, pass_fds=[pipe.fileno()]) as process:
+        try:
+            process.stdin.write(pickle.dumps([str(ROOT), *map(os.path.abspath, sys.path)]) + pickle.dumps(given))
+            process.stdin.close()
+            yield process
+        finally:
+            process.kill()
 
 
 def with_graphs(monkeypatch):
@@ -139,34 +176,40 @@ def notes():
 
 
 def run(script="train.py", *arguments, prepare=(), counting=True, **environment):
-    """In a process of its own, forked from one that has imported torch. Each of `prepare` is given a MonkeyPatch.
+    """In a process of its own. Without a GPU, that is forked from one that has imported torch.
 
-    Counting the products slows every op.
+    Each of `prepare` is given a MonkeyPatch. Counting the products slows every op.
     """
     ours, theirs = _processes.Pipe(duplex=False)
-    given = Path(script).resolve(), arguments, user_environment(**environment), prepare, counting, theirs
-    process = _processes.Process(target=_child, args=given)
-    process.start()
-    theirs.close()
-    try:
-        assert ours.poll(300), "the script gave no result"
-        outcome = ours.recv()
-    finally:
-        process.kill()
-        process.join()
-    assert isinstance(outcome, Run), outcome
+    start = _fresh if torch.cuda.is_available() else _forked
+    given = Path(script).resolve(), arguments, user_environment(**environment), prepare, counting
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log, start((*given, log.name), theirs) as process:
+        theirs.close()
+        if not ours.poll(TIMEOUT_S):
+            os.kill(process.pid, signal.SIGABRT)  # faulthandler logs where each thread is
+            ours.poll(5)
+        try:
+            outcome = ours.recv() if ours.poll() else "the script hangs"
+        except EOFError:
+            outcome = "the script has crashed, or has given no result in time"
+        assert isinstance(outcome, Run), f"{outcome}\n{log.read()}"
     return outcome
 
 
 def run_ranks(script="train.py", *arguments, count=2, **options):
-    """As torchrun would start them, on the CPU and the loopback interface."""
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1]), "WORLD_SIZE": str(count)}
-    shared |= {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "CUDA_VISIBLE_DEVICES": ""}
+    """As torchrun would start them, on the loopback interface and, unless `options` name cards, on the CPU."""
+    # As torchrun does, this process keeps the store. A port that is only looked up may be taken before a rank binds it.
+    store = torch.distributed.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    loopback = "lo" if sys.platform == "linux" else "lo0"
+    shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True", "TORCHELASTIC_RESTART_COUNT": "0", "CUDA_VISIBLE_DEVICES": ""}
+    shared |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
     with concurrent.futures.ThreadPoolExecutor(count) as pool:
-        ranks = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
-        return list(pool.map(lambda rank: run(script, *arguments, **shared | rank | options), ranks))
+        places = [{"RANK": str(rank), "LOCAL_RANK": str(rank)} for rank in range(count)]
+        ranks = [pool.submit(run, script, *arguments, **shared | place | options) for place in places]
+    failures = [f"Rank {number}: {rank.exception()}" for number, rank in enumerate(ranks) if rank.exception()]
+    assert not failures, "\n".join(failures)
+    return [rank.result() for rank in ranks]
 
 
 def declined(conversion):

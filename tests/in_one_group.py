@@ -39,7 +39,8 @@ def prepare(folder, name, script, *edits, **settings):
 
 def run_all(folder, names, count, **options):
     """For each rank, what each script has found. A count of 0 stands for plain python."""
-    (driver := folder / "driver.py").write_text(DRIVER)
+    if not (driver := folder / "driver.py").exists():
+        driver.write_text(DRIVER)
     options |= {"counting": False}
     runs = run_ranks(driver, *names, count=count, **options) if count else [run(driver, *names, **options)]
     return [json.loads(each.stdout.splitlines()[-1]) for each in runs]
@@ -49,7 +50,14 @@ def assert_same_figures(found, expected, within):
     assert found["figures"].keys() == expected["figures"].keys()
     for key, values in expected["figures"].items():
         wanted = torch.tensor(values)
-        assert (torch.tensor(found["figures"][key]) - wanted).norm() <= within * wanted.norm(), key
+        error = (torch.tensor(found["figures"][key]) - wanted).norm()
+        assert error <= within * wanted.norm(), f"{key} are off by {error / wanted.norm():.1e}\n{told(found)}"
+
+
+def told(found):
+    """All but the many figures, for the message of a test that fails."""
+    firsts = {key: values[:20] for key, values in found["figures"].items()}
+    return json.dumps(found | {"figures": firsts})
 
 
 def with_emulated_gpu(monkeypatch):
@@ -71,7 +79,22 @@ def outcomes(folder, cases, count=2, **options):
     return {name: (expected[originals[name]], *(rank[name] for rank in ranks)) for name in cases}
 
 
+def start_side_by_side(folder, cases, pool, **options):
+    """As `outcomes`, with ranks of its own for each case, so that one fails alone. Each case has its own options.
+
+    The result waits for a case's outcome.
+    """
+    for name, ((script, settings, *edits), _) in cases.items():
+        prepare(folder, f"{name} before", script, *edits)
+        prepare(folder, name, script, *edits, **{"ddp": True} | settings)
+    (folder / "driver.py").write_text(DRIVER)
+    originals = pool.submit(run_all, folder, [f"{name} before" for name in cases], 0, **options)
+    ranks = {name: pool.submit(run_all, folder, [name], **options | own) for name, (_, own) in cases.items()}
+    return lambda name: (originals.result()[0][f"{name} before"], *(rank[name] for rank in ranks[name].result()))
+
+
 def assert_trains_the_same(outcome, settings):
     expected, first, *others = outcome
-    assert all(other["figures"] == first["figures"] for other in others)
+    are_equal = all(other["figures"] == first["figures"] for other in others)
+    assert are_equal, "\n".join(["the ranks differ", *map(told, outcome)])
     assert_same_figures(first, expected, {None: 1e-5, "fp16": 3e-3, "bf16": 2e-2}[settings.get("dtype")])

@@ -1,10 +1,11 @@
 """Graphs, compiled code and O3 on two ranks, against the original in one process."""
 
+import concurrent.futures
 import os
 
 import pytest
 
-from in_one_group import assert_trains_the_same, outcomes, with_emulated_gpu
+from in_one_group import assert_trains_the_same, outcomes, start_side_by_side, told, with_emulated_gpu
 
 pytestmark = pytest.mark.xdist_group("fast_ranks")  # so that one worker starts the ranks for all of these
 GRAPHS = {"level": "O3", "dtype": "bf16", "graphs": True}
@@ -39,6 +40,7 @@ OWN_DDP = [
     ('"losses": losses, ', ""),
 ]
 REPLAYS, COMPILED, O3 = "CUDA graph replays", "graphs compiled", "weights stored in 16 bits"
+SHARDED = "models sharded"
 # With the events that each rank has to count.
 CASES = {
     "graphs in fp32": (("classifier", {"level": "O0", "graphs": True}), [REPLAYS], [REPLAYS]),
@@ -83,33 +85,47 @@ GAN_ON_GPU = [
     ("nn.Linear(16, 6))", "nn.Linear(16, 6)).cuda()"),
     ("nn.Linear(16, 1))", "nn.Linear(16, 1)).cuda()"),
 ]
-SHARING_A_CARD = ["all of them", "uneven targets in a step", "fp16", "a refusal on one rank", "own DDP"]
+SHARING_A_CARD = {
+    **{
+        name: ((*CASES[name][0], *CLASSIFIER_ON_GPU), *CASES[name][1:])
+        for name in ("uneven targets in a step", "fp16", "a refusal on one rank", "all of them", "own DDP")
+    },
+    "SyncBatchNorm": (("gan", {"level": "O0"}, *GAN_ON_GPU), [], []),
+    "SyncBatchNorm in bf16": (("gan", {"level": "O2", "dtype": "bf16"}, *GAN_ON_GPU), [], []),
+}
 OVER_NCCL = {
-    "ddp": ("classifier", FASTEST | {"compress_gradients": True}, EVEN_TARGETS, *CLASSIFIER_ON_GPU),
-    "fsdp": ("classifier", {"level": "O0", "fsdp": True}, *CLASSIFIER_ON_GPU),
-    "fsdp at O3": ("classifier", {"level": "O3", "dtype": "bf16", "fsdp": True}, *CLASSIFIER_ON_GPU),
+    "fsdp": (("classifier", {"level": "O0", "fsdp": True}, *CLASSIFIER_ON_GPU), [SHARDED]),
+    "fsdp at O3": (("classifier", {"level": "O3", "dtype": "bf16", "fsdp": True}, *CLASSIFIER_ON_GPU), [SHARDED]),
+    "ddp": (("classifier", GRAPHS, *CLASSIFIER_ON_GPU), [REPLAYS, O3]),
+    "compressed": (("classifier", FASTEST | {"compress_gradients": True}, EVEN_TARGETS, *CLASSIFIER_ON_GPU), [REPLAYS]),
 }
 
 
-def first_card():
-    return os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+@pytest.fixture(scope="module")
+def on_gpu(request, tmp_path_factory):
+    """The selected cases all start at once, as most of their time goes into importing torch and compiling."""
+    selected = [item.callspec.params["name"] for item in request.session.items if "on_gpu" in item.fixturenames]
+    cases = {name: (case, {"count": 2, "AUTOHALF_BACKEND": "gloo"}) for name, (case, *_) in SHARING_A_CARD.items()}
+    cases |= {name: (case, {"count": 1, "NCCL_DEBUG": "WARN"}) for name, (case, _) in OVER_NCCL.items()}
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    options = {"CUDA_VISIBLE_DEVICES": card, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    with concurrent.futures.ThreadPoolExecutor(len(cases) + 1) as pool:
+        yield start_side_by_side(tmp_path_factory.mktemp("gpu"), {n: cases[n] for n in selected}, pool, **options)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("name", [*SHARING_A_CARD, "SyncBatchNorm", "SyncBatchNorm in bf16"])
-def test_two_ranks_that_share_a_card_over_gloo(name, tmp_path):
-    if name in CASES:
-        case, events = (*CASES[name][0], *CLASSIFIER_ON_GPU), CASES[name][1]
-    else:
-        case, events = ("gan", {"level": "O2", "dtype": "bf16"} if "bf16" in name else {"level": "O0"}, *GAN_ON_GPU), []
-    found = outcomes(tmp_path, {name: case}, CUDA_VISIBLE_DEVICES=first_card(), AUTOHALF_BACKEND="gloo")[name]
-    assert_trains_the_same(found, case[1])
-    assert found[1]["events"].keys() >= set(events), found[1]["notes"]
+def assert_ran_on_gpu(outcome, case, *expected):
+    assert_trains_the_same(outcome, case[1])
+    for rank, events in zip(outcome[1:], expected, strict=True):
+        assert not set(events) - rank["events"].keys(), told(rank)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", OVER_NCCL)
-def test_one_rank_over_nccl(name, tmp_path):
-    found = outcomes(tmp_path, {name: OVER_NCCL[name]}, count=1, CUDA_VISIBLE_DEVICES=first_card())[name]
-    assert_trains_the_same(found, OVER_NCCL[name][1])
-    assert (REPLAYS if name == "ddp" else "models sharded") in found[1]["events"], found[1]["notes"]
+def test_one_rank_over_nccl(name, on_gpu):
+    assert_ran_on_gpu(on_gpu(name), *OVER_NCCL[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", SHARING_A_CARD)
+def test_two_ranks_that_share_a_card_over_gloo(name, on_gpu):
+    assert_ran_on_gpu(on_gpu(name), *SHARING_A_CARD[name])

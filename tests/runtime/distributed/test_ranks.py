@@ -1,6 +1,7 @@
 """Two real ranks over gloo against one process."""
 
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -289,5 +290,5 @@ def test_one_rank_over_nccl(project):
     write({"train.py": script.replace("4)))\n", "4))).cuda()\n").replace("ones(())", "ones((), device='cuda')")})
     expected = fresh(run())
     convert(level="O2", dtype="bf16", ddp=True, graphs=True)
-    rank = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0", "WORLD_SIZE": "1", "RANK": "0"}
-    assert_alike(fresh(run(**rank)), expected, within=0.05)
+    (rank,) = run_ranks(count=1, counting=False, CUDA_VISIBLE_DEVICES=os.environ.get("CUDA_VISIBLE_DEVICES", "0"))
+    assert_alike(fresh(rank), expected, within=0.05)
