@@ -4,6 +4,7 @@ from .adam import AdamBatch, AdamSettings, MultiTensorAdam
 from .aligned_linear import aligned_linear
 from .cross_entropy import cross_entropy, cross_entropy_reference
 from .halves import join, split
+from .linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_reference
 from .multi_tensor import elementwise, reduce_each
 from .norm import normalize, normalize_reference
 from .squares import SumOfSquares
@@ -20,6 +21,8 @@ __all__ = [
     "cross_entropy_reference",
     "elementwise",
     "join",
+    "linear_cross_entropy",
+    "linear_cross_entropy_reference",
     "normalize",
     "normalize_reference",
     "pinned_copy",

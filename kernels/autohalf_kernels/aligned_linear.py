@@ -29,9 +29,17 @@ def aligned_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Ten
     return _AlignedLinear.apply(x, weight, bias)
 
 
-def _parts(width: int) -> tuple[slice, slice]:
+def aligned_parts(width: int) -> tuple[slice, slice]:
     even = width // ALIGNMENT * ALIGNMENT
     return slice(0, even), slice(even, width)
+
+
+def linear_into(out: Tensor, rows: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    for part in aligned_parts(len(weight)):
+        if bias is None:
+            torch.mm(rows, weight[part].t(), out=out[:, part])
+        else:
+            torch.addmm(bias[part], rows, weight[part].t(), out=out[:, part])
 
 
 class _AlignedLinear(torch.autograd.Function):
@@ -40,12 +48,7 @@ class _AlignedLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         out = empty_aligned(x, (*x.shape[:-1], len(weight)))
-        rows, out_rows = x.reshape(-1, x.shape[-1]), out.view(-1, len(weight))
-        for part in _parts(len(weight)):
-            if bias is None:
-                torch.mm(rows, weight[part].t(), out=out_rows[:, part])
-            else:
-                torch.addmm(bias[part], rows, weight[part].t(), out=out_rows[:, part])
+        linear_into(out.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight, bias)
         ctx.save_for_backward(x, weight)
         return out
 
@@ -58,7 +61,7 @@ class _AlignedLinear(torch.autograd.Function):
             return (grad @ weight).view(x.shape), grad.t() @ rows, bias_grad
         if grad.stride(1) != 1 or grad.stride(0) % WORKABLE_ALIGNMENT or not grad.stride(0):
             grad = empty_aligned(grad, grad.shape).copy_(grad)
-        most, rest = _parts(len(weight))
+        most, rest = aligned_parts(len(weight))
         x_grad = weight_grad = None
         if ctx.needs_input_grad[0]:
             x_grad = torch.mm(grad[:, rest], weight[rest]).addmm_(grad[:, most], weight[most]).view(x.shape)
