@@ -66,6 +66,11 @@ def with_emulated_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda *_: (8, 0))  # a broadcast asks
 
 
+def with_small_buckets(monkeypatch):
+    """Some of the tests' small weights then fill one."""
+    monkeypatch.setattr("autohalf.runtime.distributed.replayed.BUCKET_ELEMENTS", 512)
+
+
 def outcomes(folder, cases, count=2, **options):
     """Each case's original in one process, and then its ranks."""
     originals = {name: f"{script} {zlib.crc32(repr(edits).encode())}" for name, (script, _, *edits) in cases.items()}

@@ -49,6 +49,7 @@ class Event(enum.Enum):
     RUN_IN_PARTS = "models run in parts"
     BUCKET = "buckets of gradients exchanged"
     PASS_WITHOUT_EXCHANGE = "backward passes without an exchange"
+    SUM_IN_PLACE = "replayed gradients summed in place"
     SHARDED_MODEL = "models sharded"
     FUNCTION_IN_FP32 = "{} ran in fp32"
     FUNCTION_IN_16_BITS = "{} ran in 16 bits"

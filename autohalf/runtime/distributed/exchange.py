@@ -1,10 +1,12 @@
 """One backward pass under `--ddp`: the ranks agree on when its gradients are summed, and the buckets sum them.
 
 Usually that overlaps with the pass. It follows the pass where DistributedDataParallel could not tell when a gradient is
-complete. And it is put off while the script accumulates, until the last pass or until the script uses a gradient.
+complete, and after a replay. It is put off while the script accumulates, until the last pass or until the script uses a
+gradient.
 """
 
 import contextlib
+import operator
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,17 +25,22 @@ from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..params import grad_store
+from ..params.short_way import ShortWay
 from ..scaling import overflow
-from . import batch_norm
+from . import batch_norm, replayed
 from .buckets import Buckets
 from .fsdp.gathered import GatheredWeights
 from .loss_means import Means
 from .replicas import Replicas
 
+_IS_TRAINED = operator.attrgetter("requires_grad")
+_REPLAYED = "a replayed backward pass hands over all gradients at its end"
+
 
 class Exchange:
     def __init__(self) -> None:
         self._buckets: list[Buckets] = []
+        self._layouts = replayed.Layouts()
         self._is_unsummed = False  # the gradients are this rank's part of the sum
         self._passes, self._earlier_rounds = 0, (1, 1)  # backward passes between two uses of the gradients
         self._has_plain_tensors = False  # whose `.grad` the script could read unseen
@@ -44,25 +51,30 @@ class Exchange:
 
     def let_go(self) -> None:
         """The buckets hold their weights, and a new model may be meant to take an old one's memory."""
-        self._buckets = []
+        self._buckets, self._layouts = [], replayed.Layouts()
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None], *, is_plain: bool) -> None:
         """`run` differentiates what it is given. Afterwards, `loss` holds the whole batch's value."""
-        graph, means = ancestry([loss]), runtime.part(Means)
+        graph, way = replayed.ancestry_and_way(loss) if is_plain else (ancestry([loss]), None)
+        means = runtime.part(Means)
         self._passes += 1
         counted = means.among(graph)
         if runtime.part(GatheredWeights).exist:
             return _sharded_backward(loss, graph, counted, run, is_plain)
-        overlaps, is_put_off, are_counted_alike = self._agree(graph, len(counted), is_plain)
+        overlaps, is_put_off, are_counted_alike = self._agree(graph, way, len(counted), is_plain)
         term = loss * (runtime.ranks.share / runtime.ranks.size)
         weights = [weight for buckets in self._buckets for weight in buckets.weights]
         with_gradients = _with_gradients(weights, graph)
-        if not self._is_unsummed:  # what earlier passes left is equal on all ranks, and is about to be summed again
+        if with_gradients and not self._is_unsummed:  # they are equal on all ranks, and about to be summed again
             with overflow.keeping_marks(with_gradients), torch.no_grad():
                 torch_private.multiply_(grad_store.in_fp32(with_gradients).tensors, 1 / runtime.ranks.size)
         self._is_unsummed = is_put_off or not overlaps
         root = term if self._is_unsummed else self._buckets[0].expect(term, with_gradients)
-        with means.weighing(counted, are_counted_alike) as corrections, _in_backward_together(weights):
+        with (
+            means.weighing(counted, are_counted_alike) as corrections,
+            _in_backward_together(weights),
+            way.taken() if way else contextlib.nullcontext(),
+        ):
             run(root)
         if is_put_off:
             activity.count(activity.Event.PASS_WITHOUT_EXCHANGE)
@@ -70,14 +82,15 @@ class Exchange:
             self._sum_now()
         return _give_whole_value(loss, sum(corrections, term.detach()))
 
-    def _agree(self, graph: Ancestry, means: int, is_plain: bool) -> tuple[bool, bool, bool]:
+    def _agree(self, graph: Ancestry, way: ShortWay | None, means: int, is_plain: bool) -> tuple[bool, bool, bool]:
         """Whether the exchange overlaps, whether it is put off, and whether all losses have as many means."""
         replicas = runtime.part(Replicas)
         loose = replicas.unknown_among(graph.leaves)
         numbers = [replicas.weights.get(state, -1) for state in map(runtime.weights.get, graph.leaves)]  # type: ignore[arg-type]
         known = frozenset(numbers) - {-1}
         is_outdated = sum(buckets.count_hooked(graph.nodes) for buckets in self._buckets) < len(known)
-        obstacle = _obstacle_to_overlap(graph, is_plain)
+        is_outdated |= way is not None and self._lacks_weights_of(way)
+        obstacle = _REPLAYED if way else _obstacle_to_overlap(graph, is_plain)
         may_wait = self._passes < min(self._earlier_rounds) and not self._has_plain_tensors
         # BatchNorm's collectives fall between the buckets', and have to do so alike on all ranks.
         reached = hash(known) >> 2 if batch_norm.has_shared() else 0
@@ -95,6 +108,14 @@ class Exchange:
         overlaps = not obstacles.most and reach.is_agreed and len(self._buckets) == 1
         return overlaps, bool(waits.least) and not self._has_plain_tensors, counts.is_agreed
 
+    def _lacks_weights_of(self, way: ShortWay) -> bool:
+        """They may have been frozen when the buckets were filled."""
+        lacking = [weight for edges in way.edges for weight in edges.weights]
+        for buckets in self._buckets:
+            lacking = buckets.without_own(lacking)
+        known = runtime.part(Replicas).weights
+        return any(weight.requires_grad and runtime.weights.get(weight) in known for weight in lacking)
+
     def _fill_buckets(self) -> None:
         self.let_go()
         by_device: dict[str, list[Tensor]] = {}
@@ -104,10 +125,18 @@ class Exchange:
         self._buckets = list(map(Buckets, by_device.values()))
 
     def _sum_now(self) -> None:
-        """By a backward pass of the runtime's own, which reaches each gradient and adds nothing to it."""
         self._is_unsummed = False
+        with suspended(), torch.inference_mode(False), torch.no_grad(), torch_private.unobserved():
+            gradients = grad_store.Gradients(weights := list(filter(_IS_TRAINED, runtime.part(Replicas).alive())))
+            layout = self._layouts.of(gradients)
+            (fingerprints,) = meetings.meet_for_certain(Business.STEP, [layout.fingerprint if layout else 0])
+            if layout and fingerprints.is_agreed:
+                return layout.sum(gradients.tensors)
+        return self._sum_in_buckets(weights)
+
+    def _sum_in_buckets(self, weights: list[Tensor]) -> None:
+        """By a backward pass of the runtime's own, which reaches each gradient and adds nothing to it."""
         with suspended(), torch.inference_mode(False), torch.enable_grad(), thread.having(in_trial_run=True):
-            weights = [w for w in runtime.part(Replicas).alive() if w.requires_grad]
             with_gradients = grad_store.in_fp32(weights).params
             nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in with_gradients]
             is_outdated = sum(buckets.count_hooked(nodes) for buckets in self._buckets) < len(nodes)

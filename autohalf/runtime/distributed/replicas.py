@@ -27,6 +27,8 @@ class Replicas:
     def alive_everywhere(self) -> list[Tensor]:
         """A discarded model may be collected sooner on one rank than on another."""
         held = [state.weight() for state in self.weights]
+        for state in (state for state, weight in zip(self.weights, held, strict=True) if weight is None):
+            state.copy = state.grad = None  # the state stays, as it keeps the others' numbers alike on all ranks
         everywhere = torch.tensor([weight is not None for weight in held], dtype=torch.int32, device="cpu")
         dist.all_reduce(everywhere, dist.ReduceOp.MIN)
         return [weight for weight in itertools.compress(held, everywhere.tolist()) if weight is not None]

@@ -5,11 +5,19 @@ import os
 
 import pytest
 
-from in_one_group import assert_trains_the_same, outcomes, start_side_by_side, told, with_emulated_gpu
+from in_one_group import (
+    assert_trains_the_same,
+    outcomes,
+    start_side_by_side,
+    told,
+    with_emulated_gpu,
+    with_small_buckets,
+)
 
 pytestmark = pytest.mark.xdist_group("fast_ranks")  # so that one worker starts the ranks for all of these
 GRAPHS = {"level": "O3", "dtype": "bf16", "graphs": True}
 FASTEST = GRAPHS | {"compile": "blocks", "whole_step": True}
+COMPRESSED = {"compress_gradients": True}
 IN_FP16 = {"level": "O2", "dtype": "fp16", "graphs": True}
 IMPORT = ("import torch\n", "import os\n\nimport torch\n")
 EVEN_TARGETS = (".masked_fill(torch.rand(64) < 0.3, -100)", "")
@@ -24,6 +32,12 @@ ONE_MODEL_AN_EPOCH = [
         "    model = Tagger()\n    optimizer = torch.optim.SGD(model.parameters(), 0.1)\n    for number,",
     ),
     ("            schedule.step()\n", ""),
+]
+NOW_AND_THEN_TWO_PASSES = [
+    ("        optimizer.zero_grad()\n", "        len(losses) % 3 == 1 or optimizer.zero_grad()\n"),
+    ("        losses.append(", "        kept.append(model[2].bias.grad)\n        losses.append("),
+    ("losses = []", "losses, kept = [], []"),
+    ('"losses": losses, ', '"losses": losses, "kept": kept, '),
 ]
 OWN_COMPILE = ("model = Tagger()", "model = torch.compile(Tagger(), backend='eager')")
 OWN_DDP = [
@@ -40,11 +54,13 @@ OWN_DDP = [
     ('"losses": losses, ', ""),
 ]
 REPLAYS, COMPILED, O3 = "CUDA graph replays", "graphs compiled", "weights stored in 16 bits"
-SHARDED = "models sharded"
+SHARDED, IN_PLACE = "models sharded", "replayed gradients summed in place"
 # With the events that each rank has to count.
 CASES = {
     "graphs in fp32": (("classifier", {"level": "O0", "graphs": True}), [REPLAYS], [REPLAYS]),
     "all of them": (("classifier", FASTEST, EVEN_TARGETS), [REPLAYS, COMPILED, O3], [REPLAYS, COMPILED, O3]),
+    "compressed": (("classifier", GRAPHS | COMPRESSED), [REPLAYS, O3], [REPLAYS, O3]),
+    "accumulation": (("classifier", {"level": "O0", "graphs": True}, *NOW_AND_THEN_TWO_PASSES), [REPLAYS], [REPLAYS]),
     "uneven targets in a step": (
         ("classifier", {"level": "O0", "graphs": True, "whole_step": True}),
         [REPLAYS],
@@ -65,7 +81,7 @@ CASES = {
 @pytest.fixture(scope="module")
 def fast(tmp_path_factory):
     cases = {name: case for name, (case, *_) in CASES.items()}
-    return outcomes(tmp_path_factory.mktemp("fast"), cases, prepare=[with_emulated_gpu])
+    return outcomes(tmp_path_factory.mktemp("fast"), cases, prepare=[with_emulated_gpu, with_small_buckets])
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -74,6 +90,11 @@ def test_two_ranks_train_as_one_process(name, fast):
     assert_trains_the_same(fast[name], case[1])
     for rank, events in zip(fast[name][1:], expected, strict=True):
         assert rank["events"].keys() & {REPLAYS, COMPILED, O3} == set(events), rank["notes"]
+
+
+@pytest.mark.parametrize("name", ["graphs in fp32", "all of them", "compressed", "accumulation", "fp16"])
+def test_replayed_gradients_are_summed_in_place(name, fast):
+    assert fast[name][1]["events"][IN_PLACE] >= 4
 
 
 CLASSIFIER_ON_GPU = [
@@ -96,8 +117,8 @@ SHARING_A_CARD = {
 OVER_NCCL = {
     "fsdp": (("classifier", {"level": "O0", "fsdp": True}, *CLASSIFIER_ON_GPU), [SHARDED]),
     "fsdp at O3": (("classifier", {"level": "O3", "dtype": "bf16", "fsdp": True}, *CLASSIFIER_ON_GPU), [SHARDED]),
-    "ddp": (("classifier", GRAPHS, *CLASSIFIER_ON_GPU), [REPLAYS, O3]),
-    "compressed": (("classifier", FASTEST | {"compress_gradients": True}, EVEN_TARGETS, *CLASSIFIER_ON_GPU), [REPLAYS]),
+    "ddp": (("classifier", GRAPHS, *CLASSIFIER_ON_GPU), [REPLAYS, O3, IN_PLACE]),
+    "compressed": (("classifier", FASTEST | COMPRESSED, EVEN_TARGETS, *CLASSIFIER_ON_GPU), [REPLAYS, IN_PLACE]),
 }
 
 
