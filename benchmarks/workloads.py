@@ -4,7 +4,8 @@ Documented: bf16 autocast and a fused optimizer. Expert: also built-in attention
 torch.compile(mode="reduce-overhead") over model and loss. Both get the script's best arguments.
 
 A script that has its own autocast, or a framework, gets the same through its flags and options. Its expert recipe is
-the stock one: bf16 autocast, a fused optimizer and torch.compile(mode="reduce-overhead").
+the stock one: bf16 autocast, a fused optimizer and torch.compile(mode="reduce-overhead"). Under the Trainer, the
+documented recipe has Liger's kernels in place of compiling.
 """
 
 import re
@@ -81,6 +82,16 @@ PADDED_AND_COMPILED = (
         "    labels = torch.nn.functional.pad(labels, extra, value=IGNORE_INDEX)\n\\g<0>",
     ),
     ("lora_trainer.py", r"bf16=bf16,", 'bf16=bf16, torch_compile=True, torch_compile_mode="reduce-overhead",'),
+    ("lora_trainer.py", r"use_liger_kernel=torch\.cuda\.is_available\(\), ", ""),
+)
+# The Trainer's best options short of torch.compile. Liger's kernels need a GPU, and the package liger-kernel.
+WITH_LIGER = (
+    (
+        "lora_trainer.py",
+        r"logging_steps=10,",
+        'logging_steps=10, use_liger_kernel=torch.cuda.is_available(), optim="adamw_torch_fused",\n'
+        '        logging_nan_inf_filter=False, accelerator_config={"non_blocking": True},',
+    ),
 )
 # Lightning refuses to clip for an optimizer that could unscale its gradients itself, although bf16 has no scale.
 FUSED_UNDER_LIGHTNING = (
@@ -167,6 +178,7 @@ WORKLOADS = {
     "lora_trainer": Workload(
         "lora_trainer.py",
         best_arguments=("--batch-size", "8", "--gradient-accumulation-steps", "1"),
+        documented_edits=WITH_LIGER,
         expert_edits=PADDED_AND_COMPILED,
         warm_up=100,
         timed=40,

@@ -20,6 +20,7 @@ class Patch(enum.Enum):
     SKIPPED_STEPS = "In fp16: optimizer step hooks, to skip the step after an overflow, and with graphs Adam's `state`"
     LAZY_GRADIENTS = "With O3, graphs or --ddp: Parameter.grad and both zero_grad methods, to see gradients used"
     DATA_WRITES = "At O3: Tensor.data and an optimizer step hook, for the writes to a weight that leave no trace"
+    TRAINING_MODE = "Under the Trainer with graphs: nn.Module.train, which it calls at each step, to skip idle calls"
     LAZY_ZEROS = "With autohalf.zero_grad: an optimizer step hook, to put back the zeros that a step needs"
     FUSED_STEP = "The step of each optimizer class that was given to autohalf.fuse. Other instances are unchanged"
     REHEARSAL = "Only during the trial run for a graph: torch.cuda.is_current_stream_capturing, which libraries ask"

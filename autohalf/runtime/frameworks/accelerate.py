@@ -2,20 +2,18 @@
 
 import contextlib
 import copy
-import dataclasses
 import os
 import sys
 from collections.abc import Callable
 from typing import Any
 
 from torch import nn
-from torch.utils.data import default_collate
 
 from ...recipe import Recipe
 from ..data import loading, worker_safety
 from ..entry.scope import attach
 from ..optim.clipping import clip_grad_norm_
-from . import levels
+from . import batch_copies, levels
 from .construction import Call, construct
 from .overrides import collect_predecessors, is_inherited, override
 from .stock_precision import StockPrecision
@@ -93,15 +91,10 @@ def _clip(accelerator: Any, _: Any, /, parameters: Any, max_norm: float, norm_ty
 def _prepare_loader(
     recipe: Recipe, accelerator: Any, prepare: Callable[..., Any], /, data_loader: Any, *args: Any, **kwargs: Any
 ) -> Any:
-    data_loader, config = _with_workers(data_loader, recipe.workers), accelerator.dataloader_config
-    is_fresh = getattr(data_loader, "num_workers", 0) or getattr(data_loader, "collate_fn", None) is default_collate
-    if recipe.overlap and is_fresh and data_loader.pin_memory:
-        # Accelerate's copy of a batch waits for the step before. It need not, where each batch is pinned anew.
-        accelerator.dataloader_config = dataclasses.replace(config, non_blocking=True)
-    try:
-        return prepare(data_loader, *args, **kwargs)
-    finally:
-        accelerator.dataloader_config = config
+    data_loader = _with_workers(data_loader, recipe.workers)
+    if recipe.overlap:
+        return batch_copies.prepare_loader(accelerator, prepare, data_loader, *args, **kwargs)
+    return prepare(data_loader, *args, **kwargs)
 
 
 def _with_workers(data_loader: Any, count: int | None) -> Any:

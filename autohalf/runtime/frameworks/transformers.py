@@ -16,7 +16,7 @@ from torch import nn
 from ..core.refusals import FastPath, refuse
 from ..data import loading
 from ..optim.optimizers import fuse
-from . import accelerate
+from . import accelerate, batch_copies, logged_loss, training_mode
 from .construction import Call, construct
 from .overrides import collect_predecessors, is_inherited, is_overridden, override
 from .stock_precision import StockPrecision
@@ -25,6 +25,7 @@ from .training_calls import in_block
 PACKAGES = ("transformers",)
 _LIBRARIES = ("transformers", "trl")
 _LOADER_METHODS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "_get_dataloader")
+SIZES_FOR_A_RATE = 3
 _PRECISION_FLAGS = ("--bf16", "--fp16", "--no_bf16", "--no-bf16")
 
 
@@ -63,10 +64,14 @@ def _connect(stock: StockPrecision, trainer: Any) -> None:
         # For the models that it does not prepare: DataParallel, and a teacher that a subclass calls.
         override(trainer, "compute_loss_context_manager", in_block, contextlib.nullcontext)
     if is_overridden(accelerator, "backward"):
-        counts: dict[tuple, Any] = {}
+        counts = _Counts()
         override(accelerator, "prepare_optimizer", _prepare_fused, counts)
         if is_inherited(trainer, "floating_point_ops", _LIBRARIES):
-            override(trainer, "floating_point_ops", _count_once, counts)
+            override(trainer, "floating_point_ops", counts.count, trainer)
+        if stock.recipe.graphs:  # the host can then run ahead of the GPU, and has little time to spare
+            training_mode.skip_idle_switches()
+            override(trainer, "training_step", logged_loss.without_a_wait, trainer)
+            override(accelerator, "prepare_data_loader", batch_copies.prepare_trainers_loader, accelerator)
 
 
 def _asked_fp32(options: Any) -> str | None:
@@ -75,20 +80,33 @@ def _asked_fp32(options: Any) -> str | None:
     return "no" if is_launched or type(options).bf16 is not False else None
 
 
+class _Counts(dict[tuple, Any]):
+    """Of operations. The Trainer counts the model's parameters for them at each step, which is slow beside a replay."""
+
+    def count(self, trainer: Any, count: Callable[[Any], Any], inputs: Any) -> Any:
+        if not isinstance(inputs, Mapping):
+            return count(inputs)
+        shapes = tuple((name, value.numel()) for name, value in inputs.items() if isinstance(value, torch.Tensor))
+        if shapes not in self:
+            main = getattr(trainer.model, "main_input_name", "input_ids")
+            rate, tokens = self._per_token(main), dict(shapes).get(main)
+            self[shapes] = rate * tokens if rate is not None and tokens else count(inputs)
+        return self[shapes]
+
+    def _per_token(self, main: str) -> int | None:
+        """Once batches of several sizes have shown that there is such a figure."""
+        known = {(dict(shapes).get(main), total) for shapes, total in self.items()}
+        if len(known) < SIZES_FOR_A_RATE or not all(tokens and type(total) is int for tokens, total in known):
+            return None
+        rates = {divmod(total, tokens) for tokens, total in known}
+        rate, remainder = rates.pop()
+        return None if rates or remainder else rate
+
+
 def _prepare_fused(counts: dict, prepare: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
     counts.clear()  # a new run may have another model
     is_prepared = type(optimizer).__module__.startswith("accelerate.")
     return prepare(optimizer if is_prepared else fuse(optimizer), *args, **kwargs)
-
-
-def _count_once(counts: dict[tuple, Any], count: Callable[[Any], Any], inputs: Any) -> Any:
-    """The Trainer counts the model's parameters anew at each step, which takes long beside a replayed step."""
-    if not isinstance(inputs, Mapping):
-        return count(inputs)
-    shapes = tuple((name, value.numel()) for name, value in inputs.items() if isinstance(value, torch.Tensor))
-    if shapes not in counts:
-        counts[shapes] = count(inputs)
-    return counts[shapes]
 
 
 def _set_stock_precision(stock: StockPrecision, options: Any, model: nn.Module | None) -> None:

@@ -179,12 +179,12 @@ class Slots(Place):
     def __init__(self, target: Any, label: str, watches: Callable[[Any], bool]) -> None:
         self.watches = watches  # type: ignore[method-assign,assignment]
         members = (member for base in type(target).__mro__ for member in vars(base).items())
-        self._members = {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
+        self.members = {name: member for name, member in members if isinstance(member, types.MemberDescriptorType)}
         super().__init__(target, label)
 
     def read(self) -> dict[Any, Any]:
         found = {}
-        for name, member in self._members.items():
+        for name, member in self.members.items():
             try:
                 found[name] = member.__get__(self.target)
             except AttributeError:

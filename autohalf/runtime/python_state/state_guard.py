@@ -2,6 +2,7 @@
 
 import itertools
 import operator
+import types
 import weakref
 from collections.abc import Collection
 from typing import Any
@@ -15,6 +16,8 @@ from .places import Change, Place, is_same
 from .snapshot import Snapshot
 
 _ATTRIBUTE = object.__getattribute__
+_TABLES = (*torch_private.MODULE_TABLES, *torch_private.HOOK_TABLES)
+_CONTENTS = operator.attrgetter("cell_contents")
 _DESCRIBE_TENSOR = operator.attrgetter("shape", "dtype", "requires_grad")
 
 
@@ -29,9 +32,17 @@ class StateGuard:
         self._dicts: list[dict] = []
         self._sized: list[Any] = []
         self._sized_namespaces: list[Any] = []
+        self._cells: list[Any] = []
+        self._members: list[Any] = []
+        self._with_members: list[Any] = []
         self._slow: list[Place] = []
         self._objects: list[weakref.ref] = []
         holders = {holder for holder, _ in skipped}
+        # Most of a model's places are its modules' empty tables. It is enough that each module still has an empty one.
+        self._empty_tables = {id(p.target) for p in self._places if _is_empty_table(p)} - holders
+        self._with_tables: list[Any] = []
+        self._table_names: list[str] = []
+        self._empty_tables &= {id(place.recorded[name]) for place in self._places for name in _tables_in(place)}
         for place in self._places:
             if isinstance(place, places.Attributes):  # what is not watched would only be kept alive
                 kept = {key for key in place.recorded if place.watches(key)}
@@ -43,15 +54,25 @@ class StateGuard:
     def _sort(self, place: Place, has_skipped_slots: bool) -> None:
         if isinstance(place, places.Attributes):
             keys = [key for key in place.recorded if (id(place.target), key) not in self._skipped]
+            tables = [name for name in _tables_in(place) if id(place.recorded[name]) in self._empty_tables]
+            self._with_tables += [place.mapping] * len(tables)
+            self._table_names += tables
+            keys = [key for key in keys if key not in tables]
             self._namespaces += [place.mapping] * len(keys)
             self._keys += keys
             self._sized.append(place.mapping)
             self._sized_namespaces.append(place.mapping)
         elif isinstance(place, places.ClassOf):
             self._objects.append(place.target)
+        elif type(place) is places.Cell and place.recorded and not has_skipped_slots:
+            self._cells.append(place.target)
+        elif type(place) is places.Slots and not has_skipped_slots and place.recorded.keys() == place.members.keys():
+            members = [member for name, member in place.members.items() if place.watches(name)]
+            self._members += members
+            self._with_members += [place.target] * len(members)
         elif has_skipped_slots or type(place) not in (places.Entries, places.Items, places.Members):
             self._slow.append(place)
-        else:
+        elif id(place.target) not in self._empty_tables:
             self._sized.append(place.target)
             if place.recorded:
                 self._containers.append(place.target)
@@ -60,11 +81,8 @@ class StateGuard:
     def first_change(self) -> Change | None:
         try:
             sizes, values = quick = self._look()
-        except (
-            AttributeError,
-            KeyError,
-            RuntimeError,
-        ):  # an attribute is gone, or another thread is changing a container
+        except (AttributeError, KeyError, ValueError, RuntimeError):
+            # An attribute or a variable is gone, or another thread is changing a container.
             quick = None  # type: ignore[assignment]
         if quick and self._quick and sizes == self._quick[0] and all(map(operator.is_, values, self._quick[1])):
             return self._first_in(self._slow)
@@ -81,7 +99,10 @@ class StateGuard:
     def _look(self) -> tuple[list[int], list[Any]]:
         objects = list(map(weakref.ref.__call__, self._objects))
         return list(map(len, self._sized)), [
+            any(map(operator.getitem, self._with_tables, self._table_names)),
             *map(operator.getitem, self._namespaces, self._keys),
+            *map(_CONTENTS, self._cells),
+            *map(types.MemberDescriptorType.__get__, self._members, self._with_members),
             *map(type, objects),
             *map(_ATTRIBUTE, objects, itertools.repeat("__dict__")),
             *map(next, map(reversed, filter(None, self._sized_namespaces))),  # a new key stands last
@@ -98,6 +119,15 @@ class StateGuard:
             if type(place) is places.Entries and not all(map(is_same, place.read(), place.recorded)):
                 return Change(place, next(iter(place.recorded)), None, None)
         return None
+
+
+def _is_empty_table(place: Place) -> bool:
+    return type(place) is places.Entries and not place.recorded and place.label in _TABLES
+
+
+def _tables_in(place: Place) -> list[str]:
+    is_namespace = isinstance(place, places.Attributes)
+    return [name for name in _TABLES if name in place.recorded and place.watches(name)] if is_namespace else []
 
 
 class TensorGuard:

@@ -16,6 +16,7 @@ from autohalf.runtime.core.patches import Patch
 from autohalf.runtime.core.state import runtime
 from autohalf.runtime.distributed import batch_norm, exchange, loss_means
 from autohalf.runtime.distributed.fsdp import checkpoints
+from autohalf.runtime.frameworks import training_mode
 from autohalf.runtime.fused_ops import recurrent_dropout
 from autohalf.runtime.updates import recording
 from helpers import ProductCounter, events
@@ -109,6 +110,7 @@ def test_reset_takes_back_every_patch(untouched, graph_device):
         loss_means.note_counts()
     checkpoints.keep_whole(nn.ReLU())
     recording.prepare()
+    training_mode.skip_idle_switches()
     recurrent_dropout.split_under_graphs()
     assert {key[0] if isinstance(key, tuple) else key for key in runtime.patches.installed} == set(Patch) - {
         Patch.REHEARSAL,

@@ -1,0 +1,107 @@
+"""What spares the host time and waits under the Trainer changes no mode, log or batch."""
+
+import copy
+import functools
+import math
+import pickle
+import types
+
+import pytest
+import torch
+from torch import nn
+
+from autohalf.runtime.frameworks import batch_copies, logged_loss, training_mode
+from autohalf.runtime.frameworks.transformers import _Counts
+
+
+class Freezing(nn.Sequential):
+    def train(self, mode=True):
+        self.calls = getattr(self, "calls", 0) + 1
+        super().train(mode)
+        self[0].eval()
+        return self
+
+
+def modes_after_each_switch():
+    shared, patched, calls = nn.Dropout(), nn.Linear(1, 1), []
+    patched.train = calls.append
+    model = nn.Sequential(nn.Sequential(nn.Sequential(nn.Dropout())), nn.Sequential(Freezing(shared)), shared)
+    model[0].add_module("absent", None)
+    seen = []
+    for change in (tuple, tuple, model[0][0][0].eval, model.eval, lambda: model[0][0].append(patched), tuple):
+        change()
+        assert model.train() is model
+        seen.append([part.training for part in model.modules()])
+    return seen, model[1][0].calls, calls
+
+
+def test_train_has_its_usual_effects():
+    expected = modes_after_each_switch()
+    training_mode.skip_idle_switches()
+    assert modes_after_each_switch() == expected
+    assert training_mode._would_change_nothing(nn.Sequential(nn.Sequential(nn.Linear(1, 1))), True)
+    with pytest.raises(ValueError, match="boolean"):
+        nn.Dropout().train(1)
+
+
+LOOP = """
+def run(self, step, losses, total):
+    kinds = set()
+    for loss in losses:
+        loss = step(loss)
+        kinds.add(type(loss).__name__)
+        if self.args.logging_nan_inf_filter and (torch.isnan(loss) or torch.isinf(loss)):
+            total += total / (1 + self.state.global_step - self._globalstep_last_logged)
+        elif total.device == loss.device:
+            ADDITION
+        self.state.global_step += 1
+    return total, kinds
+"""
+
+
+@pytest.mark.parametrize("addition", ["total += loss", "total = total + loss"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_loss_that_is_not_finite_is_logged_as_the_trainer_logs_it(addition, dtype, graph_device):
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    namespace = {"__name__": "transformers.trainer", "torch": torch}
+    exec(LOOP.replace("ADDITION", addition), namespace)
+
+    def run(make_step):
+        options, state = types.SimpleNamespace(logging_nan_inf_filter=True), types.SimpleNamespace(global_step=3)
+        trainer = types.SimpleNamespace(args=options, state=state, _globalstep_last_logged=2)
+        losses = torch.tensor([0.3, math.nan, 1.7, -math.inf, 0.9], dtype=dtype, device=device)
+        return namespace["run"](trainer, make_step(trainer), losses, torch.zeros((), device=device))
+
+    found, kinds = run(lambda trainer: functools.partial(logged_loss.without_a_wait, trainer, torch.clone))
+    assert torch.equal(found, run(lambda _: torch.clone)[0]) and type(found) is torch.Tensor and kinds == {"_Unchecked"}
+    assert type(logged_loss.without_a_wait(None, torch.clone, found)) is torch.Tensor
+
+
+@pytest.mark.parametrize(("formula", "counted"), [(lambda n: 6 * n, 3), (lambda n: n * n, 8), (lambda n: n + 840, 8)])
+def test_operations_are_counted_anew_unless_they_follow_the_tokens(formula, counted):
+    counts, asked, trainer = _Counts(), [], types.SimpleNamespace(model=None)
+
+    def count(inputs):
+        asked.append(len(inputs["input_ids"]))
+        return formula(asked[-1])
+
+    for size in [*range(1, 9)] * 2:
+        assert counts.count(trainer, count, {"input_ids": torch.ones(size)}) == formula(size)
+    assert len(asked) == counted
+
+
+class Refilling:
+    def __init__(self):
+        self.buffer, self.factor = torch.zeros(1), 1
+
+    def __call__(self, value):
+        return {"x": [self.buffer.fill_(self.factor * value)]}
+
+
+def test_a_pinned_buffer_that_a_collator_refills_is_not_copied_from(monkeypatch):
+    collator = batch_copies._Unpinning(own := Refilling())
+    collator.factor = 2
+    assert collator(1)["x"][0] is own.buffer and collator.factor == own.factor == 2
+    assert type(pickle.loads(pickle.dumps(collator))) is type(copy.deepcopy(collator)) is type(collator)
+    monkeypatch.setattr(torch.Tensor, "is_pinned", lambda tensor: tensor is own.buffer)
+    assert [batch["x"][0].item() for batch in [collator(1), collator(2)]] == [2, 4]
