@@ -127,7 +127,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         x, weight, bias, target, scale_to_come, *grads = ctx.saved_tensors
         if torch.is_grad_enabled():  # create_graph: the gradient itself has to be differentiable
             # With tied weights `x` depends on `weight`. Views keep that path from being counted here as well.
-            inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in (x, weight, bias)]
+            inputs: list[Any] = [None if tensor is None else tensor.view_as(tensor) for tensor in (x, weight, bias)]
             loss = linear_cross_entropy_reference(inputs[0], inputs[1], inputs[2], target, *ctx.options)
             wanted = [tensor for tensor, grad in zip(inputs, grads, strict=True) if grad is not None]
             found = iter(torch.autograd.grad(loss, wanted, upstream, create_graph=True))

@@ -176,3 +176,21 @@ def test_it_is_captured_in_a_graph_and_holds_one_chunk():
     target[::3] = -100
     graph.replay()
     torch.testing.assert_close(replayed, step())
+
+
+@settings(max_examples=20)
+@given(classes=st.integers(1, 100), gap=st.integers(0, 9), dtype=st.sampled_from([torch.float32, torch.float16]))
+def test_the_one_pass_kernel_writes_each_row_and_no_gap_wherever_it_starts(classes, gap, dtype):
+    from autohalf_kernels import cross_entropy_triton
+
+    torch.manual_seed(0)
+    whole = torch.randn(4, classes + gap, device=DEVICE).to(dtype)
+    wide, losses = whole.double().requires_grad_(), torch.empty(4, device=DEVICE)
+    target = torch.tensor([classes // 2, 0, -100, classes - 1], device=DEVICE)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(cross_entropy_triton, "ONE_PASS", [(1000, cross_entropy_triton.Launch(32, 1))])
+        cross_entropy_triton.row_losses(whole[:, :classes], target, -100, 0.1, losses, scale=losses.new_ones(()))
+    expected = F.cross_entropy(wide[:, :classes], target, reduction="none", label_smoothing=0.1)
+    (grad,) = torch.autograd.grad(expected.sum(), wide)
+    torch.testing.assert_close(losses, expected.float())
+    torch.testing.assert_close(whole, torch.cat([grad[:, :classes], wide[:, classes:]], 1).to(dtype))
