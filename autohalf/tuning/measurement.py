@@ -41,6 +41,7 @@ class Plan:
     more_arguments: list[str] = field(default_factory=list)  # for that process
     tells_phases: bool = False  # in `phase_path`
     has_gate: bool = False  # it starts beside other runs, and waits for its turn to be timed
+    times_itself: bool = False  # as `adapt` does, which needs a quiet machine from the second step on
 
     @classmethod
     def read(cls, path: str) -> "Plan":
@@ -108,6 +109,11 @@ class Measurement:
     free_memory: int | None = None  # the least that was seen to be left of the GPU's
     host_memory: int | None = None  # its process's peak
     needs_the_machine: bool = False  # it holds a port or named shared memory, so two runs of it could collide
+    has_embeddings: bool = False
+    # Of the original's first backward pass. None: it could not be seen, as in compiled code.
+    idle_share: float | None = None  # of its linear layers' results, in rows that did not reach the loss
+    logit_count: int | None = None  # the entries of the largest input of a log-softmax
+    has_raced: bool = False  # `adapt` timed a model's forms
 
     @property
     def on_cuda(self) -> bool:

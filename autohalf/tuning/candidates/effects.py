@@ -11,6 +11,11 @@ from ..measurement import Measurement
 _MEANINGLESS_IN_FP32: dict[str, Any] = {
     "dtype": "auto", "black_list": (), "white_list": (), "channels_last": False, "takeover": False, "loss_scale": None
 }  # fmt: skip
+TRACED = ("unpad", "chunk_loss")  # each has the whole model traced, which takes as long as compiling
+
+
+def is_traced(recipe: Recipe) -> bool:
+    return any(getattr(recipe, name) for name in TRACED)
 
 
 def counted(measured: Measurement, *events: Event) -> int:
@@ -35,7 +40,11 @@ def idle_settings(recipe: Recipe, measured: Measurement, original: Measurement) 
         ran |= {"level": "O2"} if is_cast and recipe.level == "O3" and not counted(measured, Event.BF16_WEIGHT) else {}
         ran |= {} if replays(measured) else {"graphs": False}
         is_compiled = counted(measured, Event.COMPILATION) or (measured.is_compiled and not original.is_compiled)
-        ran |= {} if is_compiled else {"compile": "off"}
+        was_traced = counted(measured, Event.UNPADDED_BATCH, Event.CHUNKED_LOSS)  # which compiles pieces of its own
+        ran |= {} if is_compiled or was_traced else {"compile": "off"}
+        ran |= {} if counted(measured, Event.UNPADDED_BATCH) else {"unpad": False}
+        ran |= {} if counted(measured, Event.CHUNKED_LOSS) else {"chunk_loss": False}
+        ran |= {} if measured.has_raced else {"adapt": False}
         ran |= {} if counted(measured, Event.SPLIT_BATCH) else {"micro_batches": 1}
         ran |= {} if counted(measured, Event.PADDED_BATCH) else {"pad_lengths": False}
         ran |= {} if counted(measured, Event.CHECKPOINT_OFF) else {"checkpointing": True}
@@ -45,8 +54,10 @@ def idle_settings(recipe: Recipe, measured: Measurement, original: Measurement) 
 def settled(recipe: Recipe) -> Recipe:
     """Without the settings that others make meaningless, so that equal programs compare equal."""
     dropped = dict(_MEANINGLESS_IN_FP32) if recipe.level == "O0" else {}
-    dropped |= {} if recipe.graphs or recipe.compile == "whole" else {"whole_step": False}
-    dropped |= {} if recipe.graphs or recipe.compile != "off" else {"pad_lengths": False}
+    if not (recipe.graphs or is_traced(recipe)):
+        dropped |= {} if recipe.compile == "whole" else {"whole_step": False}
+        dropped |= {} if recipe.compile != "off" else {"pad_lengths": False}
+    dropped |= {} if recipe.compile == "off" and recipe.micro_batches == 1 else {"adapt": False}
     return dataclasses.replace(recipe, **dropped)
 
 

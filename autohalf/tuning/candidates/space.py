@@ -10,13 +10,19 @@ from ...convert.conversion import Converter
 from ...recipe import Recipe
 from ..measurement import Measurement
 from .abilities import Abilities
-from .effects import settled
+from .effects import TRACED, is_traced, settled
 from .trials import Batching, Candidate
 
 Values = dict[str, Any]
 NO_ENTRY = ""
 # Compiling takes several trials' time, even from its cache. Most settings have to prove themselves without.
-UNCOMPILED: Values = {"compile": "off"}
+UNCOMPILED: Values = {"compile": "off"} | dict.fromkeys(TRACED, False)
+# What `convert` writes if it is given no setting.
+PLAIN_CONVERT: Values = UNCOMPILED | {
+    "level": "O1", "graphs": True, "adapt": True, "whole_step": False, "overlap": False, "channels_last": False,
+    "cudnn_benchmark": False, "pad_lengths": False, "takeover": False, "workers": None,
+}  # fmt: skip
+NOTABLE_IDLE_SHARE, MANY_LOGITS = 0.1, 1 << 24
 NOTABLE_DATA_SHARE = 0.05
 PARTS = (2, 4, 8, 16, 32)  # into which a batch may be split inside the step
 
@@ -26,7 +32,7 @@ _BLACK_LIST_OPS = ("softmax", "layer_norm", "matmul", "linear")
 _SPELLINGS = {"layer_norm": "layernorm", "matmul": " @ "}
 _PLAIN_SETTINGS = (
     "level", "graphs", "compile", "whole_step", "overlap", "channels_last", "cudnn_benchmark", "kernels", "workers",
-    "compress_gradients", "takeover", "pad_lengths", "checkpointing", "micro_batches",
+    "compress_gradients", "takeover", "pad_lengths", "checkpointing", "micro_batches", "adapt", *TRACED,
 )  # fmt: skip
 
 
@@ -54,13 +60,14 @@ class Space:
         """`is_tight`: memory may decide."""
         abilities, pins = Abilities(converter, base), {name: getattr(base, name) for name in pinned}
         choices = _precision_choices(base, original, abilities) | _execution_choices(original, abilities, is_tight)
+        choices |= _traced_choices(original, abilities, is_tight)
         choices["accumulation"] = [original.passes_per_step, *splits]
         casts_itself = bool(original.own_dtype) and True in choices["takeover"]
         if "level" in pins:  # which has to apply
             choices["takeover"] = choices["takeover"][:1]
         if pins.get("level") == "O3":
             choices |= {"dtype": choices["dtype"][:1], "kernels": choices["kernels"][:1]}
-        if pins.get("level") == "O3" or base.graphs or base.whole_step or base.compile != "off":
+        if pins.get("level") == "O3" or base.graphs or base.whole_step or base.compile != "off" or is_traced(base):
             choices["micro_batches"] = [1]
         choices |= {name: [value] for name, value in pins.items() if name in choices}
         return cls(base, choices, splits, {}, abilities, pins, casts_itself)
@@ -79,7 +86,7 @@ class Space:
         """With the recipe as the converter will write it, so that equal programs compare equal."""
         settings = {name: values[name] for name in _PLAIN_SETTINGS}
         if values["micro_batches"] > 1:
-            settings |= {"graphs": False, "compile": "off", "whole_step": False}
+            settings |= UNCOMPILED | {"graphs": False, "whole_step": False}
         lacks_o3 = values["dtype"] == "fp16" or values["kernels"] == "torch" or values["micro_batches"] > 1
         if settings["level"] == "O3" and lacks_o3:
             settings["level"] = "O2"
@@ -108,8 +115,10 @@ class Space:
         plain += [{"white": op} for op in self.choices["white"][1:3]]
         return list(filter(self.holds, changes)) + [UNCOMPILED | change for change in plain if self.holds(change)]
 
-    def leaner(self, values: Values, excess: float) -> Values | None:
+    def leaner(self, values: Values, excess: float, *, may_chunk: bool = True) -> Values | None:
         """The cheapest change that may bring the peak down by this factor."""
+        if may_chunk and not values["chunk_loss"] and values["micro_batches"] == 1 and self.holds({"chunk_loss": True}):
+            return values | {"chunk_loss": True}
         passes = values["accumulation"]
         if more := [count for count in sorted(self.choices["accumulation"]) if count > passes]:
             return values | {"accumulation": next((count for count in more if count >= excess * passes), more[-1])}
@@ -169,11 +178,26 @@ def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bo
         "channels_last": switch("channels_last", original.has_convolutions),
         "cudnn_benchmark": switch("cudnn_benchmark", original.has_convolutions),
         "pad_lengths": switch("pad_lengths", not is_stock and may_vary and _may_take_tokens(abilities.converter)),
+        "adapt": switch("adapt", not is_stock and original.ranks == 1)[::-1],
         "checkpointing": [True, False] if on_gpu and not is_stock else [True],
         "kernels": ["autohalf", "torch"] if on_gpu and not abilities.converter.plain else ["auto"],
         "workers": _worker_choices(original) if "loader-workers" in rules else [None],
         "compress_gradients": [False, True] if original.ranks > 1 and "ddp" in rules else [False],
         "micro_batches": [1, *parts] if may_split and {"batch-split", "cast-training"} <= rules else [1],
+    }
+
+
+def _traced_choices(original: Measurement, abilities: Abilities, is_tight: bool) -> dict[str, list[Any]]:
+    """Only the first batch was looked at, which may have had no padding by chance."""
+    may_trace = original.on_cuda and original.has_embeddings and "compile" in abilities.rules
+    idle, logits = original.idle_share, original.logit_count
+    is_useful = {
+        "unpad": idle is None or idle >= NOTABLE_IDLE_SHARE or original.lengths_vary,
+        "chunk_loss": is_tight if logits is None else logits * original.passes_per_step >= MANY_LOGITS,
+    }
+    return {
+        name: [False, True] if may_trace and is_useful[name] and abilities.keeps(name, True) else [False]
+        for name in TRACED
     }
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from ..measurement import Measurement, Plan
 from ..sandbox.shadow import View
-from . import fixed_names
+from .traits import fixed_names
 
 MOST_INPUTS, MOST_READS = 200, 20_000
 _FETCHES = re.compile(r"\b(wget|curl|gdown|aria2c|git\b.*\bclone|aws|gsutil|kaggle|rsync|scp)\b")

@@ -6,15 +6,17 @@ from collections.abc import Callable
 import torch
 from torch import Tensor, nn
 
-from ...common.after_import import after_import
+from ...common.after_import import after_import, patch
 from ...runtime.casting.lists import live_modules
 from ...runtime.core import torch_private
 from ...runtime.core.batch_statistics import is_batch_norm
+from ...runtime.core.state import runtime
 from ..measurement import Measurement
-from .batch_size import Sizes, batch_size, is_sequence_first
 from .frames import stack
+from .traits.batch_size import Sizes, batch_size, is_sequence_first
 
 DTYPE_NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+FEW_CALLS = 4
 _CHECKPOINTING = os.path.join("torch", "utils", "checkpoint.py")
 
 
@@ -30,9 +32,20 @@ class Models:
         self.weight_names: dict[int, str] = {}
         self.device_type = ""
         self._hook = nn.modules.module.register_module_forward_pre_hook(self._new_hook())
+        self._is_watching, self._eager_calls = True, 0
+        patch(torch_private, "global_hooks", self._without_ours)
+
+    def _without_ours(self, original: Callable[[], tuple[dict, ...]]) -> tuple[dict, ...]:
+        """The runtime would refuse graphs for good to a model that is called often in the first step."""
+        return tuple(hooks for hooks in original() if hooks.keys() != {self._hook.id})
 
     def stop_watching(self) -> None:
-        self._hook.remove()
+        """Taking the hook away has compiled code traced again. Where few calls would still meet it, it stays."""
+        if not self._is_watching:
+            return
+        self._is_watching = False
+        if not self._found.is_compiled or runtime.recipe or self._eager_calls > FEW_CALLS:
+            self._hook.remove()
         self._live.clear()
         self._found.batch_size = batch_size(self._input, self._sequence, self._found)
 
@@ -42,7 +55,8 @@ class Models:
 
         def while_tracing(kind: type, first: int | None, second: int | None) -> bool:
             self._found.is_compiled = True
-            self._see_all_of(kind, () if first is None else (first,) if second is None else (first, second))
+            if self._is_watching:
+                self._see_all_of(kind, () if first is None else (first,) if second is None else (first, second))
             return True
 
         def hook(module: nn.Module, args: tuple) -> None:
@@ -53,7 +67,8 @@ class Models:
                 is_static = torch.fx.experimental.symbolic_shapes.has_static_value
                 known = [size if is_static(size) else None for size in sizes] + [None, None]
                 while_tracing(type(module), known[0], known[1])
-            else:
+            elif self._is_watching:
+                self._eager_calls += 1
                 see(module, tuple(map(int, sizes)))
 
         def hide_from_the_compiler(_: object) -> None:
@@ -82,6 +97,7 @@ class Models:
         if id(first_weight) not in self.weight_names:
             self.weight_names |= {id(weight): name for name, weight in module.named_parameters()}
         found.has_convolutions |= isinstance(module, nn.Conv2d | nn.Conv3d | nn.ConvTranspose2d)
+        found.has_embeddings |= isinstance(module, nn.Embedding)
         found.has_batch_statistics |= module.training and is_batch_norm(module)
         if first_weight is not None:
             self._note_arithmetic(module, first_weight)

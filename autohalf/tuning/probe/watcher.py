@@ -31,13 +31,16 @@ from .frames import scripts_frame
 from .gate import STEPS_BEFORE, Gate
 from .models import DTYPE_NAMES, Models
 from .preloading import PRELOADED
+from .races import Races
 from .seeds import Seeds
 from .sketches import sketch
+from .traits.rows import Rows
 
 FEWEST_COMPARED, MOST_COMPARED, COMPARING_S = 8, 20, 4.0
 FEWEST_TIMED, USUAL_TIMED, MOST_TIMED, TIMING_S = 6, 40, 400, 3.0
 WARM_UP_STEPS = 3
 QUIET_STEPS, LONGEST_SETTLING_S = 8, 15.0  # varying shapes go on being captured long after the compared steps
+LONGEST_RACE_S = 60.0
 PROFILED_STEPS, MEMORY_EVERY = 3, 16
 FIRST_LOSS_SCALE = 1024.0
 
@@ -73,7 +76,9 @@ class Watcher:
         self.scaled: tuple[Any, Any] = None, None  # the latest loss that a GradScaler was given, and what it made
         self.profile: tuple[GpuProfile, int] | None = None
         self.gate = Gate(plan.folder) if plan.has_gate else None
-        self.crowded_steps = min(STEPS_BEFORE, plan.compared_steps or STEPS_BEFORE) if self.gate else 0
+        steps_before = 1 if plan.times_itself else STEPS_BEFORE
+        self.crowded_steps = min(steps_before, plan.compared_steps or steps_before) if self.gate else 0
+        self.races = Races(measurement)
         self.deliveries = Deliveries(measurement, lambda: self.comparing)
         runtime.part(loading.LoaderOptions).held_back = True
         self.models = Models(measurement, disturb=plan.disturb, before_forward=self.before_forward)
@@ -125,8 +130,11 @@ class Watcher:
         # Reentrant checkpointing calls backward within backward.
         if os.getpid() != self.process or self.in_backward or thread.in_trial_run:
             return original(tensors, *args, **kwargs)
+        rows = None
         if not self.sites:
             children.take_rank(self.plan, self.found)
+            is_original = self.plan.compared_steps is None and runtime.recipe is None
+            rows = Rows(self.found, outputs) if is_original and self.found.has_embeddings else None
         loss, self.scaled = (self.scaled[0] if outputs[0] is self.scaled[1] else outputs[0]).detach(), (None, None)
         site = self.note_loss((frame.f_code.co_filename, frame.f_lineno), loss)
         leaves = [] if self.marks or self.has_optimizers else ancestry(outputs).leaves
@@ -135,6 +143,8 @@ class Watcher:
             original(tensors, *args, **kwargs)
         finally:
             self.in_backward = False
+        if rows:
+            rows.finish()
         if site == 0 and not self.has_optimizers:
             self.end_step(leaves)
         return None
@@ -142,6 +152,8 @@ class Watcher:
     def note_loss(self, line: tuple[str, int], loss: Tensor) -> int:
         """Returns the number of the backward call on that line."""
         site = self.sites.setdefault(line, len(self.sites))
+        if not self.marks and site in self.losses[-1]:  # with accumulation, the next pass is compiled or captured
+            self.models.stop_watching()
         if self.comparing:
             self.losses[-1].setdefault(site, []).append(loss.real.float().mean())
         elif loss.numel() == 1:
@@ -192,7 +204,8 @@ class Watcher:
             self.approach(self.gate)
         captures, self.captures = self.captures, activity.total(Event.GRAPH_CAPTURE, Event.COMPILATION)
         audits, self.audits = self.audits, activity.total(Event.AUDIT)  # they are rare in a real run
-        is_unusual = self.unusual or captures != self.captures or audits != self.audits
+        is_racing = self.races.ran_since_asked()
+        is_unusual = self.unusual or is_racing or captures != self.captures or audits != self.audits
         self.marks.append(Mark.now(self.deliveries.waited_s, is_unusual, self.models.device_type))
         self.replays.append(activity.total(Event.GRAPH_REPLAY))
         self.deliveries.waited_s, self.deliveries.checksum, self.unusual = 0.0, 0.0, False
@@ -210,8 +223,11 @@ class Watcher:
         if len(self.marks) == self.compared:
             self.tell("timing its steps")
         runtime.part(loading.LoaderOptions).held_back = False
-        if captures != self.captures:
-            self.postpone_timing()
+        if is_racing:
+            self.note_level()  # the model may end up running as written
+            self.postpone_timing(MOST_TIMED, LONGEST_RACE_S)
+        elif captures != self.captures:
+            self.postpone_timing(QUIET_STEPS, LONGEST_SETTLING_S)
         window = self.marks[self.first_timed :]
         if self.timed is None and _enough(window[1:], FEWEST_TIMED, USUAL_TIMED, TIMING_S):
             self.timed = len(window) - 1
@@ -291,10 +307,10 @@ class Watcher:
                 self.found.gpu_ms = profile.busy_ms() / PROFILED_STEPS or None
             self.stop()
 
-    def postpone_timing(self) -> None:
+    def postpone_timing(self, most_lost_steps: int, longest_s: float) -> None:
         timed = len(self.marks) - 1 - self.first_timed
         settling_s = self.marks[-1].host_s - self.marks[(self.compared or 1) - 1].host_s
-        if 0 < timed <= QUIET_STEPS and settling_s < LONGEST_SETTLING_S:
+        if 0 < timed <= most_lost_steps and settling_s < longest_s:
             self.postponed += timed
 
     @property

@@ -51,6 +51,16 @@ _PATHS = (
         (Event.COMPILATION,), "--compile blocks", lambda recipe: recipe.compile != "off",
     ),
     _Path(
+        FastPath.UNPADDING, "unpadding", (),
+        "Mask the padded positions in attention, in pooling and in the loss, and leave their results unread.",
+        (Event.UNPADDED_BATCH,), "--unpad", lambda recipe: recipe.unpad,
+    ),
+    _Path(
+        FastPath.CHUNKED_LOSS, "loss in chunks", (),
+        "Pass the last linear layer's result straight to cross_entropy, and use those logits nowhere else.",
+        (Event.CHUNKED_LOSS,), "--chunk-loss", lambda recipe: recipe.chunk_loss,
+    ),
+    _Path(
         FastPath.FUSED_OPTIMIZER, "fused optimizer", ("fused-optimizer",),
         "Use an optimizer of torch.optim, and leave its fused and foreach options unset.",
     ),
@@ -85,6 +95,7 @@ _ON_REQUEST = {  # shown only if they ran or were refused
     FastPath.MICRO_BATCHES: ("micro-batches", Event.SPLIT_BATCH),
     FastPath.PADDING: ("padding to buckets", Event.PADDED_BATCH),
     FastPath.KEPT_ACTIVATIONS: ("no gradient checkpointing", Event.CHECKPOINT_OFF),
+    FastPath.ADAPTING: ("CUDA graphs for a model's parts", Event.RUN_IN_PARTS),
     FastPath.CAUSAL_KERNEL: ("causal attention kernel", Event.CAUSAL_ATTENTION),
 }
 
@@ -132,6 +143,8 @@ class FastPaths:
                 return "off", "autohalf does not cast on Apple's GPUs"
             if recipe and recipe.dtype == "auto" and not measured.on_cuda:
                 return "off", "on a CPU the dtype `auto` is fp32; `--dtype bf16` asks for 16 bits"
+        if not known.rules:
+            return "unused", "no call of this run took it"
         if not any(note.applied and note.rule in known.rules for note in self._notes):
             return "unused", "the script has no place for it"
         if known.needs_cuda and not measured.on_cuda:

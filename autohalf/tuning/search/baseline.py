@@ -31,6 +31,7 @@ class Baseline:
         measured, recipe = self.reference.measurement, candidate.recipe
         plan = {"compared_steps": len(measured.losses), "timed_steps": measured.timed_steps, "seeds": measured.seeds}
         plan |= {"leader": measured.seat, "lowers_first_scale": measured.has_grad_scaler}
+        plan |= {"times_itself": True} if measured.has_raced or (recipe and recipe.adapt) else {}
         waits = recipe and (recipe.workers or (recipe.workers is None and measured.data_share > 0.02))
         if recipe and waits and measured.loader_batch_sizes:
             # Workers start with a lead of two batches each, which flatters the first steps.

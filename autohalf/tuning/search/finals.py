@@ -8,7 +8,7 @@ from pathlib import Path
 from ...common.errors import CommandError
 from ...recipe import COMPILE, Recipe
 from ..candidates import verdict
-from ..candidates.effects import as_it_ran
+from ..candidates.effects import as_it_ran, is_traced
 from ..candidates.intervals import EQUAL_WITHIN, speedup, speedup_interval
 from ..candidates.trials import Candidate, Trial
 from .budget import OutOfTime
@@ -38,7 +38,7 @@ class Finals:
             finalists = self._first_of(waiting)
             waiting = [trial for trial in waiting if trial not in finalists]
             with self._while_time_lasts("before the finalists were timed in full, so their figures are less sure"):
-                self._retime(finalists)
+                self._retime([trial for trial in finalists if not trial.retimed_ms])
             self._study.runner.head_starts.close()
             for best in self._ranked(list(filter(self._gains, finalists))):
                 with self._while_time_lasts("before --verify-steps was done, so no recipe counts as verified"):
@@ -56,15 +56,21 @@ class Finals:
             )
         return self._with_larger_batch(self._reference)
 
+    def begin(self) -> None:
+        """While the last trial is still compiling. If that does not get into the finals, nothing is left to time."""
+        self._retime(self._first_of(self._contenders()))
+
     def forecast(self) -> list[Candidate]:
         """The runs that are sure to come if no later trial takes the lead."""
-        finalists = self._first_of(self._contenders())
+        finalists = [trial for trial in self._first_of(self._contenders()) if not trial.retimed_ms]
         return self._round(finalists) * FEWEST_ROUNDS if finalists else []
 
     def _contenders(self) -> list[Trial]:
         return self._ranked([trial for trial in self._study.trials[1:] if self._is_contender(trial)])[:MOST_TRIED]
 
     def _first_of(self, waiting: list[Trial]) -> list[Trial]:
+        if any(trial.retimed_ms for trial in waiting):  # the finals began early, and only the stock recipe came later
+            waiting = [trial for trial in waiting if trial.retimed_ms or trial.candidate.is_stock]
         return [trial for trial in waiting[:FINALISTS] if self._cost(trial) <= OUT_OF_REACH * self._cost(waiting[0])]
 
     def _round(self, running: list[Trial]) -> list[Candidate]:
@@ -101,17 +107,18 @@ class Finals:
 
     def _retime(self, finalists: list[Trial]) -> None:
         """Further rounds are for the leader and its equals, and leave out one whose own runs agree."""
-        running = finalists
-        for done in range(1, MOST_ROUNDS + 1):
-            for place, trial in enumerate(dict.fromkeys([self._reference, *running])):
-                self._study.expect((self._round(running) * max(1, FEWEST_ROUNDS + 1 - done))[place:])
-                self._run_again(trial)
+        for done in range(MOST_ROUNDS):
             running = finalists = [trial for trial in finalists if trial.status == "ok"]
             if done >= FEWEST_ROUNDS:
                 undecided = [trial for trial in self._best_and_its_equals(finalists) if not self._is_settled(trial)]
                 running = [trial for trial in undecided if max(trial.timings_ms) > STEADY * min(trial.timings_ms)]
             if not finalists or (done >= FEWEST_ROUNDS and not undecided):
                 return
+            # Once one more round is needed the host is noisy, so the rest start loading with it.
+            ahead = (FEWEST_ROUNDS if done < FEWEST_ROUNDS else MOST_ROUNDS) - done
+            for place, trial in enumerate(dict.fromkeys([self._reference, *running])):
+                self._study.expect((self._round(running) * ahead)[place:])
+                self._run_again(trial)
 
     def _run_again(self, trial: Trial) -> None:
         number, count = self._study.trials.index(trial), len(trial.retimed_ms) + 1
@@ -127,7 +134,7 @@ class Finals:
 
     def compiled_code(self, trial: Trial) -> Path:
         """Where a finalist leaves what torch.compile made for it."""
-        return self._study.runner.jobs.shared / f"compiled-{self._study.trials.index(trial)}"
+        return self._study.runner.jobs.shared / f"compiled-{trial.number}-{trial.candidate.batching.factor}"
 
     def _without_idle_settings(self, trial: Trial) -> Candidate:
         """The diff should not carry edits that do nothing, unless the user has asked for them."""
@@ -199,6 +206,6 @@ class Finals:
 def _complexity(trial: Trial) -> tuple:
     """Between equals: the smaller diff, fewer list entries, no loss scaling, a quicker start, the same arguments."""
     recipe = trial.candidate.recipe or Recipe()
-    entries, start = len(recipe.black_list + recipe.white_list), COMPILE.index(recipe.compile)
+    entries, start = len(recipe.black_list + recipe.white_list), (is_traced(recipe), COMPILE.index(recipe.compile))
     arguments = len(trial.candidate.batching.arguments)
     return trial.diff_lines, entries, recipe.dtype == "fp16", start, arguments, trial.step_ms or 0.0

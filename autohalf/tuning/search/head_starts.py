@@ -71,6 +71,11 @@ class HeadStarts:
     def is_busy(self) -> bool:
         return bool(self._started)
 
+    def is_on_its_way(self, run: Run) -> bool:
+        """Whether taking it now would mean waiting for it to reach its gate."""
+        started = _find(run, self._started)
+        return started is not None and not started.gate.is_reached and not started.job.has_ended(0)
+
     def expect(self, runs: Iterable[Run]) -> None:
         """The most urgent first. Those that were expected earlier stay until their room is needed."""
         spare, missing = list(self._started), []

@@ -13,9 +13,9 @@ import optuna
 from autohalf_rules import RULES
 
 from ...runtime.core.activity import Event
-from ..candidates.effects import counted, idle_words, runs_alike
+from ..candidates.effects import TRACED, counted, idle_words, runs_alike
 from ..candidates.intervals import EQUAL_WITHIN
-from ..candidates.space import UNCOMPILED, Space, Values
+from ..candidates.space import PLAIN_CONVERT, UNCOMPILED, Space, Values
 from ..candidates.trials import Candidate, Trial
 from .prospects import Prospects, Result
 
@@ -37,6 +37,7 @@ class Search:
         self._on_gpu = reference.measurement.on_cuda
         self._seeds, self._seeds_taken = self._known_good(), 0
         self._eager: Values = {}
+        self._needed_to_fit: Values = {}
         self._follow_ups: collections.deque[Values] = collections.deque()
         self._first_to_run: Values = {}
         self._scores: dict[Hashable, float | None] = {}  # by program; None while it runs
@@ -57,7 +58,9 @@ class Search:
         yield first
         for change in filter(self._space.holds, [{"takeover": False}, {"checkpointing": False}]):
             yield self._leader() | change
-        self._eager = self._eager or self._space.within(self._leader() | UNCOMPILED)
+        for change in filter(self._space.holds, [{name: True} for name in TRACED]):
+            yield self._leader() | change
+        self._eager = self._eager or self._uncompiled(self._leader())
         yield (eager := self._eager)
         needless = {}
         for name in LENGTHEN_THE_DIFF:
@@ -66,9 +69,22 @@ class Search:
             if before is not None and after is not None and after < before + math.log(EQUAL_WITHIN):
                 needless[name] = False
         for unit in self._space.choices["compile"][1:-1]:
-            yield self._leader() | needless | {"compile": unit}
+            yield self._uncompiled(self._leader()) | needless | {"compile": unit}
         for change in [needless, *self._space.changes()]:
-            yield self._leader() | needless | change
+            yield self._leader() | needless | change | self._needed_to_fit
+
+    def _uncompiled(self, values: Values) -> Values:
+        return self._space.within(values | UNCOMPILED | self._needed_to_fit)
+
+    def _is_uncompiled(self, values: Values) -> bool:
+        return values["compile"] == "off" and values == self._uncompiled(values)
+
+    def can_wait(self, values: Values) -> bool:
+        """Whether a trial compiles for long, and the next proposals do not build on it. So it is with the stock one."""
+        if not values or not self._best[1]:
+            return not values
+        has_other_unit = values["compile"] in self._space.choices["compile"][1:-1]
+        return has_other_unit or any(values[name] > self._uncompiled(values)[name] for name in TRACED)
 
     def _leader(self) -> Values:
         return self._best[1] or self._first_to_run or self._space.usually_fastest()
@@ -119,7 +135,7 @@ class Search:
     def _uneventful(self, candidate: Candidate, values: Values) -> Trial:
         """A made-up trial that just misses the best of its kind, and is refused what others were."""
         score = self._best[0] if self._best[1] else 0.0
-        if values["compile"] == "off":
+        if self._is_uncompiled(values):
             is_known = math.isfinite(self._best_uncompiled)
             score = self._best_uncompiled if is_known else score + math.log(USUAL_COST_OF_NOT_COMPILING)
         trial = Trial(candidate, (), "ok", timings_ms=[NEAR_MISS * math.exp(score)], values=values)
@@ -148,7 +164,7 @@ class Search:
         while (seed := next(self._seeds, None)) is not None:
             self._seeds_taken += 1
             yield seed
-        prospects = Prospects(self._space, self._results, self._space.within(self._leader() | UNCOMPILED))
+        prospects = Prospects(self._space, self._results, self._uncompiled(self._leader()))
         for tolerance in map(math.log, TOLERANCES):
             sampled = self._sampled(prospects.choices(tolerance))
             yield from (values for values in sampled if prospects.handicap(values) <= tolerance)
@@ -216,13 +232,26 @@ class Search:
             self._follow_memory_failure(trial)
         if was_timed:
             self._follow_timing(trial.values, score)
+        lacks_graphs = not self._space.holds({"graphs": True}) or _was_refused_graphs(trial)
+        # Plain `convert` then times the model's parts and the script as written, and a tune must not end behind it.
+        if lacks_graphs and self._space.holds({"adapt": True, "compile": "off"}):
+            passes = self._leader()["accumulation"]
+            self._follow_ups.append(self._space.defaults() | PLAIN_CONVERT | {"accumulation": passes})
 
     def _follow_timing(self, values: Values, score: float) -> None:
-        if values["compile"] == "off":
+        leader = self._best[1]
+        if self._is_uncompiled(values) and not values["adapt"]:
             if score < self._best_uncompiled - math.log(WORTH_COMPILING):
-                units = self._best[1].get("compile", "off"), *self._space.choices["compile"]
-                self._follow_ups.append(values | {"compile": next((unit for unit in units if unit != "off"), "off")})
+                units = leader.get("compile", "off"), *self._space.choices["compile"]
+                unit = next((unit for unit in units if unit != "off"), "off")
+                self._follow_ups.append(
+                    values | {name: leader.get(name, values[name]) for name in TRACED} | {"compile": unit}
+                )
             self._best_uncompiled = min(score, self._best_uncompiled)
+        for name in (name for name in TRACED if leader and values[name] and not leader[name]):
+            without = self._score(self._space.candidate(values | {name: False}))
+            if without is not None and score < without - math.log(WORTH_COMPILING):
+                self._follow_ups.append(leader | {name: True})  # the lead may have changed while it compiled
         if score < self._best[0]:
             self._best = score, values
 
@@ -231,5 +260,14 @@ class Search:
         excess = peak / limit if peak and limit and trial.step_ms else USUAL_EXCESS
         # Beside a recipe that fits, only one that ran faster is worth slimming.
         is_promising = not self._best[1] or (trial.step_ms and math.log(trial.cost_ms(self._run_steps)) < self._best[0])
-        if is_promising and (leaner := self._space.leaner(trial.values, excess)):
+        may_chunk = not any("chunk_loss" in result.trial.idle for result in self._results)
+        values = trial.values if may_chunk else self._space.within(trial.values | {"chunk_loss": False})
+        if is_promising and (leaner := self._space.leaner(values, excess, may_chunk=may_chunk)):
             self._follow_ups.append(leaner)
+            self._needed_to_fit = {"chunk_loss": True} if leaner["chunk_loss"] else {}
+
+
+def _was_refused_graphs(trial: Trial) -> bool:
+    refusals = trial.measurement.runtime.get("refusals", [])
+    is_refused = any(refusal["path"] == "cuda_graphs" and not refusal["quiet"] for refusal in refusals)
+    return is_refused or "graphs" in trial.idle

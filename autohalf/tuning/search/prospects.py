@@ -9,7 +9,7 @@ import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from ..candidates.space import NO_ENTRY, Space, Values
+from ..candidates.space import NO_ENTRY, UNCOMPILED, Space, Values
 from ..candidates.trials import Trial
 
 NO_GAIN, LOSS = math.log(1.1), math.log(2.0)
@@ -35,7 +35,7 @@ class Prospects:
         self._best = min(sound, key=lambda result: result.score).trial if sound else None
         # Compiling is tried as a follow-up, once a change has gained without it.
         self._handicaps = {
-            name: {value: self._handicap(name, value) for value in ([leader[name]] if name == "compile" else options)}
+            name: {value: self._handicap(name, value) for value in ([leader[name]] if name in UNCOMPILED else options)}
             for name, options in space.choices.items()
         }
 
@@ -76,7 +76,7 @@ class Prospects:
         asked = [result.trial for result in self._results if result.values[name] == value and result.trial.step_ms]
         if asked and all(name in trial.idle for trial in asked):
             return NO_GAIN  # it was refused wherever it was tried
-        if name == "micro_batches" and value > self._leader[name]:
+        if name in ("micro_batches", "adapt") and value > self._leader[name]:  # each is proposed where it is needed
             return LOSS
         return self._by_profile(name)
 

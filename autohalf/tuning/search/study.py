@@ -1,6 +1,7 @@
 """Runs the original and the trials, and judges each."""
 
 import dataclasses
+import itertools
 from collections.abc import Iterable
 from typing import Any
 
@@ -36,6 +37,7 @@ class Study:
         self.knobs = BatchKnobs.of(self.reference.measurement, self.request.script_arguments, runner.converter.analysis)
         self._diagnosed: set[Recipe] = set()
         self._examined: set[tuple] = set()
+        self.set_aside: list[Candidate] = []  # trials that compile while later runs take their turns
         if isinstance(at_once := room.runs_at_once(self.baseline.original, self.request, runner.protection), str):
             self.remarks.append(f"Trials started one at a time: {at_once}.")
         elif at_once > 1:
@@ -72,7 +74,13 @@ class Study:
     def expect(self, candidates: Iterable[Candidate]) -> None:
         """Those that are likely to be run next, the most urgent first."""
         if self.runner.head_starts.room > 1:
-            self.runner.head_starts.expect(Run(candidate, self.baseline.plan(candidate)) for candidate in candidates)
+            self.runner.head_starts.expect(map(self._run_of, itertools.chain(self.set_aside, candidates)))
+
+    def is_still_starting(self, candidate: Candidate) -> bool:
+        return self.runner.head_starts.is_on_its_way(self._run_of(candidate))
+
+    def _run_of(self, candidate: Candidate) -> Run:
+        return Run(candidate, self.baseline.plan(candidate))
 
     def require_time_for_a_trial(self) -> None:
         """Keeps enough of the time budget back to check and to time the leader again."""
@@ -221,4 +229,5 @@ def _shares_compiled_code(earlier: Trial, trial: Trial) -> bool:
     """Then the later one found it in the cache, and a run of its own would not."""
     ours, theirs = trial.candidate.recipe or Recipe(), earlier.candidate.recipe or Recipe()
     is_alike = earlier.candidate.is_stock == trial.candidate.is_stock
-    return earlier is trial or (is_alike and ours.compile == theirs.compile != "off")
+    is_alike &= all(getattr(ours, name) == getattr(theirs, name) for name in ("compile", *effects.TRACED))
+    return earlier is trial or (is_alike and ours.compile != "off")

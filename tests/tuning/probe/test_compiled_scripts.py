@@ -1,6 +1,7 @@
 """A script that calls torch.compile itself is measured as it runs on its own."""
 
 import re
+from pathlib import Path
 
 import pytest
 
@@ -83,3 +84,13 @@ def test_a_diagnosis_sees_its_ops(way, real_study):
     assert trial.status == "diverged" and "train.py:13: sub in " in trial.reason
     entries = tuple(entry for fault in trial.faults for entry in fault["entries"])
     assert started.run("", "2", Candidate(Recipe(level="O2", dtype="bf16", black_list=entries))).status == "ok"
+
+
+@pytest.mark.slow
+def test_a_model_that_is_compiled_whole_is_traced_once(runner):
+    write_script("model")
+    script = (
+        Path("train.py").read_text().replace("    return lambda *args", "    print('traced')\n    return lambda *args")
+    )
+    write({"train.py": script})
+    assert runner().run("0", Candidate(None)).log.read_text().count("traced") == 1

@@ -5,7 +5,7 @@ import os
 import re
 from pathlib import Path
 
-from ..sandbox import linux
+from ...sandbox import linux
 
 # Not the names that torch, CUDA, OpenMP and multiprocessing make up for each process.
 _SHARED_MEMORY = re.compile(r"/dev/shm/(?!torch_|cuda|nccl|__KMP|sem\.|psm_|pym-)(?!.*\(deleted\))\S")

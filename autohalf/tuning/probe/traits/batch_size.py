@@ -4,7 +4,7 @@ import re
 
 from torch import nn
 
-from ..measurement import Measurement
+from ...measurement import Measurement
 
 Sizes = tuple[int, ...]  # of a tensor's first two dimensions, as far as they are known
 _BATCH_FLAG = re.compile(r"batch|\b(bs|bsz)\b", re.IGNORECASE)
