@@ -60,7 +60,7 @@ RESULT{n} = lambda data: train{n}(data, "cuda")
 """
 
 
-def measure(lines: int, files: int) -> tuple[int, float, float]:
+def measure(lines: int, files: int) -> tuple[int, float, float, float]:
     each = lines // files // EXPERIMENT.count("\n")
     with tempfile.TemporaryDirectory() as folder:
         names = ["train", *(f"part{number}" for number in range(1, files))]
@@ -75,12 +75,12 @@ def measure(lines: int, files: int) -> tuple[int, float, float]:
             process = subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
             _, status, usage = os.wait4(process.pid, 0)
             assert status == 0, "convert failed"
-            runs.append((time.perf_counter() - started, usage.ru_maxrss / 1024))
+            runs.append((time.perf_counter() - started, usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024))
     return sum(text.count("\n") for text in texts), *sorted(runs)[1]
 
 
 if __name__ == "__main__":
-    print("| Lines | Files | Seconds | Peak MB |\n|---|---|---|---|")
+    print("| Lines | Files | Seconds | CPU seconds | Peak MB |\n|---|---|---|---|---|")
     for lines, files in ((500, 1), (5_000, 10), (10_000, 20), (20_000, 40), (20_000, 1), (200_000, 400)):
-        written, seconds, megabytes = measure(lines, files)
-        print(f"| {written:,} | {files} | {seconds:.2f} | {megabytes:.0f} |", flush=True)
+        written, seconds, cpu_seconds, megabytes = measure(lines, files)
+        print(f"| {written:,} | {files} | {seconds:.2f} | {cpu_seconds:.2f} | {megabytes:.0f} |", flush=True)

@@ -2,10 +2,11 @@
 
 import ast
 import dataclasses
+import gc
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from autohalf_rules import RULES, Analysis, Note, Options, Rewrite, RewriteError, analyse, rewrite, rewrite_plainly
 from autohalf_rules.analysis.patterns.apex_uses import stated_settings
@@ -26,6 +27,9 @@ from .output.line_matching import LineMatcher
 from .sources.console_scripts import console_script_notes
 from .sources.project_files import ProjectFiles, load_project
 from .undoing import undone
+
+Result = TypeVar("Result")
+MANY_OBJECTS = 200_000
 
 
 class NothingToConvert(CommandError):
@@ -52,8 +56,8 @@ class Converter:
         plain: bool = False,
     ) -> None:
         self.rules, self.plain = rules, plain
-        self.project: ProjectFiles = with_deep_stack(lambda: load_project(script, is_module=is_module, also=also))
-        self._analysis: Analysis | None = with_deep_stack(self._analyse)
+        self.project: ProjectFiles = _once(lambda: load_project(script, is_module=is_module, also=also))
+        self._analysis: Analysis | None = _once(self._analyse)
 
     @property
     def analysis(self) -> Analysis:
@@ -128,7 +132,7 @@ class Converter:
 
         The `last` conversion needs half the memory, since it does not keep the analysis for another.
         """
-        return with_deep_stack(lambda: self._convert(recipe, constants or {}, last))
+        return (_once if last else with_deep_stack)(lambda: self._convert(recipe, constants or {}, last))
 
     def undo(self) -> Conversion:
         """Takes our edits out of the files as they are now."""
@@ -249,6 +253,19 @@ class Converter:
                 if name not in RULES
             ]
         )
+
+
+def _once(work: Callable[[], Result]) -> Result:
+    """For work that is not repeated. What it makes counts as old at once, which spares the collector two walks."""
+
+    def run() -> Result:
+        result = work()
+        if gc.get_count()[0] > MANY_OBJECTS:
+            gc.freeze()
+            gc.unfreeze()
+        return result
+
+    return with_deep_stack(run)
 
 
 def _options(recipe: Recipe, rules: frozenset[str]) -> Options:

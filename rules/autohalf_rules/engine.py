@@ -17,6 +17,7 @@ from .verify import RewriteError, check_compiles, check_same_program
 
 # Taking an earlier conversion's block back frees its statements for the next pass, and the header follows last.
 MAX_PASSES = 4
+MOST_CONFIRMED_LINES = 50_000
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,12 @@ def _empty(*holders: object) -> None:
 
 
 def _settle(draft: _Draft, options: Options) -> tuple[list[Note], dict[str, Earlier]]:
-    """The last pass changes nothing, which shows that converting again would not either."""
+    """The last pass changes nothing, which shows that converting again would not either.
+
+    A large project with nothing to take back is spared that pass. Its files are still checked to be the same program.
+    """
+    is_large = sum(len(source.lines) for source in draft.sources.values()) > MOST_CONFIRMED_LINES
+    needs_one_pass = is_large and not any(source.imports_runtime for source in draft.sources.values())
     earlier: dict[str, Earlier] = {}
     changed, notes = _one_pass(draft.analysis, options)
     for _ in range(MAX_PASSES):
@@ -85,6 +91,8 @@ def _settle(draft: _Draft, options: Options) -> tuple[list[Note], dict[str, Earl
             return notes, earlier
         earlier |= {path: Earlier(draft.analysis, draft.sources[path]) for path in changed if path not in earlier}
         draft.change(changed, check_same_program)
+        if needs_one_pass and not any(note.rule == "apex" for note in notes):
+            return notes, earlier
         changed, _ = _one_pass(draft.analysis, options)
     raise RewriteError(f"converting {', '.join(changed)} does not settle")
 

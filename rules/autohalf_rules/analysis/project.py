@@ -16,12 +16,12 @@ from .source import Function, Result, Source, last_name
 ImportLinks = Mapping[tuple[str, str], str]
 DYNAMIC = "?"  # starts the "module" of a file that is loaded by a computed name
 
-_NO_NAMES: list[str] = []  # shared, since most callees have none
+_NOTHING: list[Any] = []  # shared, since most callees have no meaning and no name
 MAX_HOPS = 6
 MAX_FAN_OUT = 24  # keeps the analysis linear where a name such as `model` is bound all over a large project
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)  # a frozen one takes three times as long to make
 class Binding:
     """One place that gives a variable or an attribute a value."""
 
@@ -135,15 +135,15 @@ class Project:
 
     def meanings(self, source: Source, expression: ast.expr) -> list[Meaning]:
         """What a name or a dotted name stands for, through imports and aliases. Empty for an object's attribute."""
-        if expression not in self._meanings:
-            self._meanings[expression] = []  # an alias may lead back to itself
-            self._meanings[expression] = list(dict.fromkeys(self._resolve(source, expression)))
-        return self._meanings[expression]
+        if (found := self._meanings.get(expression)) is None:
+            self._meanings[expression] = _NOTHING  # an alias may lead back to itself
+            found = self._meanings[expression] = self._resolve(source, expression) or _NOTHING
+        return found
 
     def full_names(self, source: Source, expression: ast.expr) -> list[str]:
         if (names := self._full_names.get(expression)) is None:
             names = [current_name(meaning) for meaning in self.meanings(source, expression) if isinstance(meaning, str)]
-            names = self._full_names[expression] = names or _NO_NAMES
+            names = self._full_names[expression] = names or _NOTHING
         return names
 
     def is_call_to(self, source: Source, node: ast.AST | None, *names: str) -> bool:
@@ -171,23 +171,24 @@ class Project:
             self._derived[key] = compute(self, *arguments)
         return self._derived[key]
 
-    def _resolve(self, source: Source, expression: ast.expr) -> Iterator[Meaning]:
-        if isinstance(expression, ast.Name):
+    def _resolve(self, source: Source, expression: ast.expr) -> list[Meaning]:
+        found: list[Meaning] = []
+        if type(expression) is ast.Name:
             if bindings := self.bindings(source, expression):
-                if id(bindings) not in self._variable_meanings:
-                    self._variable_meanings[id(bindings)] = []
-                    self._variable_meanings[id(bindings)] = list(self._follow(bindings, 0))
-                yield from self._variable_meanings[id(bindings)]
-            else:
-                yield from self._member(source, expression.id, 0)
-                if hasattr(builtins, expression.id):
-                    yield f"builtins.{expression.id}"
-        elif isinstance(expression, ast.Attribute):
+                if (key := id(bindings)) not in self._variable_meanings:
+                    self._variable_meanings[key] = _NOTHING
+                    self._variable_meanings[key] = list(dict.fromkeys(self._follow(bindings, 0)))
+                return self._variable_meanings[key]
+            found += self._member(source, expression.id, 0)
+            if hasattr(builtins, expression.id):
+                found.append(f"builtins.{expression.id}")
+        elif type(expression) is ast.Attribute:
             for owner in self.meanings(source, expression.value):
-                if isinstance(owner, str):
-                    yield f"{owner}.{expression.attr}"
-                elif isinstance(owner, Source):
-                    yield from self._member(owner, expression.attr, 0)
+                if type(owner) is str:
+                    found.append(f"{owner}.{expression.attr}")
+                elif type(owner) is Source:
+                    found += self._member(owner, expression.attr, 0)
+        return found if len(found) < 2 else list(dict.fromkeys(found))
 
     def _follow(self, bindings: list[Binding], hops: int) -> Iterator[Meaning]:
         for binding in bindings:
