@@ -130,3 +130,24 @@ def test_a_scripts_own_gradient_norm(function, argument, is_fused, project):
         FIRST.replace("for_one.step", f"log.append(norm_of({argument}))\nfor_one.step"), function, kernels="autohalf"
     )
     assert bool(events.get("gradient norms in one launch")) == is_fused
+
+
+def test_an_average_that_counts_its_updates_gets_its_loop_merged(project):
+    average = """
+class Average:
+    def __init__(self):
+        self.updates = 0
+
+    @torch.no_grad()
+    def follow(self, slow, one):
+        self.updates += 1
+        decay = min(0.99, self.updates / (9 + self.updates))
+        for theirs, ours in zip(slow.parameters(), one.parameters()):
+            theirs.mul_(decay).add_(ours.detach(), alpha=1 - decay)
+
+average = Average()
+"""
+    text, events = converted(
+        FIRST + "average.follow(slow, one)\naverage.follow(slow, one)\n", average, whole_step=False
+    )
+    assert "@autohalf.graphed\n    def follow" in text and events["loops over weights merged"]

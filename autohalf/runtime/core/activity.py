@@ -23,6 +23,7 @@ class Event(enum.Enum):
     UNCHECKED_STEP = "fp16 steps without a wait"
     GRAPH_CAPTURE = "CUDA graphs captured"
     GRAPH_REPLAY = "CUDA graph replays"
+    MERGED_LOOP = "loops over weights merged"
     UPDATE_REPLAY = "whole updates replayed"
     SCHEDULED_NUMBER = "changing numbers given as tensors"
     COMPILATION = "graphs compiled"

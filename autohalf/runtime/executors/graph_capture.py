@@ -26,7 +26,7 @@ from ..python_state.watcher import skipping_causal_test
 from ..regions.call import Call
 from ..regions.region import Rest
 from ..regions.structure import flatten, unflatten
-from .graph_outputs import resolved, with_aliases_marked
+from .graph_outputs import copy_of_argument, resolved, with_aliases_marked
 from .graph_pool import GraphPool, Uncapturable, leave_capture_mode
 from .graph_validity import Observation, Validity, can_leave, first_places
 from .host_bypass import HostBypass
@@ -344,7 +344,7 @@ def _joined(tensor: Tensor) -> Tensor:
 
 
 def _leaf_like(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+    return copy_of_argument(tensor).requires_grad_(tensor.requires_grad)
 
 
 @contextlib.contextmanager

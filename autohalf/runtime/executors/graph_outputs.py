@@ -7,6 +7,8 @@ from torch import Tensor
 from ..core import torch_private
 from .graph_pool import Uncapturable
 
+MAX_SPREAD, FREE_BYTES = 4, 1 << 24  # the room that the gaps in an argument may take in its copy
+
 
 class _Lasting(NamedTuple):
     tensor: Tensor
@@ -15,6 +17,18 @@ class _Lasting(NamedTuple):
 class _OfAnArgument(NamedTuple):
     place: int
     view: tuple | None  # its shape, strides and offset, unless it is the argument itself
+
+
+def copy_of_argument(tensor: Tensor) -> Tensor:
+    """A slice keeps its gaps, so that the same ops give views of it, and the code that was compiled for it fits."""
+    source, span = tensor.detach(), 1
+    for stride, size in sorted(zip(source.stride(), source.shape, strict=True)):
+        if size > 1 and stride < span:  # some elements share their memory, so nothing could be copied there
+            return source.clone()
+        span += stride * (size - 1)
+    if not source.numel() < span <= max(MAX_SPREAD * source.numel(), FREE_BYTES // source.itemsize):
+        return source.clone()
+    return source.new_empty_strided(source.shape, source.stride()).copy_(source)
 
 
 def with_aliases_marked(outputs: list[Any], lasting: list[Tensor], static: list[Tensor], given: list[Tensor]) -> list:

@@ -1,7 +1,7 @@
 """Takes arguments and results apart into their leaves, and builds them again around other tensors.
 
 Torch does that for tuples, lists and dicts. Dataclasses and distributions keep all that they are in their attributes,
-so they can be built again too, without running their constructors.
+so they can be built again too, without running their constructors. So can graph objects.
 """
 
 import functools
@@ -13,15 +13,17 @@ from torch.distributions import Distribution
 
 from ..core import torch_private
 from ..python_state import object_kinds
+from . import graph_objects
 
 
 class Structure(NamedTuple):
     containers: Any  # as torch describes them
     records: tuple[tuple[int, type, "Structure"], ...] = ()  # each with its place among their leaves
+    constants: graph_objects.Constants | None = None  # if it is that of a graph object
 
     def classes(self) -> Iterator[type]:
         for _, kind, inner in self.records:
-            yield from (kind, *inner.classes())
+            yield from (kind, *inner.classes(), *(inner.constants.classes if inner.constants else ()))
 
 
 def flatten(value: Any, opened: list[Any] | None = None) -> tuple[list[Any], Structure]:
@@ -33,12 +35,17 @@ def flatten(value: Any, opened: list[Any] | None = None) -> tuple[list[Any], Str
     for place, item in enumerate(found):
         if is_record(item) and not any(item is other for other in opened):
             opened.append(item)
-            own, inner = flatten(vars(item), opened)
+            contents, constants = _contents_of(item)
+            own, inner = flatten(contents, opened)
             leaves += own
-            records.append((place, type(item), inner))
+            records.append((place, type(item), inner._replace(constants=constants)))
         else:
             leaves.append(item)
     return leaves, Structure(containers, tuple(records))
+
+
+def _contents_of(record: Any) -> tuple[dict, graph_objects.Constants | None]:
+    return graph_objects.opened(record) if graph_objects.is_graph_class(type(record)) else (vars(record), None)
 
 
 def unflatten(leaves: Iterable[Any], structure: Structure) -> Any:
@@ -55,8 +62,10 @@ def _build(leaves: Iterator[Any], structure: Structure) -> Any:
 
 
 def _build_record(leaves: Iterator[Any], kind: Any, structure: Any) -> Any:
-    record = object.__new__(kind)
-    vars(record).update(_build(leaves, structure))
+    record, contents = object.__new__(kind), _build(leaves, structure)
+    vars(record).update(
+        graph_objects.closed(record, contents, structure.constants) if structure.constants else contents
+    )
     return record
 
 
@@ -70,7 +79,7 @@ def containers_in(value: Any) -> list[Any]:
         return False
 
     flatten(value, records)
-    torch_private.tree_leaves([value, *map(vars, records)], is_leaf=note)
+    torch_private.tree_leaves([value, *(_contents_of(record)[0] for record in records)], is_leaf=note)
     return found[1:]
 
 
@@ -79,6 +88,8 @@ def is_record(item: Any) -> bool:
     kind: Any = type(item)
     if not _is_record_class(kind):
         return False
+    if graph_objects.is_graph_class(kind):
+        return graph_objects.can_be_opened(item)
     return isinstance(item, Distribution) or any(
         isinstance(leaf, Tensor | Distribution) for leaf in torch_private.tree_leaves(vars(item))
     )
@@ -87,7 +98,8 @@ def is_record(item: Any) -> bool:
 @functools.lru_cache(maxsize=4096)
 def _is_record_class(kind: Any) -> bool:
     # Not `is_dataclass`: a trial run would take that module's code for the script's, and follow every attribute.
-    if not (hasattr(kind, "__dataclass_fields__") or issubclass(kind, Distribution)) or issubclass(kind, nn.Module):
+    is_known = graph_objects.is_graph_class(kind) or issubclass(kind, Distribution)
+    if not (is_known or hasattr(kind, "__dataclass_fields__")) or issubclass(kind, nn.Module):
         return False
     has_other_state = kind.__new__ is not object.__new__ or any(vars(base).get("__slots__") for base in kind.__mro__)
     has_attributes = bool(kind.__dictoffset__) and not hasattr(kind, "__del__")

@@ -14,7 +14,7 @@ from ..core.autocast_state import with_own_weight_cache
 from ..core.origins import script_location
 from ..core.state import WeightState, runtime
 from ..executors.graph_capture import explaining_failure, made_trainable, without_compiling
-from ..executors.graph_outputs import resolved, with_aliases_marked
+from ..executors.graph_outputs import copy_of_argument, resolved, with_aliases_marked
 from ..executors.graph_pool import GraphPool, Uncapturable
 from ..executors.graph_validity import Observation, can_leave, first_places
 from ..executors.host_bypass import HostBypass
@@ -86,7 +86,9 @@ class CapturedUpdate(Recording):
         if any(storages.count(storages[place]) > 1 or given[place].requires_grad for place in self._copied_back):
             raise Uncapturable("it writes to an argument that shares its memory with another, or needs a gradient")
         self._static_inputs = [
-            (tensor.detach().clone() if place in self._copied else tensor.detach()).requires_grad_(tensor.requires_grad)
+            (copy_of_argument(tensor) if place in self._copied else tensor.detach()).requires_grad_(
+                tensor.requires_grad
+            )
             for place, tensor in enumerate(given)
         ]
         self._leaf_places = {id(self._static_inputs[place]): place for place, t in enumerate(given) if t.is_leaf}

@@ -24,6 +24,7 @@ from ..regions.call import Call
 from ..regions.region import Executor, ModelRegion, Region, Rest
 from . import recording
 from .captured_update import CapturedUpdate
+from .merged_loops import MergedLoops, with_merged_loops
 from .recording import Recording
 from .update_validity import Rehearsal, UpdateValidity
 
@@ -66,8 +67,12 @@ class UpdateGraph(Executor):
             with thread.having(sets_steps_aside=True):
                 captured = self._choose(opened := call.opened(), without_inner_graphs)
         except Uncapturable as refusal:
-            self.give_up(refusal.cause, refusal.remedy, refusal.where, refusal.affected_calls, quiet=refusal.is_routine)
-            return rest(call)
+            has_loops = with_merged_loops(call) is not None
+            quiet = refusal.is_routine or (has_loops and not refusal.affected_calls)
+            self.give_up(refusal.cause, refusal.remedy, refusal.where, refusal.affected_calls, quiet=quiet)
+            result = rest(call)
+            self.region.executors += [MergedLoops(self.region)] if has_loops else []
+            return result
         if captured is None or self._calls < self._ordinary_until:
             return without_inner_graphs(call)
         self._restarts.replays += 1

@@ -353,3 +353,18 @@ def test_an_rnns_masks_are_drawn_anew_at_each_replay_and_follow_the_seed():
     assert events()["CUDA graph replays"] == 4
     assert torch.equal(results[6], results[8]) and not torch.equal(results[6], results[7])
     torch.jit.script(model.layers)
+
+
+@pytest.mark.parametrize("returned", [lambda x: x[1:].unsqueeze(1), torch.Tensor.contiguous])
+def test_a_slice_is_given_and_a_view_or_a_copy_of_it_returned(returned):
+    given = []
+
+    def batch_of(x):
+        given.append(torch.stack([x, -x], -1)[..., 1])
+        return given[-1]
+
+    def loss_of(out):
+        loss = out[0].sin().mean() + out[1].mean()
+        return loss + out[0].sum() * (out[1].untyped_storage().data_ptr() == given[-1].untyped_storage().data_ptr())
+
+    assert compare(lambda self, x: (self.blocks(x.cos()), returned(x)), loss_of, batch_of) == REPLAYS

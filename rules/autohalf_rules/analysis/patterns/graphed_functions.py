@@ -7,7 +7,7 @@ from .. import trees
 from ..model_calls import Grade
 from ..source import Source, last_name
 from .flags import flag_of
-from .host_work import functions_run, is_loop_over_weights, leads_to_the_host
+from .host_work import functions_run, is_loop_over_weights, needs_the_host
 
 if TYPE_CHECKING:
     from .. import Analysis
@@ -34,9 +34,15 @@ def _kind(analysis: "Analysis", source: Source, function: ast.AST) -> str | None
         return None
     calls = (node for node in own if isinstance(node, ast.Call))
     runs_a_model = any(analysis.models.grade(source, call) >= Grade.CALLABLE for call in calls)
-    if leads_to_the_host(analysis, source, function):
+    for_the_host = [n for root, owner in run.items() for n in trees.walk(root) if needs_the_host(analysis, owner, n)]
+    if for_the_host and (sites or not all(map(_is_counting, for_the_host))):
         return None
     if not sites:
         return None if runs_a_model else "updates weights in a loop"
     is_for_the_loss = all(flag_of(analysis.project, site.source, site.call, "create_graph") for site in sites)
     return "takes a model's derivatives" if runs_a_model and is_for_the_loss else None
+
+
+def _is_counting(node: ast.AST) -> bool:
+    """That rules a graph out, and the runtime merges the loop's ops instead."""
+    return isinstance(node, ast.AugAssign | ast.If | ast.IfExp)
