@@ -1,10 +1,13 @@
 """A large project is converted in one pass."""
 
+from pathlib import Path
+
 import pytest
 
 from autohalf.convert.conversion import Converter
 from autohalf.recipe import Recipe
-from helpers import SAMPLES
+
+SAMPLES = Path(__file__).parents[2] / "samples"
 
 
 @pytest.mark.parametrize("script", ["bert_mrpc.py", "actor_critic.py", "lora_trainer.py"])
