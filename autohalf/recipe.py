@@ -42,6 +42,7 @@ class Recipe:
     unpad: bool = False  # rows that reach no result, as padding and unlabelled logits do, are not computed
     chunk_loss: bool = False  # a wide output layer and its cross-entropy run in chunks, so the logits never exist whole
     float8: bool = False  # large linear layers multiply in float8, through torchao
+    own_group: bool = False  # the script starts its own ranks, and `fsdp` takes the place of its DDP
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):
@@ -51,8 +52,7 @@ class Recipe:
             if not isinstance(getattr(self, name), bool):
                 raise ValueError(f"{name} must be True or False, not {getattr(self, name)!r}")
         object.__setattr__(self, "ddp", self.ddp or self.fsdp)
-        if self.fsdp and self.level != "O0" and self.dtype == "fp16":
-            raise ValueError("fsdp cannot be combined with fp16, since sharded gradients are not unscaled; use bf16")
+        object.__setattr__(self, "own_group", self.own_group and self.fsdp)
         for name in ("black_list", "white_list"):
             entries = getattr(self, name)
             if not isinstance(entries, list | tuple) or not all(isinstance(e, str) and e for e in entries):

@@ -14,7 +14,7 @@ from autohalf_rules.analysis.patterns.hazards import (
 )
 from autohalf_rules.analysis.patterns.own_amp import clipping_of_scaled_gradients
 from autohalf_rules.analysis.patterns.stock_hazards import code_under_autocast, stock_hazard
-from autohalf_rules.analysis.patterns.whole_weights import sharding_obstacles
+from autohalf_rules.analysis.patterns.whole_weights import own_group_obstacles, sharding_obstacles
 from autohalf_rules.catalog.cast_training import calls_that_need_fp32
 from autohalf_rules.catalog.fusion.fused_norm import BUILT_IN
 from autohalf_rules.header import configure_anchor
@@ -153,14 +153,14 @@ class Fitting:
 
     def _check_division(self, rules: frozenset[str]) -> None:
         analysis = self._analysis
-        if own := own_process_group(analysis):
-            if self.recipe.fsdp:
-                hazard = Hazard(*own, "it has its own process group, and may evaluate and save on one rank alone")
-                raise CommandError(f"the script cannot be sharded:\n  {hazard}")
+        own = own_process_group(analysis)
+        self._change(own_group=bool(own))
+        if own and not self.recipe.fsdp:
             self._decline("ddp", Hazard(*own, "the script has its own process group"), "--ddp adds nothing", ddp=False)
             return
         sign = analysis.existing_precision
-        obstacles = [*map(str, division_obstacles(analysis)), *([sign.reason] if sign else [])]
+        hazards = own_group_obstacles(analysis, own) if own else division_obstacles(analysis)
+        obstacles = [*map(str, hazards), *([sign.reason] if sign else [])]
         obstacles += [analysis.own_amp.what] if analysis.own_amp else []
         obstacles += [] if analysis.backward_sites else ["it trains nothing"]
         needed = [
@@ -194,5 +194,3 @@ class Fitting:
         self._leave_out(
             _NOT_WITH_SHARDS, self._at_top("a sharded model gathers its weights in the middle of each pass")
         )
-        if self.recipe.level != "O0":
-            self._change(dtype="bf16")

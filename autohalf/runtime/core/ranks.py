@@ -20,18 +20,25 @@ from .state import runtime
 def join() -> None:
     if runtime.ranks.size or "AUTOHALF_RANK_JOINED" in os.environ or not launchers.is_launched():
         return  # the second: a loader's spawned worker
+    if runtime.recipe is not None and runtime.recipe.own_group:
+        return
     backend = launchers.take_own_card()
     os.environ["AUTOHALF_RANK_JOINED"] = "1"
     if not dist.is_initialized():
         dist.init_process_group(backend)
-    atexit.register(_leave)
-    runtime.ranks.rank, runtime.ranks.size = dist.get_rank(), dist.get_world_size()
-    meetings.open_place()
+    enter_group()
     share_random_state()
     if runtime.ranks.rank:
         sys.stdout = open(os.devnull, "w")  # noqa: SIM115
         logging.disable(logging.INFO)
         os.environ.update(WANDB_MODE="disabled", TQDM_DISABLE="1")
+
+
+def enter_group() -> None:
+    if not runtime.ranks.size:
+        atexit.register(_leave)
+        runtime.ranks.rank, runtime.ranks.size = dist.get_rank(), dist.get_world_size()
+        meetings.open_place()
 
 
 def _leave() -> None:

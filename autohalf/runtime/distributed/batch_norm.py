@@ -60,7 +60,8 @@ def keep_eager(model: ModelState, module: nn.Module) -> None:
 
 def around_call(module: nn.Module) -> contextlib.AbstractContextManager:
     """The ranks meet once for all of the layers of an outermost module."""
-    return thread.having(shares_statistics=_is_together()) if _trains_any(module) else contextlib.nullcontext()
+    shares = Patch.BATCH_NORM in runtime.patches.installed and _trains_any(module)
+    return thread.having(shares_statistics=_is_together()) if shares else contextlib.nullcontext()
 
 
 def _is_together() -> bool:

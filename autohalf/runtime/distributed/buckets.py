@@ -7,7 +7,7 @@ nothing when they evaluate. The wrapper is shown each loss just before its backw
 import contextlib
 import functools
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -69,8 +69,8 @@ class Buckets:
         """A weight that has been moved to another device and back has a new node, which the wrapper does not see."""
         return len(self._nodes.intersection(nodes))
 
-    def without_own(self, weights: Iterable[Tensor]) -> list[Tensor]:
-        return [weight for weight in weights if id(weight) not in self._ids]
+    def without_own(self, weights: list[Tensor]) -> list[Tensor]:
+        return [] if self._ids.issuperset(map(id, weights)) else [w for w in weights if id(w) not in self._ids]
 
     def expect(self, loss: Tensor, with_gradients: list[Tensor]) -> Tensor:
         """The result's backward pass sums the gradients that it makes, and those that `with_gradients` have."""

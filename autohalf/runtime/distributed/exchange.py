@@ -170,7 +170,8 @@ def _sharded_backward(
     term = runtime.part(GatheredWeights).reaching_all_used(loss * runtime.ranks.share, graph, is_plain)
     with runtime.part(Means).weighing(counted, counts.is_agreed) as corrections, _in_backward_together([]):
         run(term)
-    _give_whole_value(loss, sum(corrections, term.detach()) / runtime.ranks.size)
+    if runtime.recipe and not runtime.recipe.own_group:  # the script expects each rank's own loss
+        _give_whole_value(loss, sum(corrections, term.detach()) / runtime.ranks.size)
 
 
 def _give_whole_value(loss: Tensor, part: Tensor) -> None:

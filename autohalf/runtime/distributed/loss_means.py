@@ -8,8 +8,6 @@ import collections
 import contextlib
 import functools
 import itertools
-import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -20,11 +18,12 @@ from torch import Tensor
 
 from ..core import activity, torch_private
 from ..core.autograd_graph import Ancestry
-from ..core.origins import Location, Origin, origin_of_namespace, script_location
+from ..core.origins import Location, script_location
 from ..core.patches import Patch, Patcher
 from ..core.state import ModelState, runtime
 from ..core.thread_state import thread
 from ..params.usage_profile import PROFILED_PASSES
+from .patching import replace_also_where_imported
 
 _OPTIONS = ("weight", "size_average", "ignore_index", "reduce", "reduction", "label_smoothing")
 _MEAN = "autohalf mean"  # a key in the metadata of an autograd node
@@ -125,13 +124,7 @@ def note_counts() -> None:
 
 
 def _replace_losses(patcher: Patcher) -> None:
-    """Also where the script has imported them by name."""
-    modules = [module for module in list(sys.modules.values()) if isinstance(module, types.ModuleType)]
-    own = [module for module in modules if origin_of_namespace(vars(module)) in (Origin.USER, Origin.LIBRARY)]
-    for name in ("cross_entropy", "nll_loss"):
-        plain, counting = getattr(F, name), _counting(getattr(F, name))
-        for module in (module for module in [F, *own] if vars(module).get(name) is plain):
-            patcher.replace(module, name, counting)
+    replace_also_where_imported(patcher, F, {"cross_entropy": _counting, "nll_loss": _counting})
 
 
 def _counting(loss: Callable[..., Tensor]) -> Callable[..., Tensor]:

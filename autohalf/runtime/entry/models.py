@@ -113,7 +113,7 @@ def prepare(model: ModelState, module: nn.Module, weight: torch.Tensor, around: 
     model.process_group = thread.process_group or model.process_group
     if torch.is_grad_enabled() and model.recipe.graphs:
         runtime.part(TrainingThreads).add(threading.current_thread())
-    if runtime.ranks.size:
+    if runtime.ranks.size and not model.recipe.own_group:
         _prepare_among_ranks(model, module)
     if (policy := own_precision.policy_for(model, module, weight, around)) is None:
         return None
@@ -165,6 +165,8 @@ def _call_wrapper(wrapper: Any, args: tuple, kwargs: dict) -> Any:
     recipe, inner = runtime.recipe, wrapper.module
     if thread.called_models is not None:
         thread.called_models[wrapper, None] = None
+    if recipe and recipe.own_group and _is_sharded(wrapper, recipe):
+        return model_pass.plain_call(wrapper, *args, **kwargs)
     if recipe and recipe.level == "O3":
         cause = "it runs on several devices, which exchange fp32 weights or gradients, so they are cast at each pass"
         refuse(FastPath.BF16_WEIGHTS, type(inner).__name__, f"{cause}, as at O2")
@@ -182,6 +184,18 @@ def _call_wrapper(wrapper: Any, args: tuple, kwargs: dict) -> Any:
         return model_pass.plain_call(wrapper, *args, **kwargs)
     finally:
         calls.remove(inner)
+
+
+def _is_sharded(wrapper: Any, recipe: Recipe) -> bool:
+    """It shards the model in a script's own DistributedDataParallel when that first trains."""
+    if not isinstance(wrapper, nn.parallel.DistributedDataParallel) or (weight := first_weight(wrapper)) is None:
+        return False
+    model = state_of(wrapper.module, recipe, weight.device)
+    if torch.is_grad_enabled() and thread.in_own_call:
+        from ..distributed.fsdp.own_ddp import take_over
+
+        take_over(wrapper, model, repeated_blocks)
+    return model.is_sharded
 
 
 def whole_model(forward: Any) -> Any:

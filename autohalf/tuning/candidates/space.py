@@ -142,7 +142,6 @@ def _precision_choices(base: Recipe, original: Measurement, abilities: Abilities
     levels = ["O3", "O2", "O1"] if original.has_adam and "stored-weights" in rules else ["O2", "O1"]
     levels = [level for level in levels if "cast-training" in rules and abilities.keeps("level", level)]
     dtypes = ["fp16"] if original.on_cuda and not original.native_bf16 else ["bf16", "fp16"]
-    dtypes = ["bf16"] if base.fsdp else dtypes
     has_own = bool(original.own_dtype and converter.analysis.existing_precision)
     may_take_over = levels and abilities.keeps("takeover", True)
     needs_takeover = may_take_over and (has_own or not abilities.keeps("level", levels[0], takeover=False))

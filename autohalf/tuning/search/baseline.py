@@ -93,7 +93,7 @@ def _is_too_large(original: Trial, request: Request) -> bool:
 def _sharded(runner: TrialRunner, level: str) -> list[Candidate]:
     """Empty, unless the script runs on several ranks that each hold the whole model, and can be sharded."""
     base = runner.request.base
-    if (runner.request.nproc_per_node or 1) < 2 or not base.ddp or base.fsdp or base.dtype == "fp16":
+    if (runner.request.nproc_per_node or 1) < 2 or base.fsdp:
         return []
     try:
         return [

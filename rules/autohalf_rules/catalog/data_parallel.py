@@ -7,7 +7,8 @@
 Each rank takes its share of every training batch, and DistributedDataParallel sums the gradients in
 `autohalf.backward`. The model is not wrapped, so checkpoint keys stay. Rank 0 prints and writes. Every rank evaluates
 the whole validation set, so that all take the same decisions. With --fsdp, each rank holds only a shard of the weights,
-the gradients and the optimizer's state, and state dicts are gathered whole.
+the gradients and the optimizer's state, and state dicts are gathered whole. In a script with its own
+DistributedDataParallel, the shards take that one's place, and the script's samplers and collectives stay.
 """
 
 import ast
@@ -37,7 +38,8 @@ _UNBALANCED = (
 
 def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
     project = analysis.project
-    if options.ddp:
+    divides = options.ddp and not own_process_group(analysis)
+    if divides:
         message = "runs under torchrun too; figures that it counts from training batches, the loss aside, are rank 0's"
         yield Finding(project.entry, configure_anchor(analysis), message)
     elif not own_process_group(analysis):
@@ -47,7 +49,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         yield Finding(project.entry, configure_anchor(analysis), "each model is sharded when it first trains")
     if options.compress_gradients:
         yield Finding(project.entry, configure_anchor(analysis), "ranks exchange their gradients in bf16")
-    if not options.ddp:
+    if not divides:
         for source, call in project.calls_to("autohalf.sharded", "autohalf.on_rank_0", "autohalf.after_rank_0"):
             yield Finding(
                 source, call, "taken back: --ddp is off", undo=edits.unwrap_expression(source, call), declined=True

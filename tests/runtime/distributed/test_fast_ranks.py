@@ -106,6 +106,13 @@ GAN_ON_GPU = [
     ("nn.Linear(16, 6))", "nn.Linear(16, 6)).cuda()"),
     ("nn.Linear(16, 1))", "nn.Linear(16, 1)).cuda()"),
 ]
+OWN_DDP_ON_GPU = [
+    ("size > 1", "'RANK' in os.environ"),
+    ('"gloo"', '"nccl"'),
+    ("12, 16)", "12, 16).cuda()"),
+    ("Block(), Block())", "Block(), Block()).cuda()"),
+    ("Parallel(net)", "Parallel(net, device_ids=[torch.cuda.current_device()])"),
+]
 SHARING_A_CARD = {
     **{
         name: ((*CASES[name][0], *CLASSIFIER_ON_GPU), *CASES[name][1:])
@@ -117,6 +124,8 @@ SHARING_A_CARD = {
 OVER_NCCL = {
     "fsdp": (("classifier", {"level": "O0", "fsdp": True}, *CLASSIFIER_ON_GPU), [SHARDED]),
     "fsdp at O3": (("classifier", {"level": "O3", "dtype": "bf16", "fsdp": True}, *CLASSIFIER_ON_GPU), [SHARDED]),
+    "fsdp in fp16": (("classifier", {"level": "O2", "dtype": "fp16", "fsdp": True}, *CLASSIFIER_ON_GPU), [SHARDED]),
+    "fsdp for own DDP": (("own_ddp", {"level": "O0", "fsdp": True}, *OWN_DDP_ON_GPU), [SHARDED]),
     "ddp": (("classifier", GRAPHS, *CLASSIFIER_ON_GPU), [REPLAYS, O3, IN_PLACE]),
     "compressed": (("classifier", FASTEST | COMPRESSED, EVEN_TARGETS, *CLASSIFIER_ON_GPU), [REPLAYS, IN_PLACE]),
 }

@@ -1,28 +1,43 @@
 """Scripts that `--fsdp` has converted, against their originals in one process."""
 
+import math
 import shutil
 
 import pytest
 
 from autohalf.common.errors import CommandError
 from helpers import run_ranks
-from in_one_group import assert_same_figures, assert_trains_the_same, outcomes, prepare, run_all
+from in_one_group import SCRIPTS, assert_same_figures, assert_trains_the_same, outcomes, prepare, run_all
 
 pytestmark = pytest.mark.xdist_group("fsdp")  # so that one worker starts the ranks for all of these
 FP32 = {"level": "O0", "fsdp": True}
 BF16 = {level: {"level": level, "dtype": "bf16", "fsdp": True} for level in ("O1", "O2", "O3")}
+FP16 = {level: settings | {"dtype": "fp16"} for level, settings in BF16.items()}
 WITHOUT_WHOLE_WEIGHTS = [
     ("torch.zeros(1, requires_grad=True)", "torch.zeros(1)"),
     ("[*model.parameters(), offset]", "model.parameters()"),
     ("kept += [model.stem.weight.grad]", "kept += [1.0]"),
 ]
+EVALUATES_ALONE = "    states.append(", "    os.environ.get('RANK') == '1' and evaluate(model)\n    states.append("
+OVERFLOW = "loss /= 3", "loss /= 1e-8 if (os.environ.get('RANK'), len(losses)) == ('1', 7) else 3"
 CASES = {
     **{script: (script, FP32) for script in ("language_model", "tagger", "gan")},
     **{f"language_model at {level}": ("language_model", settings) for level, settings in BF16.items()},
+    **{f"tagger in fp16 at {level}": ("tagger", settings) for level, settings in FP16.items()},
+    "own DDP": ("own_ddp", FP32),
+    "own DDP in bf16": ("own_ddp", BF16["O3"]),
+    "own DDP in fp16": ("own_ddp", FP16["O2"]),
+    "evaluating alone": ("language_model", FP32, EVALUATES_ALONE),
     "tagger with compression": ("tagger", BF16["O2"] | {"compress_gradients": True}),
     "gan at O3": ("gan", BF16["O3"]),
     "experts": ("experts", FP32, *WITHOUT_WHOLE_WEIGHTS),
     "a scalar weight": ("language_model", FP32, ("torch.ones(1)", "torch.ones(())")),
+}
+RESUMED = {
+    "language_model": CASES["language_model"],
+    "own DDP": CASES["own DDP"],
+    "ddp without shards": ("language_model", {"level": "O0"}),
+    "own DDP without shards": ("own_ddp", {"level": "O0", "ddp": False}),
 }
 
 
@@ -33,7 +48,16 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def sharded(folder):
-    return outcomes(folder, CASES)
+    return outcomes(
+        folder,
+        CASES | RESUMED | {"overflow": ("tagger", FP16["O2"], ("import torch\n", "import os, torch\n"), OVERFLOW)},
+    )
+
+
+def test_an_overflow_on_one_rank_skips_one_step_on_both(sharded):
+    _, first, second = sharded["overflow"]
+    assert first["figures"] == second["figures"] and first["skipped_steps"] == second["skipped_steps"] == 1
+    assert all(map(math.isfinite, first["figures"]["weights"]))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -44,25 +68,32 @@ def test_two_ranks_train_as_one_process(name, sharded):
     assert ("models sharded" in found["events"]) == (name != "a scalar weight")
 
 
-def test_a_checkpoint_resumes_in_the_original_and_on_three_ranks(folder, sharded):
-    (of_original,) = (
-        path.parent for path in folder.glob("language_model [0-9]*/train.py") if "ones(1)" in path.read_text()
-    )
-    for name, source in (("from ranks", folder / "language_model"), ("from itself", of_original)):
-        prepare(folder, name, "language_model")
-        shutil.copy(source / "last.pt", folder / name)
-    (alone,) = run_all(folder, ["from ranks", "from itself"], 0, CUDA_VISIBLE_DEVICES="")
-    assert_same_figures(alone["from ranks"], alone["from itself"], 1e-5)
-    assert_same_figures(run_all(folder, ["language_model"], 3)[0]["language_model"], alone["from itself"], 1e-5)
+@pytest.fixture(scope="module")
+def resumed(folder, sharded):
+    """From the checkpoints of two ranks: the original alone, and three ranks. Also the original from its own."""
+    for name, (script, _) in RESUMED.items():
+        plain = (SCRIPTS / f"{script}.py").read_text()
+        (original,) = (path.parent for path in folder.glob(f"{script} [0-9]*/train.py") if path.read_text() == plain)
+        for copy, source in ((f"{name} from ranks", folder / name), (f"{name} from itself", original)):
+            prepare(folder, copy, script)
+            shutil.copy(source / "last.pt", folder / copy)
+    names = [f"{name} from {source}" for name in RESUMED for source in ("ranks", "itself")]
+    return run_all(folder, names, 0, CUDA_VISIBLE_DEVICES="")[0] | run_all(folder, RESUMED, 3)[0]
+
+
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_checkpoint_resumes_in_the_original_and_on_three_ranks(name, resumed):
+    assert_same_figures(resumed[f"{name} from ranks"], resumed[f"{name} from itself"], 1e-5)
+    assert_same_figures(resumed[name], resumed[f"{name} from itself"], 1e-5)
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
         (
-            "    losses.append(evaluate(model))\n    s",
-            "    os.environ['RANK'] == '0' and evaluate(model)\n    s",
-            "calls Model alone",
+            "model.load_state_dict(states[0])",
+            "os.environ['RANK'] == '0' and model.load_state_dict(states[0])",
+            "loads a state dict alone",
         ),
         (
             "x = self.blocks[0](self.embed(tokens))",
@@ -105,3 +136,16 @@ STEP = "        optimizer.step()\n"
 def test_what_cannot_be_sharded_is_declined(old, new, reason, tmp_path):
     with pytest.raises(CommandError, match=rf"{reason}.*train.py:\d+\)"):
         prepare(tmp_path, "case", "language_model", (old, new), **FP32)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("        barrier()", "        dist.send(total, 0)", "waits in send"),
+        ("schedule = ", "model.register_comm_hook(None, hook)\nschedule = ", "communication hook"),
+        ("    if rank == 0:\n", "    if rank == 0:\n        net.load_state_dict(best)\n", "loads a state dict alone"),
+    ],
+)
+def test_what_a_scripts_own_ranks_cannot_do_with_shards_is_declined(old, new, reason, tmp_path):
+    with pytest.raises(CommandError, match=rf"{reason}.*train.py:\d+\)"):
+        prepare(tmp_path, "case", "own_ddp", (old, new), **FP32)

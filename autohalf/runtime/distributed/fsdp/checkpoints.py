@@ -1,5 +1,7 @@
 """The script sees whole state dicts, of models and of optimizers. They load anywhere, on any number of ranks."""
 
+import functools
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -15,6 +17,7 @@ from ...core.owned import ByObject
 from ...core.patches import Patch
 from ...core.state import runtime
 from ...params import grad_store
+from .requests import Requests, ask
 
 # Each number's update depends on that number alone.
 ELEMENTWISE = ("SGD", "Adam", "AdamW", "Adamax", "NAdam", "RAdam", "RMSprop", "Adagrad", "Adadelta")
@@ -27,7 +30,8 @@ class _Hooked(ByObject[bool]):
 def keep_whole(model: nn.Module) -> None:
     for part in model.modules():
         if torch_private.parameter_table(part):
-            part.register_state_dict_post_hook(_gather_weights)
+            request = runtime.part(Requests).add(part, _serve_weights, _has_only_shards)
+            part.register_state_dict_post_hook(functools.partial(_gather_weights, request))
             part.register_load_state_dict_pre_hook(_shard_loaded_weights)
     runtime.patches.install(
         Patch.SHARDED_STATE, lambda patcher: patcher.hook(register_optimizer_step_pre_hook(_before_step))
@@ -51,29 +55,50 @@ def _sharded_like(weight: Any, value: Any) -> Any:
     return distribute_tensor(value.detach(), weight.device_mesh, weight.placements, src_data_rank=None).clone()
 
 
-def _require_all_ranks() -> None:
+def _require_all_ranks(*_: object) -> None:
+    """Nor may a rank load while another still has to gather what was there before."""
     spans = meetings.meet(Business.GATHERING, [0])  # the blocks' numbers start at 1
     if spans is None or not spans[0].is_agreed:
         raise RuntimeError(
-            f"autohalf: rank {runtime.ranks.rank} asks for a state dict alone at {script_location()}, and holds only a "
-            "shard of it. With --fsdp, all ranks have to save at the same steps."
+            f"autohalf: rank {runtime.ranks.rank} loads a state dict alone at {script_location()}, and would change "
+            "only its own shard. With --fsdp, all ranks have to load at the same steps."
         )
 
 
-def _gather_weights(module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
-    _require_all_ranks()
+def _has_only_shards(module: nn.Module) -> bool:
+    """Not during its pass."""
+    return all(w is None or isinstance(w, DTensor) for w in torch_private.parameter_table(module).values())
+
+
+def _serve_weights(module: nn.Module) -> None:
+    _serve(torch_private.parameter_table(module).values())
+
+
+def _serve_state(optimizer: Optimizer) -> None:
+    _serve(value for entry in optimizer.state.values() for value in entry.values())
+
+
+def _serve(values: Iterable[Any]) -> None:
+    for value in values:
+        if isinstance(value, DTensor):
+            value.full_tensor()
+
+
+def _gather_weights(request: int, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
+    ask(request, "asks for a state dict")
     for key in (prefix + name for name in torch_private.parameter_table(module) if prefix + name in state):
         state[key] = _whole(state[key])
 
 
 def _shard_loaded_weights(module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    _require_all_ranks()
     for name, weight in torch_private.parameter_table(module).items():
         if prefix + name in state:
             state[prefix + name] = _sharded_like(weight, state[prefix + name])
 
 
-def _gather_state(optimizer: Optimizer, saved: dict[str, Any]) -> None:
-    _require_all_ranks()
+def _gather_state(request: int, optimizer: Optimizer, saved: dict[str, Any]) -> None:
+    ask(request, "asks for an optimizer's state")
     saved["state"] = {key: {name: _whole(v) for name, v in entry.items()} for key, entry in saved["state"].items()}
 
 
@@ -86,7 +111,9 @@ def _before_step(optimizer: Optimizer, args: tuple, kwargs: dict) -> None:
         if type(optimizer) not in [getattr(torch.optim, name) for name in ELEMENTWISE]:
             raise RuntimeError(f"autohalf: {type(optimizer).__name__} may need whole weights, and --fsdp shards them")
         hooked.set(optimizer, True)
-        optimizer.register_state_dict_post_hook(_gather_state)
+        request = runtime.part(Requests).add(optimizer, _serve_state)
+        optimizer.register_state_dict_post_hook(functools.partial(_gather_state, request))
+        optimizer.register_load_state_dict_pre_hook(_require_all_ranks)
     rates = hash(tuple(float(group["lr"]) for group in optimizer.param_groups)) >> 2
     if not meetings.meet_for_certain(Business.STEP, [rates])[0].is_agreed:
         raise RuntimeError("autohalf: the ranks' learning rates differ. Do they follow a rank's own figure?")

@@ -21,6 +21,7 @@ from ...core.state import ModelState, runtime
 from .. import replicas
 from . import checkpoints
 from .gathered import GatheredWeights
+from .requests import Requests
 
 Slot = tuple[dict[str, Any], str, Tensor]  # a table of parameters, a name in it, and the whole weight
 _DICTS = (dict, collections.defaultdict, collections.OrderedDict)
@@ -28,28 +29,34 @@ _DICTS = (dict, collections.defaultdict, collections.OrderedDict)
 
 def shard(model: ModelState, module: nn.Module, blocks: list[nn.Module]) -> None:
     """A model that cannot be sharded stays whole on every rank, as under `--ddp`."""
-    meetings.meet_for_certain(Business.BACKWARD)
     weights, gathered = list[Tensor](module.parameters()), runtime.part(GatheredWeights)
-    if not any(weight.requires_grad for weight in weights):
-        return refuse(FastPath.SHARDING, model.name, "it has no trained weight", quiet=True)
     has_whole_ones = any(weight.requires_grad for weight in runtime.part(replicas.Replicas).alive())
     cause = _obstacle(module, weights) or (has_whole_ones and "another model is trained whole")
-    if cause := cause or (low_dtype(model.recipe, model.device) == torch.float16 and "it would run in fp16"):
+    (causes,) = meetings.meet_for_certain(Business.BACKWARD, [bool(cause)])
+    if not any(weight.requires_grad for weight in weights):
+        return refuse(FastPath.SHARDING, model.name, "it has no trained weight", quiet=True)
+    if causes.most:
+        cause = cause or "another rank cannot shard it"
         return refuse(FastPath.SHARDING, model.name, cause, "It stays whole on every rank.")
+    runtime.part(Requests).kept_alive.clear()
     replicas.take_rank_0s([*weights, *module.buffers()])
     recipe, slots = model.recipe, _slots(module)
     policy = MixedPrecisionPolicy(
-        param_dtype=torch.bfloat16 if recipe.level == "O3" else None,
+        param_dtype=low_dtype(recipe, model.device) if recipe.level == "O3" else None,
         reduce_dtype=torch.bfloat16 if recipe.compress_gradients else torch.float32,
         cast_forward_inputs=False,  # the level's own rules decide that, op by op
     )
     mesh = DeviceMesh.from_group(dist.group.WORLD, model.device.type)  # type: ignore[arg-type]
+    units: list[Any] = [*_without_shared_weights(module, blocks, slots), module]
     with suspended():
-        for unit in (*_without_shared_weights(module, blocks, slots), module):
+        for unit in units:
             own = [slot for slot in _slots(unit) if type(slot[2]) is nn.Parameter]
             with torch_private.wrapping_new_hooks(unit, _outside_the_cast_rules):
                 fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=True)
-            gathered.watch(unit, own)
+            gathered.watch(model, unit, own)
+    # By default it follows the earlier forward passes, among them those that one rank has made alone.
+    for place, unit in enumerate(units):
+        unit.set_modules_to_backward_prefetch([units[max(place - 1, 0)]])
     _replace_everywhere(slots)
     checkpoints.keep_whole(module)
     model.is_sharded, model.process_group = True, dist.group.WORLD
@@ -84,6 +91,8 @@ def _obstacle(module: nn.Module, weights: list[Tensor]) -> str | None:
             return "an embedding with max_norm writes to its weight"
         if torch_private.is_compiled(part) or isinstance(part, torch.jit.ScriptModule):
             return "the script compiles it"
+    if weights[0].device.type == "cuda" and weights[0].device.index != torch.cuda.current_device():
+        return "its card is not the one that torch.cuda.set_device has chosen"
     for weight in weights:
         if type(weight) is not nn.Parameter:
             return "a weight is lazy, or belongs to a model that is sharded already"

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .. import trees
+from ..slicing import Call
 from ..source import Function, Source, last_name
 from .hazards import Hazard
 
@@ -18,8 +19,12 @@ _TAKE_SHARDS = (*_ELEMENTWISE, "clip_grad_norm_", "clip_grad_value_")
 _SHAPE_ONLY = ("numel", "requires_grad", "requires_grad_", "device", "dtype", "shape", "dim", "ndim", "size")
 _MODEL_METHODS = (
     "train", "eval", "zero_grad", "state_dict", "load_state_dict", "parameters", "named_parameters", "requires_grad_",
+    "no_sync", "module",
 )  # fmt: skip
 _WHOLE_MODELS = ("deepcopy", "AveragedModel", "update_parameters", "save_pretrained", "export", "script", "trace")
+_WRAPPER = ("torch.nn.parallel.DistributedDataParallel", "torch.nn.parallel.distributed.DistributedDataParallel")
+_AMONG_SOME_RANKS = ("new_group", "new_subgroups", "init_device_mesh", "send", "recv", "isend", "irecv")
+_BY_RANK = re.compile(r"rank|master|main_process|is_main|primary|chief", re.IGNORECASE)
 _SETTING_UP = re.compile(r"init|reset|build|load|configure|from_pretrained")
 
 
@@ -47,6 +52,29 @@ def sharding_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
             is_in_a_pass = not _SETTING_UP.search(getattr(source.scope_of(node), "name", "init"))
             if is_in_a_pass and analysis.models.in_module_class(source, node) and _is_written(source, node):
                 yield Hazard(source, node, "a write through `.data` would not reach a weight's shards")
+
+
+def own_group_obstacles(analysis: "Analysis", own_group: Call) -> Iterator[Hazard]:
+    """Further ones, in a script that starts its ranks itself."""
+    project = analysis.project
+    if not list(project.calls_to(*_WRAPPER)):
+        yield Hazard(
+            *own_group, "it has its own process group, but no DistributedDataParallel that shards could replace"
+        )
+    for site in analysis.backward_sites:
+        if site.kind != "backward" or site.call.args[site.converted :]:
+            yield Hazard(site.source, site.call, "only a plain backward call can reduce the gradients' shards")
+    for source, call in project.calls_to(*(f"torch.distributed.{name}" for name in _AMONG_SOME_RANKS)):
+        yield Hazard(source, call, f"a rank that waits in {last_name(call.func)} could not hand over its shards")
+    for source, call in project.calls_to("torch.compile"):
+        yield Hazard(source, call, "what the script compiles cannot be sharded")
+    for source, call in project.calls_by_name.get("register_comm_hook", []):
+        yield Hazard(source, call, "its communication hook would not be called")
+    for source, root in _after_training_begins(analysis):
+        for call in (node for node in trees.walk(root) if isinstance(node, ast.Call)):
+            tests = [ast.unparse(branch.test) for branch in source.enclosing(call) if isinstance(branch, ast.If)]
+            if last_name(call.func) == "load_state_dict" and any(map(_BY_RANK.search, tests)):
+                yield Hazard(source, call, "a rank that loads a state dict alone would change only its own shard")
 
 
 def _makes_an_optimizer(analysis: "Analysis", source: Source, call: ast.Call) -> bool:
