@@ -9,6 +9,8 @@ from autohalf_rules import RULES
 
 from ..common.errors import UnusableInput
 from ..convert.conversion import Conversion, Converter, NothingToConvert
+from ..convert.deep_stack import with_deep_stack
+from ..convert.fitting import Fitting
 from ..convert.output.copies import check_destination, write_copy
 from ..convert.output.terminal import deliver, say
 from ..convert.output.writing import check_links
@@ -55,6 +57,17 @@ def stated_settings(arguments: argparse.Namespace) -> dict[str, Any]:
     return stated
 
 
+def needed_for_float8(recipe: Recipe, stated: dict[str, Any]) -> dict[str, Any]:
+    """Only compiled code uses float8. Compiling is implied where the user has left it open."""
+    is_open = recipe.compile == "off" and "compile" not in stated and recipe.micro_batches == 1 and not recipe.fsdp
+    return {"compile": "blocks"} if stated.get("float8") and is_open else {}
+
+
+def _runs_in_bf16(converter: Converter, recipe: Recipe) -> bool:
+    fitted = with_deep_stack(lambda: Fitting(converter.analysis, converter.rules, recipe, plain=converter.plain).recipe)
+    return not converter.plain and fitted.level != "O0" and fitted.dtype != "fp16"
+
+
 def deliver_conversion(
     converter: Converter, conversion: Conversion, arguments: argparse.Namespace, **fields: Any
 ) -> None:
@@ -75,6 +88,8 @@ def convert(arguments: argparse.Namespace) -> int:
         converter = converter_for(script, arguments)
         try:
             recipe = converter.recipe_for(stated, reset=bool(arguments.reset), adaptive=True)
+            if (implied := needed_for_float8(recipe, stated)) and _runs_in_bf16(converter, recipe):
+                recipe = converter.recipe_for(stated | implied, reset=bool(arguments.reset), adaptive=True)
             conversion = converter.convert(recipe, last=True)
         except NothingToConvert:
             if not arguments.check:

@@ -24,7 +24,7 @@ from ..tuning.sandbox.supervisor import remove_tree
 from ..tuning.search.baseline import may_be_the_forks_fault, problem_of
 from ..tuning.search.jobs import last_lines
 from ..tuning.search.runner import TrialRunner
-from .convert import stated_settings
+from .convert import needed_for_float8, stated_settings
 from .target import require_runnable, target_of
 
 WARM_UP = {"compared_steps": 8, "settling_steps": 8}  # for compiling, captures and workers
@@ -68,6 +68,7 @@ def explain(arguments: argparse.Namespace) -> None:
 
 def _recipe(converter: Converter, stated: dict[str, Any]) -> Recipe:
     """For a script that has none, all that may make it faster. Compiling would outlast the rest of the run."""
+    stated = stated | needed_for_float8(converter.recipe_for(stated), stated) if stated.get("float8") else stated
     if converter.earlier_recipe():
         return converter.recipe_for(stated)
     fastest = FASTEST | {"compile": "off"}

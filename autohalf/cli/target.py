@@ -20,7 +20,7 @@ from ..tuning.sandbox.protection import choose_protection
 from ..tuning.search.budget import Budget, OutOfTime
 from ..tuning.search.discovery import discover
 from ..tuning.search.runner import begin_importing_torch
-from .convert import checked_rules, converter_for, named_scripts, stated_settings
+from .convert import checked_rules, converter_for, named_scripts, needed_for_float8, stated_settings
 
 _NEVER_SEARCHED = ("dtype", "black_list", "white_list", "audit", "ddp", "fsdp")  # `base` alone holds them
 
@@ -34,6 +34,7 @@ class Target(NamedTuple):
 
 def target_of(arguments: argparse.Namespace) -> Target:
     stated = stated_settings(arguments) | ({"takeover": True} if arguments.keep_precision is False else {})
+    stated |= {} if arguments.plain else needed_for_float8(Recipe.from_dict(stated), stated)
     options = {field.name: getattr(arguments, field.name, None) for field in dataclasses.fields(Request)}
     options["storage"] = options["storage"] or os.environ.get("AUTOHALF_STORAGE")
     given: dict[str, Any] = {name: tuple(v) if isinstance(v, list) else v for name, v in options.items() if v}

@@ -10,6 +10,8 @@ from ..common.errors import CommandError, UnusableInput
 from ..convert.conversion import Conversion, Converter
 from ..convert.output.diffs import readable_diff, unified_diff
 from ..convert.output.terminal import say, show_diff
+from ..runtime.core.activity import Event
+from ..tuning.candidates.effects import counted
 from ..tuning.candidates.intervals import speedup, speedup_interval
 from ..tuning.candidates.trials import Trial
 from ..tuning.report import explanation
@@ -59,6 +61,7 @@ def tune(
                 raise
             if hand_over(finals.compiled_code(best), runner):
                 study.remarks.append("Its compiled code is now in torch's own cache, so your run starts sooner.")
+        study.remarks += [_about_float8(best)] if request.base.float8 else []
         conversion = runner.conversion(best.candidate)
         found = _record(study, best) | {"verified": finals.verified, "diff": readable_diff(conversion.changes)}
         (store.folder / "best.diff").write_bytes(unified_diff(conversion.changes))
@@ -66,6 +69,17 @@ def tune(
     show(console, found)
     say(f"Each trial's output is in {os.path.relpath(store.folder)}. `autohalf report` makes a page of this study.")
     return conversion, {name: found[name] for name in _IN_JSON} | {"best": best.as_dict()}
+
+
+def _about_float8(best: Trial) -> str:
+    if counted(best.measurement, Event.FLOAT8):
+        return (
+            "This CHANGES THE ARITHMETIC: large layers multiply in float8, as you asked. Only the first steps' losses "
+            "were compared, and those cannot show its effect on a long run; --verify-steps compares more."
+        )
+    return (
+        "You asked for float8, but the winner ran without it. `autohalf explain --float8` says what stands in its way."
+    )
 
 
 def _search(study: Study, database: Database | None) -> None:

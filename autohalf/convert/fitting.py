@@ -1,6 +1,7 @@
 """Fits a recipe to a project: what the rules, the script or a framework cannot carry is taken out, with a note."""
 
 import dataclasses
+from importlib.util import find_spec
 from typing import Any
 
 from autohalf_rules import Analysis, Note
@@ -41,6 +42,7 @@ _RUNTIME_ONLY = (
     "pad_lengths",
     "unpad",
     "chunk_loss",
+    "float8",
     "checkpointing",
     "whole_step",
     "overlap",
@@ -52,6 +54,7 @@ _RUNTIME_ONLY = (
 
 _NOT_WITH_SHARDS = (
     "graphs", "compile", "whole_step", "adapt", "pad_lengths", "unpad", "chunk_loss", "micro_batches", "channels_last",
+    "float8",
 )  # fmt: skip
 
 
@@ -83,6 +86,24 @@ class Fitting:
             self._decline("stored-weights", hazard, "O2 instead of O3", level="O2")
         if self.recipe.compile != "off" and (hazard := compile_hazard(project) or inner_gradients(project)):
             self._decline("compile", hazard, "nothing is compiled", compile="off")
+        if self.recipe.float8 and (cause := self._obstacle_to_float8()):
+            self._leave_out(("float8",), self._at_top(cause))
+        elif self.recipe.float8:
+            package = (
+                "torchao" if find_spec("torchao") else "torchao, which is not installed here (pip install torchao)"
+            )
+            message = f"float8 changes the arithmetic. It needs a card such as an H100 or an RTX 40, and {package}"
+            self.notes.append(Note("configure", project.entry.path, configure_anchor(analysis).lineno, True, message))
+
+    def _obstacle_to_float8(self) -> str | None:
+        """The card and torchao are the running script's business, since it may run on another machine."""
+        if self.recipe.level == "O0":
+            return "it needs autohalf's mixed precision, at --level O1 or above"
+        if self.recipe.dtype == "fp16":
+            return "it needs bf16, which every card with float8 has"
+        return (
+            "it needs --compile, since uncompiled float8 is slower than bf16" if self.recipe.compile == "off" else None
+        )
 
     def _change(self, **settings: Any) -> None:
         self.recipe = dataclasses.replace(self.recipe, **settings)

@@ -18,6 +18,7 @@ from .probe import Probe, sample
 
 # A smaller difference passes at once. A larger one has to be this many times what rounding and other draws make.
 PLAINLY_SAME, FAULT = 0.05, 5.0
+FAULT_IN_FLOAT8 = 3.0  # its rounding is imitated closely, and five times that would let a lost gradient pass
 GRADIENT_SAMPLE, GRADIENT_ELEMENTS = 512, 1 << 24
 
 
@@ -73,15 +74,25 @@ def difference(
     if all(error <= PLAINLY_SAME for error in distance.relative_errors(found, expected).values()):
         return None
 
-    def disturbed(seed: int) -> distance.Samples:
-        with thread.having(probe=Probe(without_dropout=False, disturbance=seed, draws_anew=True)):
-            return eager()
+    has_float8 = False
 
-    excess: Any = distance.Yardstick(expected, disturbed).excess(found, FAULT, PLAINLY_SAME)
-    if excess.ratio <= FAULT:
+    def disturbed(seed: int) -> distance.Samples:
+        nonlocal has_float8
+        probe = Probe(without_dropout=False, disturbance=seed, draws_anew=True, imitates_float8=True)
+        with thread.having(probe=probe):
+            samples = eager()
+        has_float8 = probe.has_imitated_float8
+        return samples
+
+    yardstick = distance.Yardstick(expected, disturbed)
+    excess: Any = yardstick.excess(found, FAULT, PLAINLY_SAME)
+    if has_float8:
+        excess = yardstick.excess(found, FAULT_IN_FLOAT8, PLAINLY_SAME)
+    if excess.ratio <= (FAULT_IN_FLOAT8 if has_float8 else FAULT):
         return None
     what = "a result" if excess.key[0] == "result" else f"the gradient of {excess.key[1]}"
-    return f"{what} is {f'{excess.error:.0%} off' if excess.error < float('inf') else 'not finite'}"
+    how = f"{excess.error:.0%} off" if excess.error < float("inf") else "not finite"
+    return f"{what} is {how}{', more than float8 should cost' * has_float8}"
 
 
 def _without_mere_noise(samples: distance.Samples) -> distance.Samples:

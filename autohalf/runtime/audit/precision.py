@@ -20,7 +20,7 @@ from ..python_state.trial_runs import NoTrial, TrialRuns, without_saved_tensors
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
-from . import distance
+from . import distance, float8_use
 from .loss_effect import LossEffect
 from .probe import Probe
 from .schedule import Schedule, giving_memory_back, may_audit
@@ -46,6 +46,12 @@ class PrecisionAudit(Executor):
         self._loss_effect, self._last_sound = LossEffect(), 0
 
     def run(self, call: Call, rest: Rest) -> Any:
+        result = self._run_audited(call, rest)
+        if runtime.recipe is not None and runtime.recipe.float8:
+            float8_use.look_at(call, result, self.region.training_calls)
+        return result
+
+    def _run_audited(self, call: Call, rest: Rest) -> Any:
         if thread.has_auditor or not call.policies:
             return rest(call)
         trains = torch.is_grad_enabled()

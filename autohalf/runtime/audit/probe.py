@@ -53,11 +53,13 @@ class Probe(TorchFunctionMode):
         disturbance: int = 0,
         low: torch.dtype = torch.bfloat16,
         draws_anew: bool = False,
+        imitates_float8: bool = False,
     ) -> None:
         """`disturbance` seeds the noise on the weights. With 0 there is none."""
         super().__init__()
         self._without_dropout, self.disturbance = without_dropout, disturbance
         self._draws_anew, self._rounding = draws_anew, ROUNDING[low]
+        self.imitates_float8, self.has_imitated_float8 = imitates_float8, False  # where compiled code uses it
         self.start_pass()
 
     def start_pass(self) -> None:

@@ -43,6 +43,7 @@ class Event(enum.Enum):
     UNPADDED_BATCH = "batches unpadded"
     VARLEN_ATTENTION = "batches with variable-length attention"
     CHUNKED_LOSS = "losses in chunks"
+    FLOAT8 = "models in float8"
     CHECKPOINT = "checkpointed segments"
     CHECKPOINT_OFF = "segments run without checkpointing"
     EPOCH_IN_WORKERS = "epochs loaded by workers"

@@ -23,7 +23,7 @@ from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.tensors import map_operands, operands
 from ..core.thread_state import thread
-from ..fused_ops import norms, output_layer
+from ..fused_ops import float8, norms, output_layer
 from ..fused_ops.attention_kernel import ABSORBING
 
 # A sum of this many products of activations, as in a Gram matrix, is likely to pass 65504.
@@ -36,6 +36,9 @@ LARGE_TABLE = 1 << 20  # in a small one, few rows sum up the whole batch's gradi
 
 def layer(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     """The commonest product, so the usual case takes the shortest way."""
+    wants_float8 = mode.policy.recipe.float8 and op is F.linear and len(args) > 1
+    if wants_float8:
+        float8.note_layer(mode, args[1])
     if len(args) < 2 or not mode.casting() or not _is_usual(mode, args[0], args[1], kwargs):
         if len(args) < 2 or not _suits_16_bits(mode, list(operands(args, kwargs))):
             return product(mode, op, args, kwargs)
@@ -44,6 +47,8 @@ def layer(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
         bias = args[2:3] if len(args) < 3 or args[2] is None else (mode.downcast(args[2]),)
         args = (_downcast_input(mode, args[0]), mode.downcast(args[1]), *bias, *args[3:])
     try:
+        if wants_float8 and (result := float8.linear(mode, *args, **kwargs)) is not None:
+            return result
         if op is F.linear and output_layer.is_odd_and_wide(args[0], args[1]):
             return output_layer.odd_linear(mode, *args, **kwargs)
         if op is not F.linear and mode.policy.channels_last:
