@@ -151,3 +151,31 @@ average = Average()
         FIRST + "average.follow(slow, one)\naverage.follow(slow, one)\n", average, whole_step=False
     )
     assert "@autohalf.graphed\n    def follow" in text and events["loops over weights merged"]
+
+
+LOSS_UNDER_ACCELERATE = """
+from accelerate import Accelerator
+class Objective:
+    def loss(self, model, x):
+        return (model(x) - x).square().mean()
+class Scaled(Objective):
+    def loss(self, model, x):
+        {}
+        return 2 * super().loss(model, x)
+def make():
+    return Scaled()
+accelerator, objective = Accelerator(), make()
+one, for_one = accelerator.prepare(one, for_one)
+for step in range(12):
+    loss = objective.loss(one, torch.randn(5, 3).to(device))
+    accelerator.backward(loss)
+    for_one.step()
+"""
+
+
+@pytest.mark.parametrize("line, decorated", [("x = x + 1", 1), ("print(x)", 0)])
+def test_a_loss_function_under_accelerate_gets_graphs(line, decorated, project):
+    write({"train.py": HEAD + LOSS_UNDER_ACCELERATE.format(line)})
+    convert(graphs=True)
+    text = Path("train.py").read_text()
+    assert text.count("graphed") == text.count("Scaled(Objective):\n    @autohalf.graphed") == decorated
