@@ -10,6 +10,7 @@ from autohalf_kernels import SumOfSquares, triton_runs_on
 
 from ..params import grad_store
 
+MAX_TABLES = 8
 _KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
 _PLAIN = ((Tensor, torch.strided, torch.float32), (Tensor, torch.strided, torch.bfloat16))
 
@@ -29,7 +30,10 @@ def in_one_launch(gradients: grad_store.Gradients) -> Tensor | None:
         if check is not None and check.size == len(tensors):
             squares = check.squares
         else:
-            key = kind[0], len(tensors)
+            # Unscaling follows the optimizer's groups and clipping the model, and each order needs a table.
+            key = kind[0], len(tensors), hash(tuple(map(id, gradients.states)))
+            if key not in kernels and len(kernels) >= MAX_TABLES:
+                kernels.clear()
             squares = (kernels.get(key) or kernels.setdefault(key, SumOfSquares()))(tensors)
         squares = squares if factor is None else squares * factor * factor
         sums.append(squares if check is None else check.as_if_settled(squares))

@@ -3,7 +3,7 @@
 import functools
 import weakref
 from collections.abc import Hashable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -43,6 +43,10 @@ def is_graph_class(kind: type) -> bool:
     return _derives(kind, "BaseData")
 
 
+def _is_store(item: Any) -> bool:
+    return _derives(cast(Any, type(item)), "BaseStorage")
+
+
 @functools.lru_cache(maxsize=4096)
 def _derives(kind: Any, name: str) -> bool:
     return any(base.__name__ == name and str(base.__module__).startswith("torch_geometric.") for base in kind.__mro__)
@@ -50,7 +54,7 @@ def _derives(kind: Any, name: str) -> bool:
 
 def can_be_opened(graph: Any) -> bool:
     """Any other is read where it lies, which serves as long as each step is given the same object."""
-    stores = [item for item in torch_private.tree_leaves(vars(graph)) if _derives(type(item), "BaseStorage")]
+    stores = [item for item in torch_private.tree_leaves(vars(graph)) if _is_store(item)]
     if not stores or not all(vars(store).get(_PARENT, type(None))() is graph for store in stores):
         return False
     contents, constants = _taken_apart(graph)
@@ -70,11 +74,11 @@ def opened(graph: Any) -> tuple[dict, Constants]:
 
 
 def _taken_apart(graph: Any) -> tuple[dict, list[dict]]:
-    constants = [{name: value for name, value in vars(graph).items() if isinstance(value, type)}]
+    constants: list[dict] = [{name: value for name, value in vars(graph).items() if isinstance(value, type)}]
     others = {name: value for name, value in vars(graph).items() if name not in constants[0]}
 
     def without_parent(item: Any) -> Any:
-        if not _derives(type(item), "BaseStorage"):
+        if not _is_store(item):
             return item
         attributes = {name: value for name, value in vars(item).items() if name not in (_PARENT, _CACHE)}
         boundaries = {name: attributes.pop(name) for name in _BOUNDARIES if name in attributes}

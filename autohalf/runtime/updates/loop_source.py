@@ -44,7 +44,7 @@ def _compiled(tree: ast.Module, like: types.CodeType) -> types.CodeType | None:
 
 def _mark_loops(tree: ast.Module, code: types.CodeType) -> bool:
     functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef) and node.name == code.co_name)
-    function = next((f for f in functions if (f.decorator_list or [f])[0].lineno == code.co_firstlineno), None)
+    function = next((f for f in functions if _first_line(f) == code.co_firstlineno), None)
     if function is None or {"locals", "vars", "eval", "exec"} & set(code.co_names):
         return False
     loops = [(loop, _Body(loop)) for loop in _loops_in(function.body)]
@@ -59,6 +59,10 @@ def _mark_loops(tree: ast.Module, code: types.CodeType) -> bool:
             loop.iter.args = [_helper("listed", part) if _lists_weights(part) else part for part in loop.iter.args]
         loop.iter = _helper("rows", loop.iter, ast.Constant(len(body.variables)), *body.numbers)
     return bool(loops)
+
+
+def _first_line(function: ast.FunctionDef) -> int:
+    return min([function.lineno, *(decorator.lineno for decorator in function.decorator_list)])
 
 
 def _shared(body: "_Body", variables: set[str]) -> bool:

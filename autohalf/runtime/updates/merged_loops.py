@@ -67,7 +67,8 @@ def _listed(parameters: Any) -> Any:
 
 
 _HELPERS = Helpers(_rows, _listed)
-_STORED = {type(iter(kind)) for kind in ([], (), {}.values(), collections.OrderedDict().values())}
+_CONTAINERS: list[Any] = [[], (), {}.values(), collections.OrderedDict().values()]
+_STORED = {type(iter(kind)) for kind in _CONTAINERS}
 
 
 def _is_a_plain_number(path: tuple) -> bool:

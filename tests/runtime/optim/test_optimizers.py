@@ -9,6 +9,9 @@ import torch
 from torch import nn, optim
 
 import autohalf
+from autohalf.runtime.core.state import runtime
+from autohalf.runtime.optim import gradient_norm
+from autohalf.runtime.params import grad_store
 
 MAKERS = {
     "Adam": lambda p: optim.Adam(p, lr=0.01, weight_decay=0.1),
@@ -131,3 +134,12 @@ def test_freed_gradients_still_move_unused_parameters(device):
             optimizer.step()
         results.append(params)
     torch.testing.assert_close(*results)
+
+
+def test_each_order_of_the_gradients_keeps_its_table():
+    autohalf.configure(level="O3", kernels="autohalf")
+    weights = [torch.nn.Parameter(torch.ones(size)) for size in (1, 2, 6)]
+    grad_store.accumulate(weights, states := runtime.weight_states(weights), list(map(torch.ones_like, weights)))
+    for order in [weights, [weights[0], weights[2], weights[1]]] * 2:
+        assert gradient_norm.in_one_launch(grad_store.Gradients(order)) == 3
+    assert len(states[0].clipping) == 2
