@@ -34,6 +34,7 @@ from .loss_means import Means
 from .replicas import Replicas
 
 _IS_TRAINED = operator.attrgetter("requires_grad")
+_NATIVE_DATA: Any = Tensor.data  # O3's own would take the loss for a view of a weight, and cast all of them anew
 _REPLAYED = "a replayed backward pass hands over all gradients at its end"
 
 
@@ -177,7 +178,7 @@ def _sharded_backward(
 def _give_whole_value(loss: Tensor, part: Tensor) -> None:
     if loss.numel() == 1:
         dist.all_reduce(whole := part.to(loss.dtype))
-        loss.data = whole
+        _NATIVE_DATA.__set__(loss, whole)
 
 
 @contextlib.contextmanager

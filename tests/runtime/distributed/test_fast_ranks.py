@@ -39,6 +39,18 @@ NOW_AND_THEN_TWO_PASSES = [
     ("losses = []", "losses, kept = [], []"),
     ('"losses": losses, ', '"losses": losses, "kept": kept, '),
 ]
+# The original leaves out the step that the overflow costs.
+OVERFLOW_ON_RANK_1 = [
+    IMPORT,
+    ("loss.backward()", "(loss * (1e8 if (os.environ.get('RANK'), len(losses)) == ('1', 10) else 1)).backward()"),
+    ("optimizer.step()", "('RANK' in os.environ or len(losses) != 10) and optimizer.step()"),
+    ('"losses": losses, ', ""),
+]
+KEEPS_ITS_COPIES = (
+    "RESULT =",
+    "from autohalf.runtime.core.state import runtime\n"
+    "assert not any(state.is_exposed for state in runtime.weights.values())\nRESULT =",
+)
 OWN_COMPILE = ("model = Tagger()", "model = torch.compile(Tagger(), backend='eager')")
 OWN_DDP = [
     IMPORT,
@@ -59,7 +71,7 @@ SHARDED, IN_PLACE = "models sharded", "replayed gradients summed in place"
 CASES = {
     "graphs in fp32": (("classifier", {"level": "O0", "graphs": True}), [REPLAYS], [REPLAYS]),
     "all of them": (("classifier", FASTEST, EVEN_TARGETS), [REPLAYS, COMPILED, O3], [REPLAYS, COMPILED, O3]),
-    "compressed": (("classifier", GRAPHS | COMPRESSED), [REPLAYS, O3], [REPLAYS, O3]),
+    "compressed": (("classifier", GRAPHS | COMPRESSED, KEEPS_ITS_COPIES), [REPLAYS, O3], [REPLAYS, O3]),
     "accumulation": (("classifier", {"level": "O0", "graphs": True}, *NOW_AND_THEN_TWO_PASSES), [REPLAYS], [REPLAYS]),
     "uneven targets in a step": (
         ("classifier", {"level": "O0", "graphs": True, "whole_step": True}),
@@ -69,7 +81,7 @@ CASES = {
     "uneven targets in a model": (("tagger", {"level": "O0", "graphs": True}), [], []),
     "a second such model": (("tagger", {"level": "O0", "graphs": True}, *ONE_MODEL_AN_EPOCH), [], []),
     "the script's own compile": (("tagger", {"level": "O0"}, OWN_COMPILE), [], []),
-    "fp16": (("classifier", IN_FP16), [REPLAYS], [REPLAYS]),
+    "fp16": (("classifier", IN_FP16, *OVERFLOW_ON_RANK_1), [REPLAYS], [REPLAYS]),
     "BatchNorm beside a graph": (("gan", {"level": "O0", "graphs": True, "whole_step": True}), [REPLAYS], [REPLAYS]),
     "a refusal on one rank": (("classifier", GRAPHS, IMPORT, REFUSED_ON_RANK_1), [REPLAYS, O3], [O3]),
     "a refusal on one rank in fp16": (("classifier", IN_FP16, IMPORT, REFUSED_ON_RANK_1), [REPLAYS], []),
