@@ -40,10 +40,10 @@ def idle_settings(recipe: Recipe, measured: Measurement, original: Measurement) 
         ran |= {"level": "O2"} if is_cast and recipe.level == "O3" and not counted(measured, Event.BF16_WEIGHT) else {}
         ran |= {} if replays(measured) else {"graphs": False}
         is_compiled = counted(measured, Event.COMPILATION) or (measured.is_compiled and not original.is_compiled)
-        was_traced = counted(measured, Event.UNPADDED_BATCH, Event.CHUNKED_LOSS)  # which compiles pieces of its own
-        ran |= {} if is_compiled or was_traced else {"compile": "off"}
+        ran |= {} if is_compiled else {"compile": "off"}
         ran |= {} if counted(measured, Event.UNPADDED_BATCH) else {"unpad": False}
         ran |= {} if counted(measured, Event.CHUNKED_LOSS) else {"chunk_loss": False}
+        ran |= {} if counted(measured, Event.FLOAT8) else {"float8": False}
         ran |= {} if measured.has_raced else {"adapt": False}
         ran |= {} if counted(measured, Event.SPLIT_BATCH) else {"micro_batches": 1}
         ran |= {} if counted(measured, Event.PADDED_BATCH) else {"pad_lengths": False}

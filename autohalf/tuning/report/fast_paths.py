@@ -12,6 +12,7 @@ from ...recipe import Recipe
 from ...runtime.core.activity import Event
 from ...runtime.core.refusals import FastPath
 from ..candidates.effects import counted, replays
+from ..candidates.space import NOTABLE_DATA_SHARE
 from ..measurement import Measurement
 
 Row = dict[str, Any]
@@ -95,6 +96,7 @@ _ON_REQUEST = {  # shown only if they ran or were refused
     FastPath.MICRO_BATCHES: ("micro-batches", Event.SPLIT_BATCH),
     FastPath.PADDING: ("padding to buckets", Event.PADDED_BATCH),
     FastPath.KEPT_ACTIVATIONS: ("no gradient checkpointing", Event.CHECKPOINT_OFF),
+    FastPath.FLOAT8: ("float8", Event.FLOAT8),
     FastPath.ADAPTING: ("CUDA graphs for a model's parts", Event.RUN_IN_PARTS),
     FastPath.CAUSAL_KERNEL: ("causal attention kernel", Event.CAUSAL_ATTENTION),
 }
@@ -122,6 +124,8 @@ class FastPaths:
 
     def _row(self, known: _Path) -> Row:
         reasons = [*self._declined(known), *self._refusals(known.path, known.remedy)]
+        if known.path is FastPath.LOADER_WORKERS and self._measured.data_share < NOTABLE_DATA_SHARE:
+            reasons = [reason for reason in reasons if not reason["routine"]]  # nothing was lost
         state, detail = self._state(known, bool(reasons))
         if state == "active":
             reasons = [reason for reason in reasons if not reason["routine"]]
@@ -150,7 +154,8 @@ class FastPaths:
         if known.needs_cuda and not measured.on_cuda:
             return "unused", "it needs a CUDA GPU"
         if known.path is FastPath.LOADER_WORKERS:
-            return "unused", "the step hardly waits for data" if measured.data_share < 0.05 else "none were added"
+            waits = measured.data_share >= NOTABLE_DATA_SHARE
+            return "unused", "none were added" if waits else "the step hardly waits for data"
         return "unused", "no call of this run took it" if self._is_cast else "it needs mixed precision"
 
     @property
