@@ -69,10 +69,11 @@ class _Parts:
             part_of_scope |= {part: part for part in (definition, *_methods(definition))}
 
         def part_of(node: ast.AST) -> ast.AST:
-            if node in in_guards:
-                return in_guards[node]
-            scope = source.scope_of(node)
-            return part_of_scope.get(scope) or part_of(scope)
+            """Not recursive: that would be a cycle, which keeps an outdated tree alive while the collector is off."""
+            while node not in in_guards:
+                if (node := source.scope_of(node)) in part_of_scope:
+                    return part_of_scope[node]
+            return in_guards[node]
 
         for node, name in _mentions(source):
             self.mentions[part_of(node)].add(name)
