@@ -66,9 +66,16 @@ class Recipe:
             raise ValueError(f"micro_batches must be a whole number from 1 up, not {self.micro_batches!r}")
         if self.micro_batches > 1 and (self.graphs or self.whole_step or self.compile != "off" or self.level == "O3"):
             raise ValueError("micro_batches cannot be combined with O3, graphs, whole_step or compile")
+        if self.micro_batches > 1 and self.rewrites_graph:
+            raise ValueError("micro_batches cannot be combined with unpad or chunk_loss")
         scale = self.loss_scale
         if scale is not None and not (isinstance(scale, int | float) and 0 < scale < math.inf):
             raise ValueError(f"loss_scale must be a positive number, not {scale!r}")
+
+    @property
+    def rewrites_graph(self) -> bool:
+        """Whether a step is traced by torch.compile's front end, whatever `compile` says."""
+        return self.unpad or self.chunk_loss
 
     @classmethod
     def from_dict(cls, settings: dict[str, Any]) -> "Recipe":

@@ -84,8 +84,9 @@ class Fitting:
             self._change(level="O2")
         if self.recipe.level == "O3" and (hazard := raw_weight_access(project) or node_hooks):
             self._decline("stored-weights", hazard, "O2 instead of O3", level="O2")
-        if self.recipe.compile != "off" and (hazard := compile_hazard(project) or inner_gradients(project)):
-            self._decline("compile", hazard, "nothing is compiled", compile="off")
+        is_traced = self.recipe.compile != "off" or self.recipe.rewrites_graph
+        if is_traced and (hazard := compile_hazard(project) or inner_gradients(project)):
+            self._decline("compile", hazard, "nothing is compiled", compile="off", unpad=False, chunk_loss=False)
         if self.recipe.float8 and (cause := self._obstacle_to_float8()):
             self._leave_out(("float8",), self._at_top(cause))
         elif self.recipe.float8:

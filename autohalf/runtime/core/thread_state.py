@@ -24,6 +24,9 @@ class ThreadState(threading.local):
         self.parts: Any = None  # of the running model, if each of them runs as a model of its own
         self.weight_casts: Any = None  # of the compiled code that is running
         self.compiled_models: Any = None  # the states of the models in that code, by their modules' ids
+        self.counted_tokens: Any = None  # what unpadding knows of the running batch
+        self.run_program: Any = None  # runs the graph that unpadding has rewritten
+        self.reads_only_loss: Any = None  # the model of whose result a framework is about to read nothing else
         self.assumes_causal = False
         self.recomputing: Any = None  # torch's `checkpoint`, to be put around a block's compiled code
         self.stand_ins: Any = None  # while a CUDA graph is captured

@@ -1,12 +1,15 @@
 """Copies to the GPU on a stream of their own, while the last step is still being computed."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core import torch_private
+from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 
@@ -32,11 +35,12 @@ class _Upload:
 
 
 def _aside(source: Tensor, copy: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
-    if source.nbytes < SMALL_BYTES and kwargs.get("non_blocking") and source.is_pinned():
+    is_counted = bool(runtime.recipe and runtime.recipe.unpad)
+    if source.nbytes < SMALL_BYTES and kwargs.get("non_blocking") and source.is_pinned() and not is_counted:
         return copy(*args, **kwargs)  # nothing waits for it, and it is over sooner than a stream is switched
     main = torch.cuda.current_stream()
     streams = runtime.part(_CopyStreams)
-    side = streams.get(main.device) or streams.setdefault(main.device, torch.cuda.Stream(main.device))
+    side = streams.get(main.device) or streams.setdefault(main.device, torch.cuda.Stream(main.device, priority=-1))
     torch.cuda.set_stream(side)
     try:
         result = copy(*args, **kwargs)
@@ -45,7 +49,21 @@ def _aside(source: Tensor, copy: Callable[..., Tensor], *args: Any, **kwargs: An
     if result.device == main.device:
         main.wait_stream(side)
         result.record_stream(main)  # or the next copy could reuse its memory while a step still reads it
+        if is_counted:
+            runtime.part(_Copies).set(result, torch_private.version_of(result))
     return result
+
+
+def beside_earlier_work(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager:
+    """For work on these tensors that the host waits for: on the stream of their copies, if none has changed since."""
+    copies, wholes = runtime.part(_Copies), list(map(torch_private.base_of, tensors))
+    if wholes and all(copies.get(whole) == torch_private.version_of(whole) for whole in wholes):
+        return torch.cuda.stream(runtime.part(_CopyStreams)[wholes[0].device])
+    return contextlib.nullcontext()
+
+
+class _Copies(ByObject[int]):
+    """The results of the copies on those streams, with their versions then."""
 
 
 class _CopyStreams(dict[torch.device, torch.cuda.Stream]):

@@ -34,6 +34,7 @@ from ..precision.model_pass import run_model, run_traced
 from ..regions.call import Call
 from ..regions.region import Executor, ModelRegion, Region
 from ..scaling.scaled_backward import note_fp16_pass
+from ..unpadding.executors import TokenCounts, Unpadded
 from . import own_precision
 
 WRAPPERS = (nn.DataParallel, nn.parallel.DistributedDataParallel)
@@ -80,7 +81,10 @@ def _call_model(module: nn.Module, args: tuple, kwargs: dict, keeps_logits: bool
     else:
         if thread.called_models is not None:
             thread.called_models[module, around] = None
-        call = Call(run, (run_traced, policy, module), args, kwargs, [module], [model], [policy] if policy else [])
+        traceable: tuple = run_traced, policy, module
+        if thread.reads_only_loss is module:
+            run, traceable = functools.partial(_only_loss, run), (_only_loss, *traceable)
+        call = Call(run, traceable, args, kwargs, [module], [model], [policy] if policy else [])
         holders = output_casts.Holders((*args, *kwargs.values()) if policy else ())
         if policy and around and any(tensor.dtype == around != policy.low for tensor in call.tensors):
             call = call.with_tensors([tensor.float() if tensor.dtype == around else tensor for tensor in call.tensors])
@@ -92,6 +96,12 @@ def _call_model(module: nn.Module, args: tuple, kwargs: dict, keeps_logits: bool
         return result
     logits = output_layer.as_logits(result, policy.low) if keeps_logits else None
     return output_casts.upcast_result(result, policy) if logits is None else logits
+
+
+def _only_loss(run: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Logits that are returned count as read."""
+    result = run(*args, **kwargs)
+    return {"loss": result["loss"]} if isinstance(result, dict) and "loss" in result else result
 
 
 def _is_redirected(module: nn.Module) -> bool:
@@ -138,10 +148,13 @@ def _prepare_among_ranks(model: ModelState, module: nn.Module) -> None:
 def _region_of(model: ModelState) -> Region:
     own, recipe = model.part(ModelRegion), model.recipe
     if own.region is None:
+        is_eager = recipe.compile == "off" and not recipe.rewrites_graph
         kinds: list[Any] = [*runtime.part(ExtraExecutors), PrecisionAudit]
-        kinds += [Adaptive] if recipe.adapt and recipe.compile == "off" and recipe.micro_batches == 1 else []
+        kinds += [Adaptive] if recipe.adapt and is_eager and recipe.micro_batches == 1 else []
         kinds += [PaddedLengths] if recipe.pad_lengths else []
+        kinds += [TokenCounts] if recipe.rewrites_graph else []
         kinds += [CudaGraph, ForwardGraph] if recipe.graphs else []
+        kinds += [Unpadded] if recipe.rewrites_graph else []
         kinds += [MicroBatches] if recipe.micro_batches > 1 else []
         kinds += [CompiledModel] if recipe.compile != "off" else []
         own.region = Region(model.name, kinds)

@@ -21,6 +21,7 @@ from ..executors.padded_lengths import LengthsSeen
 from ..regions.call import Call
 from ..regions.region import Region
 from ..script_code.lifted_calls import check_names, unread_results
+from ..unpadding.executors import TokenCounts, Unpadded
 from ..updates import recording
 from ..updates.scheduled_numbers import ScheduledNumbers
 from ..updates.update_graph import UpdateGraph
@@ -102,7 +103,9 @@ def _has_weights(value: Any) -> bool:
 class _Step:
     def __init__(self, recipe: Recipe, name: str, forget: Callable[..., None], *, is_lifted: bool) -> None:
         self.recipe, self._forget, self._is_lifted, self.calls = recipe, forget, is_lifted, 0
-        kinds: list[Any] = [PrecisionAudit, *[ScheduledNumbers, CudaGraph] * recipe.graphs]
+        kinds: list[Any] = [PrecisionAudit, *[ScheduledNumbers] * recipe.graphs]
+        rewrites = is_lifted and recipe.rewrites_graph
+        kinds += [TokenCounts] * rewrites + [CudaGraph] * recipe.graphs + [Unpadded] * rewrites
         self.region = Region(name, kinds + [Compiled] * (is_lifted and recipe.compile == "whole"))
         # The models of its latest eager call, each with the dtype of the script's autocast around it.
         self._called: list[tuple[weakref.ref[nn.Module], torch.dtype | None]] = []
@@ -118,7 +121,8 @@ class _Step:
                 states[module] = models.state_of(module, self.recipe, weight.device)
                 policy = models.prepare(states[module], module, weight, around)
                 policies += [policy] if policy and policy not in policies else []
-        if self.recipe.pad_lengths and any(state.part(LengthsSeen).vary for state in states.values()):
+        may_pad = self.recipe.pad_lengths and not self._may_skip_padding()
+        if may_pad and any(state.part(LengthsSeen).vary for state in states.values()):
             self._leave_to_models("its batches vary in length, and only a model's own can be padded")
             return function(*args, **kwargs)
         traceable = _without_unread, function, tuple(sorted(unread))
@@ -129,6 +133,10 @@ class _Step:
         if thread.called_models is not None:  # a step around this one, which a replay has told nothing
             thread.called_models |= self._still_called()
         return result
+
+    def _may_skip_padding(self) -> bool:
+        """That needs the loss, which a model's own region lacks."""
+        return any(isinstance(each, Unpadded) and each.is_enabled for each in self.region.executors)
 
     def _still_called(self) -> dict[tuple, None]:
         """Those of its models that are alive, in the form of `thread.called_models`."""

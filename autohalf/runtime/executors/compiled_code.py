@@ -1,6 +1,7 @@
 """One compiled copy of a region's function, and the backend that prepares its traced graph for Inductor."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import types
@@ -26,6 +27,8 @@ from .merged_layers import merge_layers, writes
 REMEMBERED_SHAPES = 3
 MAX_COMPILATIONS = 7  # at its own limit of 8, torch.compile prints a stack trace
 
+Compiler = Callable[[fx.GraphModule, list[Any]], Callable[..., Any]]
+
 
 class NotCompiled(Exception):
     """The caller goes on eagerly. Code that fails half way may have counted this one batch in running statistics."""
@@ -42,10 +45,11 @@ def _enter(function: Callable[..., Any], leading: tuple, args: tuple, kwargs: di
 class CompiledCode:
     """It has its own share of torch.compile's limit on recompiling."""
 
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, rewrite: Compiler | None = None) -> None:
+        """`rewrite` takes the place of Inductor."""
         # torch.compile keeps what it learns about shapes under the name of the code.
         code = _enter.__code__.replace(co_name=f"{name}_{uuid.uuid4().hex[:8]}")
-        backend = _counting(_backend)
+        backend = _counting(functools.partial(_backend, rewrite=rewrite))
         self._function = torch.compile(types.FunctionType(code, _enter.__globals__), backend=backend, fullgraph=True)
         self._assumes_causal = True
         self._shapes: dict[tuple, None] = {}
@@ -98,7 +102,7 @@ def _counting(backend: Callable[..., Any]) -> Callable[..., Any]:
     return compile_graph
 
 
-def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None) -> Callable[..., Any]:
     if thread.stand_ins is not None:
         raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
     if any(map(_has_sparse_gradient, graph.graph.nodes)):
@@ -110,8 +114,11 @@ def _backend(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     placeholders = graph.graph.find_nodes(op="placeholder")
     merge_layers(graph, {placeholders[place]: inputs[place] for place in places})
     graph.recompile()
-    activity.count(activity.Event.COMPILATION)
-    compiled = torch_private.inductor(graph, inputs)
+    if rewrite:
+        compiled = sources.in_several_nodes(rewrite(graph, inputs))
+    else:
+        activity.count(activity.Event.COMPILATION)
+        compiled = torch_private.inductor(graph, inputs)
 
     def run(*given: Any) -> Any:
         checks.check(given)

@@ -58,7 +58,7 @@ class Validity:
         leaves, structure = call.flat
         slots = self._outputs.signature(self._loaded_names) if self._outputs.slots else ()
         tensors = [id(leaf) for leaf in leaves if isinstance(leaf, Tensor)]
-        settings = _torch_settings(), *(policy.low for policy in call.policies)
+        settings = _torch_settings(), thread.counted_tokens, *(policy.low for policy in call.policies)
         return structure, tuple(map(_describe, leaves)), tuple(map(tensors.index, tensors)), slots, settings
 
     def first_change(self, call: Call) -> Difference | None:

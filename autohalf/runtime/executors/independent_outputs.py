@@ -2,9 +2,10 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, fx
 from torch.autograd.graph import get_gradient_edge
 
@@ -50,6 +51,36 @@ class OutputSources:
         edges = {tuple(get_gradient_edge(inputs[at])[:2]): at for at in self._all if inputs[at].requires_grad}
         places = [edges.get(edge) for edge in node.next_functions]
         node.register_hook(functools.partial(_withhold, numbers, places))
+
+    def in_several_nodes(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        """The same care for code that is compiled in pieces, where no one node knows which outputs were used."""
+
+        def guarded(*inputs: Any) -> Any:
+            reached, given = set[int](), list(inputs)
+            places = [at for at in sorted(self._all) if inputs[at].requires_grad]
+            gated = _Gate.apply(lambda at: places[at] in reached, *map(inputs.__getitem__, places))
+            for place, tensor in zip(places, gated, strict=True):
+                given[place] = tensor
+            outputs = list(function(*given))
+            for place, sources in self._sources.items():
+                (outputs[place],) = _Gate.apply(lambda _, own=sources: not reached.update(own), outputs[place])
+            return tuple(outputs)
+
+        return function if self._are_alike else guarded
+
+
+class _Gate(torch.autograd.Function):
+    """Changes no value. A gradient that arrives passes if `lets_pass` says so."""
+
+    @staticmethod
+    def forward(ctx: Any, lets_pass: Callable[[int], bool], *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.set_materialize_grads(False)
+        ctx.lets_pass = lets_pass
+        return tuple(tensor.detach() for tensor in tensors)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *(grad if grad is not None and ctx.lets_pass(at) else None for at, grad in enumerate(grads))
 
 
 def _is_compiled(node: Any) -> bool:

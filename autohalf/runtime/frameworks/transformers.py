@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from ..core.refusals import FastPath, refuse
+from ..core.thread_state import thread
 from ..data import loading
 from ..optim.optimizers import fuse
 from . import accelerate, batch_copies, logged_loss, training_mode
@@ -66,12 +67,24 @@ def _connect(stock: StockPrecision, trainer: Any) -> None:
     if is_overridden(accelerator, "backward"):
         counts = _Counts()
         override(accelerator, "prepare_optimizer", _prepare_fused, counts)
+        if stock.recipe.rewrites_graph and is_inherited(trainer, "compute_loss", PACKAGES):
+            override(trainer, "compute_loss", _compute_loss, trainer)
         if is_inherited(trainer, "floating_point_ops", _LIBRARIES):
             override(trainer, "floating_point_ops", counts.count, trainer)
         if stock.recipe.graphs:  # the host can then run ahead of the GPU, and has little time to spare
             training_mode.skip_idle_switches()
             override(trainer, "training_step", logged_loss.without_a_wait, trainer)
             override(accelerator, "prepare_data_loader", batch_copies.prepare_trainers_loader, accelerator)
+
+
+def _compute_loss(
+    trainer: Any, compute: Callable[..., Any], /, model: Any, inputs: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Tells the runtime that no logits are read, where that is so."""
+    own_losses = trainer.label_smoother, getattr(trainer, "compute_loss_func", None)
+    reads_more = args or kwargs.get("return_outputs") or any(own_losses) or getattr(trainer.args, "past_index", -1) >= 0
+    with thread.having(reads_only_loss=None if reads_more else trainer.model):
+        return compute(model, inputs, *args, **kwargs)
 
 
 def _asked_fp32(options: Any) -> str | None:

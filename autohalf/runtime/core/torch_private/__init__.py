@@ -18,6 +18,7 @@ from . import script_features
 from .lookups import private as _private
 from .modules import *  # noqa: F403
 from .script_features import *  # noqa: F403
+from .tracing import *  # noqa: F403
 from .updates import *  # noqa: F403
 
 AnyFunction = TypeVar("AnyFunction")
