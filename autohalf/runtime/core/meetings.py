@@ -70,8 +70,7 @@ def open_place() -> None:
 def close_place() -> None:
     """Whoever waits for this rank then goes on alone."""
     place = runtime.part(_Place)
-    # After an error, the others may be waiting in a collective, which only this rank's end would break off.
-    if place.answer is not None and not hasattr(sys, "last_value"):
+    if place.answer is not None and not hasattr(sys, "last_value"):  # which an uncaught error sets
         meet(Business.LEAVING)
     if place.group is not None and dist.is_initialized():
         dist.destroy_process_group(place.group)
@@ -88,8 +87,12 @@ def takes_part() -> bool:
     return runtime.part(_Place).owner == (os.getpid(), threading.get_ident())
 
 
-def serve_with(answer: Callable[[int], Callable[[], None] | None]) -> None:
-    """`answer` gives what this rank does for another's request, or None if it cannot."""
+def serve_with(answer: Callable[[int], Callable[[], None] | None] | None) -> None:
+    """`answer` gives what this rank does for another's request, or None if it cannot.
+
+    A rank that serves waits for the others when it leaves. One that has failed must not: they may be in a collective
+    which only its end would break off.
+    """
     runtime.part(_Place).answer = answer
 
 

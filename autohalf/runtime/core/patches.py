@@ -30,7 +30,7 @@ class Patch(enum.Enum):
     HOST_ACTIONS = "Only while an update is watched or captured: Tensor.item and backward, and optimizers' methods"
     BATCH_NORM = "With --ddp: F.batch_norm, for the statistics of the whole batch in calls that all ranks make"
     LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, which note how many targets they have counted"
-    SHARDED_STATE = "With --fsdp: an optimizer step hook, to shard the state that was made or loaded whole"
+    SHARDED_STATE = "With --fsdp: an optimizer step hook, to shard whole state, and sys.exit, to see a rank fail"
     OWN_COLLECTIVES = "With --fsdp in a DDP script: torch.distributed's collectives, to hand over shards first"
     SUMMED_GRADIENTS = "With --ddp: an optimizer step hook, to sum the gradients whose exchange was put off"
 

@@ -19,18 +19,23 @@ WITHOUT_WHOLE_WEIGHTS = [
     ("kept += [model.stem.weight.grad]", "kept += [1.0]"),
 ]
 EVALUATES_ALONE = "    states.append(", "    os.environ.get('RANK') == '1' and evaluate(model)\n    states.append("
+HAS_A_GRADIENT_ON_RANK_1 = (
+    "weights = list(",
+    "model.gain.grad = torch.zeros(1) if os.environ.get('RANK') == '1' else None\nweights = list(",
+)
+STAYS_WHOLE = {"a scalar weight": "a weight is a scalar", "a refusal on one rank": "another rank cannot shard it"}
 OVERFLOW = "loss /= 3", "loss /= 1e-8 if (os.environ.get('RANK'), len(losses)) == ('1', 7) else 3"
 CASES = {
     **{script: (script, FP32) for script in ("language_model", "tagger", "gan")},
     **{f"language_model at {level}": ("language_model", settings) for level, settings in BF16.items()},
-    **{f"tagger in fp16 at {level}": ("tagger", settings) for level, settings in FP16.items()},
+    "evaluating alone in fp16": ("language_model", FP16["O3"], EVALUATES_ALONE),
     "own DDP": ("own_ddp", FP32),
     "own DDP in bf16": ("own_ddp", BF16["O3"]),
-    "own DDP in fp16": ("own_ddp", FP16["O2"]),
-    "evaluating alone": ("language_model", FP32, EVALUATES_ALONE),
+    "own DDP in fp16": ("own_ddp", FP16["O1"]),
     "tagger with compression": ("tagger", BF16["O2"] | {"compress_gradients": True}),
     "gan at O3": ("gan", BF16["O3"]),
     "experts": ("experts", FP32, *WITHOUT_WHOLE_WEIGHTS),
+    "a refusal on one rank": ("language_model", FP32, HAS_A_GRADIENT_ON_RANK_1),
     "a scalar weight": ("language_model", FP32, ("torch.ones(1)", "torch.ones(())")),
 }
 RESUMED = {
@@ -64,8 +69,8 @@ def test_an_overflow_on_one_rank_skips_one_step_on_both(sharded):
 def test_two_ranks_train_as_one_process(name, sharded):
     assert_trains_the_same(sharded[name], CASES[name][1])
     found = sharded[name][1]
-    assert ("models sharded" in found["events"]) != ("a weight is a scalar" in " ".join(found["notes"]))
-    assert ("models sharded" in found["events"]) == (name != "a scalar weight")
+    assert ("models sharded" in found["events"]) != (name in STAYS_WHOLE)
+    assert STAYS_WHOLE.get(name, "") in " ".join(found["notes"])
 
 
 @pytest.fixture(scope="module")

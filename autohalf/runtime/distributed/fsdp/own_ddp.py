@@ -114,7 +114,10 @@ def _replace_collectives(patcher: Patcher) -> None:
         @functools.wraps(destroy)
         def call(group: Any = None) -> None:
             is_scripts = origin_of_namespace(sys._getframe(1).f_globals) in (Origin.USER, Origin.LIBRARY)
-            meetings.meet(Business.LEAVING) if is_scripts and group in (None, dist.group.WORLD) else destroy(group)
+            if not is_scripts or group not in (None, dist.group.WORLD):
+                destroy(group)
+            elif sys.exc_info()[0] is None:  # and not in a `finally` after an error
+                meetings.meet(Business.LEAVING)
 
         return call
 

@@ -21,13 +21,13 @@ class Block(nn.Module):
 
 rank, size = int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1"))
 torch.manual_seed(0)
-features = torch.randn(4, 2, 12, 16)
-model = net = nn.Sequential(Block(), Block(), Block())
+features = torch.randn(2, 2, 12, 16)
+model = net = nn.Sequential(Block(), Block())
 if size > 1:
     dist.is_initialized() or dist.init_process_group("gloo")
     model = nn.parallel.DistributedDataParallel(net)
 optimizer = torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3)
-schedule = torch.optim.lr_scheduler.StepLR(optimizer, 3, 0.7)
+schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.7)
 if os.path.exists("last.pt"):
     saved = torch.load("last.pt")
     net.load_state_dict(saved["model"])
