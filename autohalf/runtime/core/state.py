@@ -92,6 +92,7 @@ class Ranks:
     share: float = 1.0  # of the current batch, against an even part of it
     has_idle_ones: bool = False  # the current batch has fewer samples than there are ranks
     exchanged_weights: "list[Tensor] | None" = None  # during a backward pass that all ranks take
+    sums_afterwards: bool = False  # that pass only replays, and its gradients are taken from the store
 
 
 class Runtime(HasParts):

@@ -73,7 +73,7 @@ class Exchange:
         root = term if self._is_unsummed else self._buckets[0].expect(term, with_gradients)
         with (
             means.weighing(counted, are_counted_alike) as corrections,
-            _in_backward_together(weights),
+            _in_backward_together(weights, only_replays=way is not None),
             way.taken() if way else contextlib.nullcontext(),
         ):
             run(root)
@@ -206,12 +206,12 @@ def _with_gradients(weights: list[Tensor], graph: Ancestry) -> list[Tensor]:
 
 
 @contextlib.contextmanager
-def _in_backward_together(weights: list[Tensor]) -> Iterator[None]:
-    runtime.ranks.exchanged_weights = weights
+def _in_backward_together(weights: list[Tensor], *, only_replays: bool = False) -> Iterator[None]:
+    runtime.ranks.exchanged_weights, runtime.ranks.sums_afterwards = weights, only_replays
     try:
         yield
     finally:
-        runtime.ranks.exchanged_weights = None
+        runtime.ranks.exchanged_weights, runtime.ranks.sums_afterwards = None, False
 
 
 def _obstacle_to_overlap(graph: Ancestry, is_plain: bool) -> str | None:

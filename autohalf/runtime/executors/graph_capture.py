@@ -55,6 +55,8 @@ class CapturedPass:
         if pool.keeps_grads_apart is None:
             # A script that zeroes them after the forward pass would have them copied out at each step.
             pool.keeps_grads_apart = grad_store.any_in_place(self._copied_states)
+            if runtime.ranks.size:  # only replays leave them in place there
+                pool.keeps_grads_apart = grad_store.has_any(self._copied, self._copied_states)
         try:
             with (
                 explaining_failure(),

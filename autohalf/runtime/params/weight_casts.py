@@ -112,7 +112,9 @@ def may_bypass_autograd(weights: Any) -> bool:
     if torch_private.has_gradient_hooks(*weights):
         return False
     # DistributedDataParallel hangs on the weights' own nodes.
-    return not (torch.distributed.is_available() and torch.distributed.is_initialized())
+    return runtime.ranks.sums_afterwards or not (
+        torch.distributed.is_available() and torch.distributed.is_initialized()
+    )
 
 
 def as_fresh_fp32(grads: list[Tensor | None]) -> list[Tensor | None]:
