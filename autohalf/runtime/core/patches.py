@@ -32,6 +32,7 @@ class Patch(enum.Enum):
     LOSS_MEANS = "With --ddp: F.cross_entropy and F.nll_loss, which note how many targets they have counted"
     SHARDED_STATE = "With --fsdp: an optimizer step hook, to shard whole state, and sys.exit, to see a rank fail"
     OWN_COLLECTIVES = "With --fsdp in a DDP script: torch.distributed's collectives, to hand over shards first"
+    WRITING_COLLECTIVES = "At O3 in a DDP script: ProcessGroup's collectives, which write to weights without a trace"
     SUMMED_GRADIENTS = "With --ddp: an optimizer step hook, to sum the gradients whose exchange was put off"
 
 

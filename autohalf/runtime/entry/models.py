@@ -18,7 +18,7 @@ from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, runtime
 from ..core.thread_state import thread
-from ..distributed import batch_norm, buckets, replicas
+from ..distributed import batch_norm, buckets, own_collectives, replicas
 from ..distributed.exchange import Exchange
 from ..distributed.loss_means import Means
 from ..executors.adaptive import Adaptive
@@ -180,8 +180,10 @@ def _call_wrapper(wrapper: Any, args: tuple, kwargs: dict) -> Any:
         thread.called_models[wrapper, None] = None
     if recipe and recipe.own_group and _is_sharded(wrapper, recipe):
         return model_pass.plain_call(wrapper, *args, **kwargs)
-    if recipe and recipe.level == "O3":
-        cause = "it runs on several devices, which exchange fp32 weights or gradients, so they are cast at each pass"
+    if recipe and recipe.level == "O3" and isinstance(wrapper, nn.parallel.DistributedDataParallel):
+        own_collectives.watch()
+    elif recipe and recipe.level == "O3":
+        cause = "it runs on several devices, which exchange fp32 weights, so they are cast at each pass"
         refuse(FastPath.BF16_WEIGHTS, type(inner).__name__, f"{cause}, as at O2")
         for weight in wrapper.parameters():
             usage_profile.note_use(weight, downcast=False)

@@ -17,6 +17,7 @@ from autohalf_kernels import triton_runs_on
 
 from ...recipe import Recipe
 from ..core import activity, torch_private
+from ..core.patches import Patch
 from ..core.refusals import FastPath, refuse
 from ..core.state import WeightState, runtime
 from ..params import bf16_weights, grad_store
@@ -143,7 +144,8 @@ def _state_addresses(optimizer: Optimizer) -> list[int] | None:
 def _why_not_o3(weight: Tensor, state: WeightState, has_kernel: bool) -> str | None:
     if state.model is not None and state.model() is not None:
         return "O3 needs bf16, since fp16 cannot hold gradients at their true size"
-    if not runtime.ranks.size and torch.distributed.is_available() and torch.distributed.is_initialized():
+    are_watched = runtime.ranks.size or Patch.WRITING_COLLECTIVES in runtime.patches.installed
+    if not are_watched and torch.distributed.is_available() and torch.distributed.is_initialized():
         return "a collective of the script's own could write to them without a trace"
     if not has_kernel:
         return "only autohalf's Triton kernel keeps their bf16 copies"

@@ -14,7 +14,7 @@ import autohalf
 from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.patches import Patch
 from autohalf.runtime.core.state import runtime
-from autohalf.runtime.distributed import batch_norm, exchange, loss_means
+from autohalf.runtime.distributed import batch_norm, exchange, loss_means, own_collectives
 from autohalf.runtime.distributed.fsdp import checkpoints, own_ddp
 from autohalf.runtime.frameworks import training_mode
 from autohalf.runtime.fused_ops import recurrent_dropout
@@ -108,6 +108,7 @@ def test_reset_takes_back_every_patch(untouched, graph_device):
     with exchange.as_the_runtimes_own_use():  # as under --ddp
         batch_norm.install()
         loss_means.note_counts()
+        own_collectives.watch()
         own_ddp.meet_before_collectives()
     checkpoints.keep_whole(nn.ReLU())
     recording.prepare()

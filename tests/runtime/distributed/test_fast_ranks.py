@@ -65,6 +65,18 @@ OWN_DDP = [
     ),
     ('"losses": losses, ', ""),
 ]
+DOUBLES_A_WEIGHT = (
+    "        losses.append(",
+    "        with torch.no_grad():\n            *_, head, _ = model.parameters()\n"
+    "            len(losses) % 4 == 2 and (torch.distributed.all_reduce(head) if size > 1 else head.mul_(2))\n"
+    "        losses.append(",
+)
+KEEPS_LOGITS = [
+    ("losses = []", "losses, kept = [], []"),
+    ("        loss = F.", "        kept.append(logits[0].detach().clone())\n        loss = F."),
+    ("        losses.append(", "        size > 1 and torch.distributed.broadcast(kept[-1], 0)\n        losses.append("),
+    ('"weights"', '"logits": kept, "weights"'),
+]
 REPLAYS, COMPILED, O3 = "CUDA graph replays", "graphs compiled", "weights stored in 16 bits"
 SHARDED, IN_PLACE = "models sharded", "replayed gradients summed in place"
 # With the events that each rank has to count.
@@ -85,7 +97,12 @@ CASES = {
     "BatchNorm beside a graph": (("gan", {"level": "O0", "graphs": True, "whole_step": True}), [REPLAYS], [REPLAYS]),
     "a refusal on one rank": (("classifier", GRAPHS, IMPORT, REFUSED_ON_RANK_1), [REPLAYS, O3], [O3]),
     "a refusal on one rank in fp16": (("classifier", IN_FP16, IMPORT, REFUSED_ON_RANK_1), [REPLAYS], []),
-    "own DDP": (("classifier", FASTEST | {"ddp": False}, *OWN_DDP), [REPLAYS, COMPILED], [REPLAYS, COMPILED]),
+    "own DDP": (("classifier", FASTEST | {"ddp": False}, *OWN_DDP), [REPLAYS, COMPILED, O3], [REPLAYS, COMPILED, O3]),
+    "own DDP with a collective that writes to a weight": (
+        ("classifier", GRAPHS | {"ddp": False}, *OWN_DDP, DOUBLES_A_WEIGHT, *KEEPS_LOGITS),
+        [REPLAYS, O3],
+        [REPLAYS, O3],
+    ),
     "own DDP with a refusal": (("classifier", IN_FP16 | {"ddp": False}, *OWN_DDP, REFUSED_ON_RANK_1), [REPLAYS], []),
 }
 
