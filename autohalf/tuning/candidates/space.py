@@ -109,6 +109,8 @@ class Space:
     def changes(self) -> list[Values]:
         """To try one at a time on the best recipe so far, the weightiest first."""
         changes: list[Values] = [{"accumulation": self.choices["accumulation"][0]}, {"compress_gradients": True}]
+        if self.holds({"compress_gradients": True}):  # several ranks, whose exchange overlaps only without a graph
+            changes.append({"graphs": False})
         changes += [{"workers": count} for count in self.choices["workers"][1:]]
         plain: list[Values] = [{"pad_lengths": False}, {"graphs": False}, {"cudnn_benchmark": False}, {"level": "O2"}]
         plain += [{"channels_last": False}, {"kernels": "torch"}, {"level": "O1"}, {"level": "O0"}, {"dtype": "fp16"}]
