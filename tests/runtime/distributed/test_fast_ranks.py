@@ -2,12 +2,15 @@
 
 import concurrent.futures
 import os
+import shutil
 
 import pytest
 
 from in_one_group import (
+    assert_same_figures,
     assert_trains_the_same,
     outcomes,
+    run_all,
     start_side_by_side,
     told,
     with_emulated_gpu,
@@ -142,7 +145,25 @@ OWN_DDP_ON_GPU = [
     ("Block(), Block())", "Block(), Block()).cuda()"),
     ("Parallel(net)", "Parallel(net, device_ids=[torch.cuda.current_device()])"),
 ]
+LANGUAGE_MODEL_ON_GPU = [("model = Model()", "model = Model().cuda()"), ("(7)) % 11", "(7)).cuda() % 11")]
+RESUMED = {
+    "ddp with a checkpoint": (("language_model", {"level": "O0"}, *LANGUAGE_MODEL_ON_GPU), [], []),
+    "fsdp with a checkpoint": (
+        ("language_model", {"level": "O0", "fsdp": True}, *LANGUAGE_MODEL_ON_GPU),
+        [SHARDED],
+        [SHARDED],
+    ),
+}
+SHARDED_IN_16_BITS = {
+    "two shards at O3": ({"level": "O3", "dtype": "bf16"},),
+    "two shards in fp16": ({"level": "O2", "dtype": "fp16"}, *OVERFLOW_ON_RANK_1),
+}
 SHARING_A_CARD = {
+    **RESUMED,
+    **{
+        name: (("classifier", settings | {"fsdp": True}, *edits, *CLASSIFIER_ON_GPU), [SHARDED], [SHARDED])
+        for name, (settings, *edits) in SHARDED_IN_16_BITS.items()
+    },
     **{
         name: ((*CASES[name][0], *CLASSIFIER_ON_GPU), *CASES[name][1:])
         for name in ("uneven targets in a step", "fp16", "a refusal on one rank", "all of them", "own DDP")
@@ -160,16 +181,24 @@ OVER_NCCL = {
 }
 
 
+def on_one_card():
+    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    return {"CUDA_VISIBLE_DEVICES": card, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+
+
 @pytest.fixture(scope="module")
-def on_gpu(request, tmp_path_factory):
+def gpu_folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("gpu")
+
+
+@pytest.fixture(scope="module")
+def on_gpu(request, gpu_folder):
     """The selected cases all start at once, as most of their time goes into importing torch and compiling."""
     selected = [item.callspec.params["name"] for item in request.session.items if "on_gpu" in item.fixturenames]
     cases = {name: (case, {"count": 2, "AUTOHALF_BACKEND": "gloo"}) for name, (case, *_) in SHARING_A_CARD.items()}
     cases |= {name: (case, {"count": 1, "NCCL_DEBUG": "WARN"}) for name, (case, _) in OVER_NCCL.items()}
-    card = os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
-    options = {"CUDA_VISIBLE_DEVICES": card, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     with concurrent.futures.ThreadPoolExecutor(len(cases) + 1) as pool:
-        yield start_side_by_side(tmp_path_factory.mktemp("gpu"), {n: cases[n] for n in selected}, pool, **options)
+        yield start_side_by_side(gpu_folder, {name: cases[name] for name in selected}, pool, **on_one_card())
 
 
 def assert_ran_on_gpu(outcome, case, *expected):
@@ -188,3 +217,17 @@ def test_one_rank_over_nccl(name, on_gpu):
 @pytest.mark.parametrize("name", SHARING_A_CARD)
 def test_two_ranks_that_share_a_card_over_gloo(name, on_gpu):
     assert_ran_on_gpu(on_gpu(name), *SHARING_A_CARD[name])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_checkpoint_of_two_ranks_on_a_card_resumes_in_the_original_and_on_three(name, on_gpu, gpu_folder):
+    on_gpu(name)
+    original, from_ranks = f"{name} before", f"{name} from ranks"
+    shutil.copytree(gpu_folder / original, gpu_folder / from_ranks)
+    shutil.copy(gpu_folder / name / "last.pt", gpu_folder / from_ranks)
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        ranks = pool.submit(run_all, gpu_folder, [name], 3, AUTOHALF_BACKEND="gloo", **on_one_card())
+        (alone,) = run_all(gpu_folder, [original, from_ranks], 0, **on_one_card())
+    assert_same_figures(alone[from_ranks], alone[original], 1e-5)
+    assert_ran_on_gpu((alone[original], *(rank[name] for rank in ranks.result())), *RESUMED[name], RESUMED[name][1])

@@ -5,8 +5,9 @@ from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor, distribute_tensor
+from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -42,9 +43,21 @@ def _whole(value: Any) -> Any:
     """On the host, since the whole may not fit a card. A write would not reach the shards, and so raises an error."""
     if not isinstance(value, DTensor):
         return value
-    whole = value.full_tensor().detach()
+    whole = _gathered(value)
     with torch.inference_mode():
         return torch.empty_like(whole, device="cpu").copy_(whole)
+
+
+def _gathered(value: DTensor) -> Tensor:
+    """`full_tensor` uses a coalesced all-gather, in which gloo crashes on a GPU's tensors."""
+    if value.placements != (Shard(0),):
+        return value.full_tensor().detach()
+    size, own = value.device_mesh.size(), value.detach().to_local().flatten()
+    padded = own.new_zeros(-(-value.shape[0] // size) * value.shape[1:].numel())  # the last shards may be shorter
+    padded[: len(own)] = own
+    shards = own.new_empty(size, len(padded))
+    dist.all_gather(list(shards), padded, value.device_mesh.get_group())
+    return shards.flatten()[: value.numel()].view(value.shape)
 
 
 def _sharded_like(weight: Any, value: Any) -> Any:
@@ -81,7 +94,7 @@ def _serve_state(optimizer: Optimizer) -> None:
 def _serve(values: Iterable[Any]) -> None:
     for value in values:
         if isinstance(value, DTensor):
-            value.full_tensor()
+            _gathered(value)
 
 
 def _gather_weights(request: int, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:
