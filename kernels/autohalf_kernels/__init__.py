@@ -2,6 +2,7 @@
 
 from .adam import AdamBatch, AdamSettings, MultiTensorAdam
 from .aligned_linear import aligned_linear
+from .copies import MultiTensorCopy, copy_reference
 from .cross_entropy import cross_entropy, cross_entropy_reference
 from .halves import join, split
 from .linear_cross_entropy import linear_cross_entropy, linear_cross_entropy_reference
@@ -15,8 +16,10 @@ __all__ = [
     "AdamBatch",
     "AdamSettings",
     "MultiTensorAdam",
+    "MultiTensorCopy",
     "SumOfSquares",
     "aligned_linear",
+    "copy_reference",
     "cross_entropy",
     "cross_entropy_reference",
     "elementwise",

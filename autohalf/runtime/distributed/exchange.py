@@ -7,6 +7,7 @@ gradient.
 
 import contextlib
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -22,7 +23,7 @@ from ..core.library_kernels import is_library_kernel
 from ..core.meetings import Business
 from ..core.patches import Patch, Patcher
 from ..core.refusals import FastPath, refuse
-from ..core.state import runtime
+from ..core.state import WeightState, runtime
 from ..core.thread_state import thread
 from ..params import grad_store
 from ..params.short_way import ShortWay
@@ -41,6 +42,9 @@ _REPLAYED = "a replayed backward pass hands over all gradients at its end"
 class Exchange:
     def __init__(self) -> None:
         self._buckets: list[Buckets] = []
+        self._weights: list[Tensor] = []  # those of the buckets
+        self._states: list[WeightState] = []
+        self._covered: weakref.WeakSet[Any] = weakref.WeakSet()  # the edges of replays whose weights are all among them
         self._layouts = replayed.Layouts()
         self._is_unsummed = False  # the gradients are this rank's part of the sum
         self._passes, self._earlier_rounds = 0, (1, 1)  # backward passes between two uses of the gradients
@@ -52,7 +56,8 @@ class Exchange:
 
     def let_go(self) -> None:
         """The buckets hold their weights, and a new model may be meant to take an old one's memory."""
-        self._buckets, self._layouts = [], replayed.Layouts()
+        self._buckets, self._weights, self._states, self._layouts = [], [], [], replayed.Layouts()
+        self._covered.clear()
 
     def backward(self, loss: Tensor, run: Callable[[Tensor], None], *, is_plain: bool) -> None:
         """`run` differentiates what it is given. Afterwards, `loss` holds the whole batch's value."""
@@ -64,8 +69,8 @@ class Exchange:
             return _sharded_backward(loss, graph, counted, run, is_plain)
         overlaps, is_put_off, are_counted_alike = self._agree(graph, way, len(counted), is_plain)
         term = loss * (runtime.ranks.share / runtime.ranks.size)
-        weights = [weight for buckets in self._buckets for weight in buckets.weights]
-        with_gradients = _with_gradients(weights, graph)
+        weights = self._weights
+        with_gradients = _with_gradients(weights, graph) if grad_store.has_any(weights, self._states) else []
         if with_gradients and not self._is_unsummed:  # they are equal on all ranks, and about to be summed again
             with overflow.keeping_marks(with_gradients), torch.no_grad():
                 torch_private.multiply_(grad_store.in_fp32(with_gradients).tensors, 1 / runtime.ranks.size)
@@ -77,11 +82,12 @@ class Exchange:
             way.taken() if way else contextlib.nullcontext(),
         ):
             run(root)
+        part = sum(corrections, term.detach())
         if is_put_off:
             activity.count(activity.Event.PASS_WITHOUT_EXCHANGE)
-        elif self._is_unsummed:
-            self._sum_now()
-        return _give_whole_value(loss, sum(corrections, term.detach()))
+        elif self._is_unsummed and self._sum_now(part if part.dtype == loss.dtype else None):
+            return _NATIVE_DATA.__set__(loss, part)
+        return _give_whole_value(loss, part)
 
     def _agree(self, graph: Ancestry, way: ShortWay | None, means: int, is_plain: bool) -> tuple[bool, bool, bool]:
         """Whether the exchange overlaps, whether it is put off, and whether all losses have as many means."""
@@ -111,9 +117,13 @@ class Exchange:
 
     def _lacks_weights_of(self, way: ShortWay) -> bool:
         """They may have been frozen when the buckets were filled."""
+        if all(map(self._covered.__contains__, way.edges)):
+            return False
         lacking = [weight for edges in way.edges for weight in edges.weights]
         for buckets in self._buckets:
             lacking = buckets.without_own(lacking)
+        if not lacking:
+            self._covered.update(way.edges)
         known = runtime.part(Replicas).weights
         return any(weight.requires_grad and runtime.weights.get(weight) in known for weight in lacking)
 
@@ -124,16 +134,21 @@ class Exchange:
             if weight.requires_grad:
                 by_device.setdefault(weight.device.type, []).append(weight)
         self._buckets = list(map(Buckets, by_device.values()))
+        self._weights = [weight for buckets in self._buckets for weight in buckets.weights]
+        self._states = runtime.weight_states(self._weights)
 
-    def _sum_now(self) -> None:
+    def _sum_now(self, loss: Tensor | None = None) -> bool:
+        """True if this rank's part of the loss has gone along with the gradients, and now holds the whole."""
         self._is_unsummed = False
         with suspended(), torch.inference_mode(False), torch.no_grad(), torch_private.unobserved():
             gradients = grad_store.Gradients(weights := list(filter(_IS_TRAINED, runtime.part(Replicas).alive())))
             layout = self._layouts.of(gradients)
-            (fingerprints,) = meetings.meet_for_certain(Business.STEP, [layout.fingerprint if layout else 0])
+            own = [layout.fingerprint, _can_go_along(loss, gradients.tensors[0])] if layout else [0, False]
+            fingerprints, losses = meetings.meet_for_certain(Business.STEP, own)
             if layout and fingerprints.is_agreed:
-                return layout.sum(gradients.tensors)
-        return self._sum_in_buckets(weights)
+                return layout.sum(gradients.tensors, loss if losses.least else None)
+        self._sum_in_buckets(weights)
+        return False
 
     def _sum_in_buckets(self, weights: list[Tensor]) -> None:
         """By a backward pass of the runtime's own, which reaches each gradient and adds nothing to it."""
@@ -173,6 +188,10 @@ def _sharded_backward(
         run(term)
     if runtime.recipe and not runtime.recipe.own_group:  # the script expects each rank's own loss
         _give_whole_value(loss, sum(corrections, term.detach()) / runtime.ranks.size)
+
+
+def _can_go_along(loss: Tensor | None, gradient: Tensor) -> bool:
+    return loss is not None and loss.numel() == 1 and loss.dtype == torch.float32 and loss.device == gradient.device
 
 
 def _give_whole_value(loss: Tensor, part: Tensor) -> None:

@@ -4,13 +4,17 @@ DistributedDataParallel would take each through autograd, and copy it into a buc
 copies them into one bucket, and clipping and Adam read them where they have been summed.
 """
 
+import functools
 import itertools
 import operator
-from typing import Any, NamedTuple
+import weakref
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+
+from autohalf_kernels import MultiTensorCopy, copy_reference
 
 from ..core import activity, torch_private
 from ..core.autograd_graph import Ancestry, ancestry
@@ -22,6 +26,7 @@ from .replicas import Replicas
 
 _ALIGNMENT = 8  # in numbers. The kernels read 16 bytes at a time
 _KIND, _IN_PLACE = operator.attrgetter("dtype", "device"), operator.attrgetter("grad")
+_NONE = itertools.repeat(None)
 
 
 def ancestry_and_way(loss: Tensor) -> tuple[Ancestry, ShortWay | None]:
@@ -45,11 +50,20 @@ def ancestry_and_way(loss: Tensor) -> tuple[Ancestry, ShortWay | None]:
     return ancestry([loss]), None
 
 
-class _Copy(NamedTuple):
-    """Gradients of one dtype, which one launch copies."""
+class _Bucket:
+    """Gradients that one launch copies and one collective sums. Behind them is room for the loss."""
 
-    places: list[int]
-    views: list[Tensor]
+    def __init__(self, places: list[int], grads: list[Tensor], dtype: torch.dtype) -> None:
+        self.places, grads = places, list(map(grads.__getitem__, places))
+        sizes = [-(-grad.numel() // _ALIGNMENT) * _ALIGNMENT for grad in grads]
+        self.memory = torch.zeros(sum(sizes) + _ALIGNMENT, dtype=dtype, device=grads[0].device)
+        self.without_loss, self.loss = self.memory[:-_ALIGNMENT], self.memory[-1]
+        self.views = [
+            self.memory.as_strided(grad.shape, torch.empty_like(grad).stride(), start)  # its own, without any gaps
+            for grad, start in zip(grads, itertools.accumulate(sizes, initial=0), strict=False)
+        ]
+        is_torchs = runtime.recipe is not None and runtime.recipe.kernels == "torch"
+        self.fill = functools.partial(copy_reference, self.views) if is_torchs else MultiTensorCopy(self.views, grads)
 
 
 class Layout:
@@ -57,26 +71,43 @@ class Layout:
 
     def __init__(self, gradients: grad_store.Gradients) -> None:
         self.states, self._made_for = gradients.states, _signature(gradients)
+        self._latest = list(map(weakref.ref, gradients.tensors))
         numbers = map(runtime.part(Replicas).weights.get, self.states)
         forms = [(grad.element_size(), grad.is_cpu, grad.stride()) for grad in gradients.tensors]
         self.fingerprint = hash((*numbers, *forms)) >> 2 or 1  # equal on ranks that would make the same collectives
-        self._buckets: list[Tensor] = []
-        self._copies: list[_Copy] = []
+        self._buckets: dict[tuple[torch.dtype, torch.device], _Bucket] = {}
         self._alone: list[int] | None = None  # those that fill a bucket by themselves, and are summed where they lie
 
     def holds_for(self, gradients: grad_store.Gradients) -> bool:
-        return self.states == gradients.states and self._made_for == _signature(gradients)
+        if self.states != gradients.states:
+            return False
+        if all(map(operator.is_, map(weakref.ref.__call__, self._latest), gradients.tensors)):
+            return True  # a graph's own buffers, which keep their form
+        if self._made_for != _signature(gradients):
+            return False
+        self._latest = list(map(weakref.ref, gradients.tensors))
+        return True
 
-    def sum(self, grads: list[Tensor]) -> None:
+    def sum(self, grads: list[Tensor], loss: Tensor | None) -> bool:
+        """True if `loss`, one fp32 number, has been summed too, in place. That spares it a collective of its own."""
         alone = self._make_buckets(grads) if self._alone is None else self._alone
-        for places, views in self._copies:
-            torch_private.copy_(views, list(map(grads.__getitem__, places)))
-            for state, view in zip(map(self.states.__getitem__, places), views, strict=True):
-                state.grad = view
-        for bucket in (*self._buckets, *map(grads.__getitem__, alone)):
+        carrier = None if loss is None else self._buckets.get((loss.dtype, loss.device))
+        for bucket in self._buckets.values():
+            bucket.fill(list(map(grads.__getitem__, bucket.places)))
+            if bucket is carrier and loss is not None:
+                bucket.loss.copy_(loss.view(()))
+                dist.all_reduce(bucket.memory)
+                loss.copy_(bucket.loss)
+            else:
+                dist.all_reduce(bucket.without_loss)
             activity.count(activity.Event.BUCKET)
-            dist.all_reduce(bucket)
+            for state, view in zip(map(self.states.__getitem__, bucket.places), bucket.views, strict=True):
+                state.grad = view
+        for place in alone:
+            dist.all_reduce(grads[place])
+            activity.count(activity.Event.BUCKET)
         activity.count(activity.Event.SUM_IN_PLACE)
+        return carrier is not None
 
     def _make_buckets(self, grads: list[Tensor]) -> list[int]:
         compresses = runtime.recipe is not None and runtime.recipe.compress_gradients
@@ -87,15 +118,7 @@ class Layout:
             dtype = torch.bfloat16 if compresses and grad.is_contiguous() else torch.float32
             is_alone = grad.dtype == dtype and grad.is_contiguous() and grad.numel() >= BUCKET_ELEMENTS
             (self._alone if is_alone else members.setdefault((dtype, grad.device), [])).append(place)
-        for (dtype, device), places in members.items():
-            sizes = [-(-grads[place].numel() // _ALIGNMENT) * _ALIGNMENT for place in places]
-            self._buckets.append(bucket := torch.zeros(sum(sizes), dtype=dtype, device=device))
-            by_dtype: dict[torch.dtype, _Copy] = {}
-            for place, start in zip(places, itertools.accumulate(sizes, initial=0), strict=False):
-                copy = by_dtype.setdefault(grads[place].dtype, _Copy([], []))
-                copy.places.append(place)
-                copy.views.append(bucket.as_strided(grads[place].shape, grads[place].stride(), start))
-            self._copies += by_dtype.values()
+        self._buckets = {kind: _Bucket(places, grads, kind[0]) for kind, places in members.items()}
         return self._alone
 
 
@@ -112,7 +135,7 @@ class Layouts:
     def of(self, gradients: grad_store.Gradients) -> Layout | None:
         """None, unless each gradient lies where a replay has just left it."""
         is_in_place = map(operator.is_, map(_IN_PLACE, gradients.states), gradients.tensors)
-        if not gradients.states or not all(is_in_place) or set(map(id, gradients.factors)) != {id(None)}:
+        if not gradients.states or not all(is_in_place) or any(map(operator.is_not, gradients.factors, _NONE)):
             return None
         if (found := next((layout for layout in self._kept if layout.holds_for(gradients)), None)) is None:
             found, states = Layout(gradients), set(gradients.states)
