@@ -52,7 +52,7 @@ def _gathered(value: DTensor) -> Tensor:
     """`full_tensor` uses a coalesced all-gather, in which gloo crashes on a GPU's tensors."""
     if value.placements != (Shard(0),):
         return value.full_tensor().detach()
-    size, own = value.device_mesh.size(), value.detach().to_local().flatten()
+    size, own = value.device_mesh.size(), value.to_local().detach().flatten()
     padded = own.new_zeros(-(-value.shape[0] // size) * value.shape[1:].numel())  # the last shards may be shorter
     padded[: len(own)] = own
     shards = own.new_empty(size, len(padded))
