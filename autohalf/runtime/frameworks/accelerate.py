@@ -15,7 +15,7 @@ from ..entry.scope import attach
 from ..optim.clipping import clip_grad_norm_
 from . import batch_copies, levels
 from .construction import Call, construct
-from .overrides import collect_predecessors, is_inherited, override
+from .overrides import collect_predecessors, override, override_inherited
 from .stock_precision import StockPrecision
 from .training_calls import expect_call, in_block, routed_backward
 
@@ -62,8 +62,7 @@ def connect(stock: StockPrecision, accelerator: Any, asked: Any) -> bool:
     override(accelerator, "backward", routed_backward)
     if at_our_level:
         override(accelerator, "autocast", _autocast)
-    if is_inherited(accelerator, "clip_grad_norm_", PACKAGES):
-        override(accelerator, "clip_grad_norm_", _clip, accelerator)
+    override_inherited(PACKAGES, accelerator, "clip_grad_norm_", _clip, accelerator)
     return at_our_level
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch.utils.data import DataLoader, default_collate
 
+from ..data.batches import pinned
 from ..data.loading import WatchfulLoader
 
 MAX_DEPTH = 8
@@ -17,12 +18,16 @@ def prepare_loader(
     accelerator: Any, prepare: Callable[..., Any], /, data_loader: Any, *args: Any, **kwargs: Any
 ) -> Any:
     config = accelerator.dataloader_config
-    if type(data_loader) is WatchfulLoader and data_loader.collate_fn is default_collate and _uploads(accelerator):
+    is_offered = type(data_loader) is WatchfulLoader and not data_loader.pin_memory
+    if is_offered and data_loader.collate_fn is default_collate and _uploads(accelerator):
         data_loader = copy.copy(data_loader)
-        data_loader.pin_memory = True
+        if data_loader.num_workers:
+            data_loader.pin_memory = True
+        else:
+            data_loader.collate_fn = _collate_pinned
     collate = getattr(data_loader, "collate_fn", None)
     is_fresh = getattr(data_loader, "num_workers", 0) or collate is default_collate or type(collate) is _Unpinning
-    if is_fresh and data_loader.pin_memory:
+    if collate is _collate_pinned or (is_fresh and data_loader.pin_memory):
         accelerator.dataloader_config = dataclasses.replace(config, non_blocking=True)
     try:
         return prepare(data_loader, *args, **kwargs)
@@ -39,6 +44,11 @@ def prepare_trainers_loader(
         data_loader = copy.copy(data_loader)
         data_loader.collate_fn = _Unpinning(data_loader.collate_fn)
     return prepare_loader(accelerator, prepare, data_loader, *args, **kwargs)
+
+
+def _collate_pinned(samples: Any) -> Any:
+    """The dataset may lie on the GPU already, and torch's own pinning would then raise."""
+    return pinned(default_collate(samples))
 
 
 def _uploads(accelerator: Any) -> bool:

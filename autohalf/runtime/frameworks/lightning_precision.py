@@ -15,7 +15,7 @@ from ..entry.models import Shells
 from ..optim.clipping import clip_grad_norm_
 from . import levels
 from .construction import library_base
-from .overrides import is_inherited, override
+from .overrides import override, override_inherited
 from .stock_precision import StockPrecision
 from .training_calls import expect_call, in_block, routed_backward
 
@@ -39,8 +39,7 @@ def connect_trainer(stock: StockPrecision, trainer: Any, asked: Any, *, is_firm:
         override(plugin, "backward", routed_backward)
         override(plugin, "convert_module", _look_for_models_inside)
         override(plugin, "optimizer_step", _step_after_closure, plugin)
-        if is_inherited(plugin, "clip_grad_by_norm", PACKAGES):
-            override(plugin, "clip_grad_by_norm", _clip_for_trainer, plugin)
+        override_inherited(PACKAGES, plugin, "clip_grad_by_norm", _clip_for_trainer, plugin)
 
 
 def connect_fabric(stock: StockPrecision, fabric: Any, asked: Any, *, is_firm: bool) -> None:
@@ -49,12 +48,11 @@ def connect_fabric(stock: StockPrecision, fabric: Any, asked: Any, *, is_firm: b
         return
     # Not the plugin's `backward`: Fabric would then forbid a plain `loss.backward()`.
     override(fabric, "backward", routed_backward)
-    if is_inherited(fabric.strategy, "clip_gradients_norm", PACKAGES):
-        override(fabric.strategy, "clip_gradients_norm", _clip_for_fabric, plugin)
+    override_inherited(PACKAGES, fabric.strategy, "clip_gradients_norm", _clip_for_fabric, plugin)
     if at_our_level:
         override(plugin, "convert_module", _expect_call)
-        if is_inherited(plugin, "convert_input", PACKAGES):  # the level decides which inputs survive 16 bits
-            override(plugin, "convert_input", _as_given)
+        # The level decides which inputs survive 16 bits.
+        override_inherited(PACKAGES, plugin, "convert_input", _as_given)
 
 
 def _connect(stock: StockPrecision, strategy: Any, plugin: Any, asked: Any, is_firm: bool) -> bool | None:

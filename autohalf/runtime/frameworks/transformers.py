@@ -7,26 +7,26 @@ values that have been through them already.
 import contextlib
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from ..core import torch_private
 from ..core.refusals import FastPath, refuse
 from ..core.thread_state import thread
 from ..data import loading
 from ..optim.optimizers import fuse
 from . import accelerate, batch_copies, logged_loss, training_mode
 from .construction import Call, construct
-from .overrides import collect_predecessors, is_inherited, is_overridden, override
+from .overrides import collect_predecessors, is_overridden, override, override_inherited
 from .stock_precision import StockPrecision
 from .training_calls import in_block
 
 PACKAGES = ("transformers",)
 _LIBRARIES = ("transformers", "trl")
 _LOADER_METHODS = ("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader", "_get_dataloader")
-SIZES_FOR_A_RATE = 3
 _PRECISION_FLAGS = ("--bf16", "--fp16", "--no_bf16", "--no-bf16")
 
 
@@ -65,12 +65,11 @@ def _connect(stock: StockPrecision, trainer: Any) -> None:
         # For the models that it does not prepare: DataParallel, and a teacher that a subclass calls.
         override(trainer, "compute_loss_context_manager", in_block, contextlib.nullcontext)
     if is_overridden(accelerator, "backward"):
-        counts = _Counts()
+        counts: dict[tuple, int] = {}
         override(accelerator, "prepare_optimizer", _prepare_fused, counts)
-        if stock.recipe.rewrites_graph and is_inherited(trainer, "compute_loss", PACKAGES):
-            override(trainer, "compute_loss", _compute_loss, trainer)
-        if is_inherited(trainer, "floating_point_ops", _LIBRARIES):
-            override(trainer, "floating_point_ops", counts.count, trainer)
+        if stock.recipe.rewrites_graph:
+            override_inherited(PACKAGES, trainer, "compute_loss", _compute_loss, trainer)
+        override_inherited(_LIBRARIES, trainer, "floating_point_ops", _count_operations, counts, trainer)
         if stock.recipe.graphs:  # the host can then run ahead of the GPU, and has little time to spare
             training_mode.skip_idle_switches()
             override(trainer, "training_step", logged_loss.without_a_wait, trainer)
@@ -93,27 +92,24 @@ def _asked_fp32(options: Any) -> str | None:
     return "no" if is_launched or type(options).bf16 is not False else None
 
 
-class _Counts(dict[tuple, Any]):
-    """Of operations. The Trainer counts the model's parameters for them at each step, which is slow beside a replay."""
+def _count_operations(counts: dict[tuple, int], trainer: Any, count: Callable[[Any], Any], inputs: Any) -> Any:
+    """The Trainer asks the model for its number of parameters at each step, which is slow beside a replay."""
+    model = trainer.model
+    if not hasattr(model, "num_parameters") or "num_parameters" in vars(model):
+        return count(inputs)
+    # A callback may add a layer or an adapter.
+    weights, count_parameters = hash(tuple(map(id, torch_private.listed(model.parameters())))), model.num_parameters
 
-    def count(self, trainer: Any, count: Callable[[Any], Any], inputs: Any) -> Any:
-        if not isinstance(inputs, Mapping):
-            return count(inputs)
-        shapes = tuple((name, value.numel()) for name, value in inputs.items() if isinstance(value, torch.Tensor))
-        if shapes not in self:
-            main = getattr(trainer.model, "main_input_name", "input_ids")
-            rate, tokens = self._per_token(main), dict(shapes).get(main)
-            self[shapes] = rate * tokens if rate is not None and tokens else count(inputs)
-        return self[shapes]
+    def remembered(*args: Any, **kwargs: Any) -> int:
+        if (key := (weights, args, *kwargs.items())) not in counts:
+            counts[key] = count_parameters(*args, **kwargs)
+        return counts[key]
 
-    def _per_token(self, main: str) -> int | None:
-        """Once batches of several sizes have shown that there is such a figure."""
-        known = {(dict(shapes).get(main), total) for shapes, total in self.items()}
-        if len(known) < SIZES_FOR_A_RATE or not all(tokens and type(total) is int for tokens, total in known):
-            return None
-        rates = {divmod(total, tokens) for tokens, total in known}
-        rate, remainder = rates.pop()
-        return None if rates or remainder else rate
+    vars(model)["num_parameters"] = remembered
+    try:
+        return count(inputs)
+    finally:
+        del vars(model)["num_parameters"]
 
 
 def _prepare_fused(counts: dict, prepare: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

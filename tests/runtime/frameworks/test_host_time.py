@@ -1,6 +1,7 @@
 """What spares the host time and waits under the Trainer changes no mode, log or batch."""
 
 import copy
+import dataclasses
 import functools
 import math
 import pickle
@@ -10,8 +11,9 @@ import pytest
 import torch
 from torch import nn
 
-from autohalf.runtime.frameworks import batch_copies, logged_loss, training_mode
-from autohalf.runtime.frameworks.transformers import _Counts
+from autohalf.runtime.data.loading import WatchfulLoader
+from autohalf.runtime.frameworks import batch_copies, logged_loss, overrides, training_mode
+from autohalf.runtime.frameworks.transformers import _count_operations
 
 
 class Freezing(nn.Sequential):
@@ -77,17 +79,56 @@ def test_a_loss_that_is_not_finite_is_logged_as_the_trainer_logs_it(addition, dt
     assert type(logged_loss.without_a_wait(None, torch.clone, found)) is torch.Tensor
 
 
-@pytest.mark.parametrize(("formula", "counted"), [(lambda n: 6 * n, 3), (lambda n: n * n, 8), (lambda n: n + 840, 8)])
-def test_operations_are_counted_anew_unless_they_follow_the_tokens(formula, counted):
-    counts, asked, trainer = _Counts(), [], types.SimpleNamespace(model=None)
+def test_parameters_are_counted_anew_only_when_the_model_changes():
+    class Model(nn.Sequential):
+        def num_parameters(self, exclude_embeddings=False):
+            asked.append(len(self))
+            return sum(weight.numel() for weight in self.parameters())
 
-    def count(inputs):
-        asked.append(len(inputs["input_ids"]))
-        return formula(asked[-1])
+    model, counts, asked = Model(nn.Linear(1, 1)), {}, []
 
-    for size in [*range(1, 9)] * 2:
-        assert counts.count(trainer, count, {"input_ids": torch.ones(size)}) == formula(size)
-    assert len(asked) == counted
+    def operations(tokens):
+        trainer = types.SimpleNamespace(model=model)
+        return _count_operations(counts, trainer, lambda n: n * model.num_parameters(exclude_embeddings=True), tokens)
+
+    assert [operations(1), operations(5)] == [2, 10]
+    model.append(nn.Linear(1, 1))
+    assert [operations(1), operations(5)] == [4, 20]
+    assert asked == [1, 2] and "num_parameters" not in vars(model)
+
+
+def test_a_class_that_is_patched_later_is_heeded():
+    class Driver:
+        def step(self):
+            return 1
+
+        clip = step
+
+    driver = Driver()
+    overrides.override(driver, "step", lambda step: 10 * step())
+    overrides.override_inherited((Driver.__module__.partition(".")[0],), driver, "clip", lambda _: "ours")
+    assert (driver.step(), driver.clip()) == (10, "ours")
+    Driver.step = Driver.clip = lambda _: 2
+    assert (driver.step(), driver.clip()) == (20, 2)
+
+
+@pytest.mark.parametrize("place", ["cpu", "cuda" if torch.cuda.is_available() else "meta"])
+def test_only_batches_on_the_cpu_are_pinned(place, monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setattr("autohalf.runtime.data.batches.pinned_copy", torch.clone)
+    config = dataclasses.make_dataclass("Config", ["non_blocking"])(False)
+    accelerator = types.SimpleNamespace(dataloader_config=config, device_placement=True, device=torch.device("cuda"))
+
+    def prepare(loader):
+        assert accelerator.dataloader_config.non_blocking
+        return torch.utils.data.DataLoader(
+            loader.dataset, 2, collate_fn=loader.collate_fn, pin_memory=loader.pin_memory
+        )
+
+    loader = batch_copies.prepare_loader(accelerator, prepare, WatchfulLoader(torch.ones(4, 3, device=place), 2))
+    batch = next(iter(loader))
+    assert not loader.pin_memory and batch.device.type == place
+    assert not torch.cuda.is_available() or batch.is_pinned() == (place == "cpu")
 
 
 class Refilling:
