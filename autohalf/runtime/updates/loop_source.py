@@ -13,7 +13,7 @@ _WITH_A_NUMBER, _WITH_A_WEIGHT = ("mul_",), ("add_", "sub_", "copy_")
 
 
 class Helpers(NamedTuple):
-    rows: Callable[..., Any]  # given the loop's iterable, its count of variables, and the numbers that its body reads
+    rows: Callable[..., Any]  # given the loop's iterable, `_Body.attached`, and the numbers that its body reads
     listed: Callable[[Any], Any]  # given the result of a call of `parameters`
 
 
@@ -57,7 +57,7 @@ def _mark_loops(tree: ast.Module, code: types.CodeType) -> bool:
     for loop, body in loops:
         if isinstance(loop.iter, ast.Call) and ast.unparse(loop.iter.func) == "zip":
             loop.iter.args = [_helper("listed", part) if _lists_weights(part) else part for part in loop.iter.args]
-        loop.iter = _helper("rows", loop.iter, ast.Constant(len(body.variables)), *body.numbers)
+        loop.iter = _helper("rows", loop.iter, ast.Constant(body.attached), *body.numbers)
     return bool(loops)
 
 
@@ -93,6 +93,10 @@ class _Body:
         self.is_arithmetic = 0 < len(targets) == len(self.variables) and all(
             isinstance(line, ast.Expr) and self._is_weight(line.value) for line in loop.body
         )
+        nodes = [node for line in loop.body for node in ast.walk(line)]
+        detached = {node.value for node in nodes if isinstance(node, ast.Attribute) and node.attr in ("data", "detach")}
+        used = {node.id for node in nodes if isinstance(node, ast.Name) and node not in detached}
+        self.attached: Any = tuple(ast.unparse(target) in used for target in targets)  # whether autograd may see each
 
     def _is_weight(self, node: ast.expr) -> bool:
         match node:

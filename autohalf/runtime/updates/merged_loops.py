@@ -47,7 +47,7 @@ def with_merged_loops(call: Call) -> Any:
     return merged
 
 
-def _rows(given: Iterable[Any], width: int, *numbers: tuple) -> Iterable[Any]:
+def _rows(given: Iterable[Any], attached: tuple[bool, ...], *numbers: tuple) -> Iterable[Any]:
     """The loop's own rows, or a few rows of columns that stand for them."""
     if type(given) is not zip or not all(map(_is_a_plain_number, numbers)):
         return given
@@ -55,7 +55,10 @@ def _rows(given: Iterable[Any], width: int, *numbers: tuple) -> Iterable[Any]:
     if not all(type(source) in _STORED for source in given.__reduce__()[1]):
         return given
     rows = list(given)
-    if not rows or len(rows[0]) != width or not _are_alike_and_apart(rows):
+    if not rows or len(rows[0]) != len(attached) or not _are_alike_and_apart(rows):
+        return rows
+    seen_by_autograd = (tensor for row in rows for tensor in itertools.compress(row, attached))
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in seen_by_autograd):
         return rows
     activity.count(activity.Event.MERGED_LOOP)
     return _chunks(rows)

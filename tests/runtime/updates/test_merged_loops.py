@@ -91,5 +91,11 @@ def test_weights_that_share_memory_keep_their_order(tmp_path):
     assert not merged_calls(MERGED[0], tmp_path, share)
 
 
+def test_only_what_autograd_does_not_record_is_merged(tmp_path, monkeypatch):
+    monkeypatch.setitem(globals(), "SCRIPT", SCRIPT.replace("@torch.no_grad()", ""))
+    assert merged_calls("slow.data.lerp_(fast.detach(), decay)", tmp_path)
+    assert not merged_calls("slow.data.copy_(decay * fast)", tmp_path)
+
+
 def test_a_file_that_has_been_edited_since_is_not_used(tmp_path):
     assert not merged_calls(MERGED[0], tmp_path, edited=MERGED[0].replace("1 - decay", "2 - decay"))
