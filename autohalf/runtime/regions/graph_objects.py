@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..core import torch_private
+from ..core.thread_state import thread
 
 _PARENT, _CACHE = "_parent", "_cached_attr"  # the library's own copies do without the cache too
 _BOUNDARIES = ("_slice_dict", "_inc_dict")  # of the graphs in a batch. They stay on the CPU
@@ -26,13 +27,13 @@ class Constants:
         leaves, structure = torch_private.tree_flatten(of_parts)
         self.classes = [leaf for leaf in leaves if isinstance(leaf, type)]
         with torch_private.unobserved():
-            self._values = structure, tuple(map(_value_of, leaves))
+            self.key = structure, tuple(map(_value_of, leaves))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Constants) and self._values == other._values
+        return isinstance(other, Constants) and self.key == other.key
 
     def __hash__(self) -> int:
-        return hash(self._values)
+        return hash(self.key)
 
 
 def _value_of(leaf: Any) -> Hashable:
@@ -88,9 +89,16 @@ def _taken_apart(graph: Any) -> tuple[dict, list[dict]]:
     return torch_private.tree_map(without_parent, others), constants
 
 
+def _own_copy(leaf: Any) -> Any:
+    return leaf.clone() if isinstance(leaf, Tensor) else leaf
+
+
 def closed(graph: Any, contents: dict, constants: Constants) -> dict:
     """The attributes for a new `graph`."""
-    remaining = iter(constants.of_parts[1:])
+    of_stores = constants.of_parts[1:]
+    if thread.watcher is None:  # the script may write to the boundaries of a batch that it gets
+        of_stores = torch_private.tree_map(_own_copy, of_stores)
+    remaining = iter(of_stores)
 
     def with_parent(item: Any) -> Any:
         if type(item) is not _Store:

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import autohalf
+from autohalf.runtime.regions.structure import flatten, unflatten
 from helpers import events, notes
 
 geometric = pytest.importorskip("torch_geometric")
@@ -38,6 +39,7 @@ def mixed_graph():
 
 
 def on_nodes(self, data):
+    """Without the division, training is chaotic, and the order of a GPU's atomic sums decides where it ends."""
     return self.nodes(data.x, data.edge_index) / data.num_nodes
 
 
@@ -72,7 +74,7 @@ def compare(forward, batch_of):
         (pooled, lambda *_: Batch.from_data_list([graph(), graph()])),
         (lambda self, data: Data(x=on_nodes(self, data)), lambda *_: graph()),
         (
-            lambda self, data: self.nodes(data.x_dict["atom"], data["bond"].edge_index),
+            lambda self, data: self.nodes(data.x_dict["atom"], data["bond"].edge_index) / data.num_nodes,
             lambda *_: Batch.from_data_list([mixed_graph(), mixed_graph()]),
         ),
     ],
@@ -87,6 +89,12 @@ def test_a_model_that_takes_its_batch_apart_follows_the_boundaries():
         return Batch.from_data_list([graph(4 + step // 8), graph(6 - step // 8)])
 
     compare(lambda self, data: on_nodes(self, data)[: data._slice_dict["x"].tolist()[1]], batch_of)
+
+
+def test_each_batch_that_is_built_has_boundaries_of_its_own():
+    parts = flatten(Batch.from_data_list([graph(), graph()]).to(DEVICE))
+    unflatten(*parts)._slice_dict["x"] += 1
+    assert unflatten(*parts)._slice_dict["x"].tolist() == [0, 5, 10]
 
 
 def test_a_model_that_changes_its_graph_is_refused():
