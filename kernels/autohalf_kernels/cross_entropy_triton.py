@@ -22,10 +22,10 @@ class Launch(NamedTuple):
     warps: int
 
 
-FORWARD = Launch(4096, 8)
+FORWARD = Launch(2048, 4)
 BACKWARD = Launch(2048, 4)
 # By the most bytes in a row. Large programs keep few rows in flight, so that the second reading hits the cache.
-ONE_PASS = ((80_000, Launch(8192, 16)), (160_000, Launch(8192, 16)), (math.inf, Launch(16384, 32)))
+ONE_PASS = ((80_000, Launch(4096, 8)), (160_000, Launch(4096, 16)), (math.inf, Launch(16384, 32)))
 SCALING_BLOCK = 4096
 
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -42,15 +42,17 @@ def _enter(function: Callable[..., Any], leading: tuple, args: tuple, kwargs: di
     return function(*leading, *args, **kwargs)
 
 
-class CompiledCode:
-    """It has its own share of torch.compile's limit on recompiling."""
+def compile_apart(name: str, backend: Compiler) -> Callable[..., Any]:
+    """`_enter`, with its own share of torch.compile's limit on recompiling."""
+    # torch.compile keeps what it learns about shapes under the name of the code.
+    code = _enter.__code__.replace(co_name=f"{name}_{uuid.uuid4().hex[:8]}")
+    return torch.compile(types.FunctionType(code, _enter.__globals__), backend=_counting(backend), fullgraph=True)
 
+
+class CompiledCode:
     def __init__(self, name: str, rewrite: Compiler | None = None) -> None:
         """`rewrite` takes the place of Inductor."""
-        # torch.compile keeps what it learns about shapes under the name of the code.
-        code = _enter.__code__.replace(co_name=f"{name}_{uuid.uuid4().hex[:8]}")
-        backend = _counting(functools.partial(_backend, rewrite=rewrite))
-        self._function = torch.compile(types.FunctionType(code, _enter.__globals__), backend=backend, fullgraph=True)
+        self._function = compile_apart(name, functools.partial(_backend, rewrite=rewrite))
         self._assumes_causal = True
         self._shapes: dict[tuple, None] = {}
 
@@ -93,6 +95,8 @@ def _counting(backend: Callable[..., Any]) -> Callable[..., Any]:
     counter = itertools.count(1)
 
     def compile_graph(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+        if thread.stand_ins is not None:
+            raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
         if next(counter) > MAX_COMPILATIONS:
             raise RuntimeError(
                 "a Python value or a shape that it reads keeps changing, and each change compiles it anew"
@@ -103,8 +107,6 @@ def _counting(backend: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None) -> Callable[..., Any]:
-    if thread.stand_ins is not None:
-        raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
     if any(map(_has_sparse_gradient, graph.graph.nodes)):
         raise RuntimeError("it has an embedding with sparse gradients, which compiled code gets wrong")
     if (sources := OutputSources(graph.graph)).has_separate_parts:
@@ -114,11 +116,7 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None)
     placeholders = graph.graph.find_nodes(op="placeholder")
     merge_layers(graph, {placeholders[place]: inputs[place] for place in places})
     graph.recompile()
-    if rewrite:
-        compiled = sources.in_several_nodes(rewrite(graph, inputs))
-    else:
-        activity.count(activity.Event.COMPILATION)
-        compiled = torch_private.inductor(graph, inputs)
+    compiled = sources.in_several_nodes(rewrite(graph, inputs)) if rewrite else with_inductor(graph, inputs)
 
     def run(*given: Any) -> Any:
         checks.check(given)
@@ -132,6 +130,11 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None)
         return outputs
 
     return run
+
+
+def with_inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+    activity.count(activity.Event.COMPILATION)
+    return torch_private.inductor(graph, inputs)
 
 
 def _has_sparse_gradient(node: fx.Node) -> bool:

@@ -161,7 +161,7 @@ class CapturedPass:
                 self.pool.static_grads[key] = torch.empty_like(weight, dtype=grad.dtype).copy_(grad)
             else:
                 self.pool.static_grads[key] = grad
-        torch_private.copy_(targets, sources)
+        _copy_all(targets, sources)
         return [self.pool.static_grads[runtime.weight(weight), grad.dtype] for weight, grad in pairs]
 
     def replay(self, call: Call, rest: Rest) -> Any:
@@ -323,12 +323,18 @@ def _overlapping(spans: list[tuple[int, int]]) -> set[int]:
 
 
 def _copies(tensors: list[Tensor]) -> list[Tensor]:
-    """In one launch for each dtype."""
     with torch_private.unobserved(), torch.no_grad():
-        copies = list(map(torch.empty_like, tensors))
-        for dtype in {tensor.dtype for tensor in tensors}:
-            torch_private.copy_(*([t for t in among if t.dtype == dtype] for among in (copies, tensors)))
+        _copy_all(copies := list(map(torch.empty_like, tensors)), tensors)
     return copies
+
+
+def _copy_all(targets: list[Tensor], sources: list[Tensor]) -> None:
+    """One pair of another dtype, or with two layouts, would cost each of the others a launch."""
+    groups: dict[tuple, list[tuple[Tensor, Tensor]]] = {}
+    for target, source in zip(targets, sources, strict=True):
+        groups.setdefault((target.dtype, target.stride() == source.stride()), []).append((target, source))
+    for pairs in groups.values():
+        torch_private.copy_(*map(list, zip(*pairs, strict=True)))
 
 
 def made_trainable(given: list[Tensor], static: list[Tensor]) -> list[int]:

@@ -1,5 +1,6 @@
 """The two executors of unpadding. One counts a batch's live tokens before a graph is chosen; one skips the rest."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -55,7 +56,7 @@ class _Binding:
     def packing_for(self, given: dict[int, Any]) -> Packing | None:
         """Without a wait for the step before, if the batch was copied on a stream of its own."""
         batch = [given[at] for at in self._arguments] if self._versions == self._versions_now() else []
-        with h2d_prefetch.beside_earlier_work(batch), torch_private.unobserved():
+        with h2d_prefetch.beside_earlier_work(batch):
             return self.program.packing_for(given)
 
 
@@ -84,7 +85,8 @@ class TokenCounts(Executor):
         counted, tensors = Counted(id(self)), call.opened().tensors
         for binding in self.bindings:
             if (given := binding.inputs_in(tensors)) is not None:
-                counted = Counted(id(self), binding, binding.packing_for(given))
+                with contextlib.suppress(Exception):  # the call then counts for itself, and a refusal names the error
+                    counted = Counted(id(self), binding, binding.packing_for(given))
                 break
         with thread.having(counted_tokens=counted):
             result = rest(call)
@@ -130,7 +132,7 @@ class Unpadded(Compiled):
             self.give_up(f"in many batches {_UNSOUND}")
             return rest(call)
         if torch.is_grad_enabled() and (thread.counted_tokens is None or thread.counted_tokens.counter != id(counts)):
-            return self.skip("the step around it is captured, so its tokens cannot be counted", call, rest)
+            return rest(call)  # the step around it is to be captured, so its tokens cannot be counted
         return super().run(call, rest)
 
     def _run_compiled(self, call: Call, rest: Rest) -> Any:

@@ -3,25 +3,28 @@
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, fx
 
 import autohalf_kernels as kernels
 
-from ..fused_ops.output_layer import WIDE_LAYER
+from ..fused_ops.output_layer import WIDE_LAYER, is_odd_and_wide
 from .op_graph import OpGraph, aten, value_of
 from .sizes import is_fixed, shape_of
 
 _REDUCTIONS = {1: "mean", 2: "sum"}
 _COPIES = (aten.contiguous.default, aten.clone.default, aten.alias.default)
-_WHOLE = 1 << 62
 
 
 def linear_loss(
     x: Tensor, target: Tensor, layer: tuple, reduction: int, ignored: int, smoothing: float, in_chunks: bool
 ) -> Tensor:
     """The arguments that it shares with ATen's losses stand in the same places."""
-    options: dict[str, Any] = {} if in_chunks else {"chunk_bytes": _WHOLE}
-    return kernels.linear_cross_entropy(x, *layer, target, ignored, smoothing, _REDUCTIONS[reduction], **options)
+    options = target, ignored, smoothing, _REDUCTIONS[reduction]
+    if in_chunks:
+        return kernels.linear_cross_entropy(x, *layer, *options)
+    linear = kernels.aligned_linear if is_odd_and_wide(x, layer[0]) else F.linear
+    return kernels.cross_entropy(linear(x, *layer), *options)
 
 
 def fuse_heads(ops: OpGraph, *, in_chunks: bool) -> int:
@@ -77,7 +80,14 @@ def _same_way_for_input(ops: OpGraph, way: list[tuple[Any, int]]) -> tuple[fx.No
         if node.target is aten.reshape.default:
             x = ops.call(node.target, x, [*node.args[1][:-1], value_of(x).shape[-1]])
         elif node.target is aten.slice.Tensor and _slices_classes(node, dim):
-            layer = [part and ops.call(node.target, part, 0, 0, value_of(node).shape[dim], 1) for part in layer]
+            layer = [part and _first_rows(ops, part, value_of(node).shape[dim]) for part in layer]
         elif node.target in (aten.slice.Tensor, aten.permute.default):
             x = ops.call(node.target, x, *node.args[1:])
     return x, tuple(layer)
+
+
+def _first_rows(ops: OpGraph, part: Any, count: int) -> fx.Node:
+    """The kernels take an odd number of classes as it is, so a weight need not be padded for alignment."""
+    if part.target is aten.pad.default and not any(part.args[1][:-1]) and len(value_of(part.args[0])) == count:
+        return part.args[0]
+    return ops.call(aten.slice.Tensor, part, 0, 0, count, 1)

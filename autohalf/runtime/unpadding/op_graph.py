@@ -1,6 +1,5 @@
-"""A region's work as a graph of ATen ops that write to nothing, and runnable parts of it."""
+"""A region's work as a graph of ATen ops that write to nothing."""
 
-import operator
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor, fx
 
 from ..core import torch_private
-from .sizes import NotUnpadded, OpenSize, Sizes, generic, is_fixed
+from .sizes import NotUnpadded, OpenSize, generic, is_fixed
 
 aten = torch.ops.aten
 # Masks and labels are worked out twice, so they must not take a model's work.
@@ -115,31 +114,3 @@ def with_plain_sizes(args: Any, replace: Callable[[torch.SymInt], Any]) -> Any:
         return generic(item) if is_fixed(abs(generic(item))) else replace(item)
 
     return fx.node.map_aggregate(args, plain)
-
-
-class Excerpt:
-    """Computes some nodes that follow from the data, eagerly."""
-
-    def __init__(self, ops: OpGraph, wanted: Sequence[Any], sizes: Sizes) -> None:
-        needed, part, copies = ancestors(filter(_is_node, wanted)), fx.Graph(), dict[fx.Node, fx.Node]()
-        inputs, constants, known_sizes = map(part.placeholder, ("inputs", "constants", "sizes"))
-
-        def copied(args: Any) -> Any:
-            args = fx.map_arg(args, copies.__getitem__)
-            return with_plain_sizes(args, lambda size: item(known_sizes, sizes.index_of(size)))
-
-        def item(among: fx.Node, place: int) -> fx.Node:
-            return part.call_function(operator.getitem, (among, place))
-
-        self.places = {place for place, node in enumerate(ops.inputs) if node in needed}
-        copies |= {ops.inputs[place]: item(inputs, place) for place in self.places}
-        copies |= {node: item(constants, place) for place, node in enumerate(ops.constants) if node in needed}
-        for node in ops.graph.nodes:
-            if node in needed and node not in copies:
-                copies[node] = part.call_function(node.target, copied(node.args), copied(node.kwargs))  # type: ignore[arg-type]
-        part.output(copied(list(wanted)))
-        self._run, self._sizes = fx.GraphModule(torch.nn.Module(), part).forward, sizes
-        self._constants = [node.meta["constant"] for node in ops.constants]
-
-    def __call__(self, inputs: Any) -> list[Any]:
-        return self._run(inputs, self._constants, self._sizes.in_call(inputs))

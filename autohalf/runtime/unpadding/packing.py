@@ -1,11 +1,9 @@
 """Writes the graph that computes only the live rows. What follows from the data alone is among its inputs."""
 
 import math
-import operator
-from typing import Any, NamedTuple
+from typing import Any
 
-import torch
-from torch import Tensor, fx
+from torch import fx
 
 from . import attention, rows
 from .fused_head import linear_loss
@@ -13,22 +11,15 @@ from .layouts import Layout, features
 from .liveness import ATTENTION, Live, Liveness
 from .op_graph import OpGraph, argument, aten, is_from_data, value_of, with_plain_sizes
 from .row_ops import layout_of_targets
-from .sizes import Sizes, generic, is_fixed, shape_of
+from .sizes import Sizes, is_fixed, shape_of
+from .writing import Writer, facts_of
 
 
-class Source(NamedTuple):
-    """Where an input of the packed graph comes from."""
-
-    kind: str  # "input", "data", "size", "rows" or "mask kind"
-    place: int
-
-
-class PackedGraph:
-    def __init__(self, ops: OpGraph, liveness: Liveness | None, sizes: Sizes) -> None:
-        self._ops, self._sizes, self._liveness = ops, sizes, liveness
+class PackedGraph(Writer):
+    def __init__(self, ops: OpGraph, sizes: Sizes, liveness: Liveness | None) -> None:
+        super().__init__(ops, sizes)
+        self._liveness = liveness
         self._computed = liveness.computed if liveness else {}
-        self.graph = fx.Graph()
-        self.sources: dict[Source, fx.Node] = {}
         self.data: dict[fx.Node, int] = {}  # these three number the sources of their kind
         self.row_sets: dict[Live, int] = {}
         self.mask_kinds: dict[tuple[fx.Node, bool], int] = {}  # each with whether the kernel could run
@@ -40,39 +31,22 @@ class PackedGraph:
             if node.op != "placeholder" and not is_from_data(node):
                 self._write(node)
         self.graph.output(self._mapped(ops.outputs, {}))
-
-    def _source(self, kind: str, place: int, **facts: Any) -> fx.Node:
-        if (source := Source(kind, place)) not in self.sources:
-            with self.graph.inserting_after(next(reversed(self.sources.values()), None)):
-                self.sources[source] = self.graph.placeholder(f"source_{len(self.sources)}")
-            self.sources[source].meta.update(facts)
-        return self.sources[source]
+        self.masks = list(map(liveness.mask_for, self.row_sets)) if liveness else []  # of the live tokens in each set
+        self.work_by_set = [self.work.get(live, 0.0) for live in self.row_sets]
 
     def _rows(self, live: Live) -> fx.Node:
         varying = self._liveness.varying_dims(live)  # type: ignore[union-attr]
         self.shapes_vary |= bool(varying)
         return self._source("rows", self.row_sets.setdefault(live, len(self.row_sets)), varying=varying)
 
-    def _size(self, size: torch.SymInt) -> fx.Node:
-        """A number would be compiled in at first, so it comes as the length of an empty tensor."""
-        if generic(size) < 0:
-            return self.graph.call_function(operator.neg, (self._size(-size),))
-        carrier = self._source("size", self._sizes.index_of(size), shape=(None, 0))
-        return self.graph.call_function(aten.sym_size.int, (carrier, 0))
-
-    def _add(self, target: Any, args: Any, kwargs: Any, node: fx.Node, layout: Layout | None) -> fx.Node:
-        made = self.graph.call_function(target, tuple(args), dict(kwargs))
-        made.meta.update(_facts(node, layout))
-        return made
-
     def _mapped(self, args: Any, packed: dict[Any, fx.Node]) -> Any:
         return with_plain_sizes(fx.map_arg(args, lambda node: packed.get(node) or self._padded(node)), self._size)
 
     def _padded(self, node: fx.Node) -> fx.Node:
         if node in self._inputs:
-            return self._source("input", self._inputs[node], **_facts(node, None))
+            return self._source("input", self._inputs[node], **facts_of(node, None))
         if is_from_data(node):
-            return self._source("data", self.data.setdefault(node, len(self.data)), **_facts(node, None))
+            return self._source("data", self.data.setdefault(node, len(self.data)), **facts_of(node, None))
         if (node, None, None) not in self._values:
             live, layout = self._computed[node], self._layout(node)
             args = self._values[node, live, layout], layout.form, self._rows(live)
@@ -155,12 +129,3 @@ class PackedGraph:
         per_token = math.prod(features(packed.dims)[:-1]) if packed else 0
         if per_token and all(map(is_fixed, shape_of(weight))):
             self.work[live] = self.work.get(live, 0.0) + per_token * math.prod(shape_of(weight))
-
-
-def _facts(node: fx.Node, layout: Layout | None) -> dict[str, Any]:
-    """For the code that takes the value as an input. None stands for a size that varies."""
-    value = value_of(node)
-    if not isinstance(value, Tensor):
-        return {}
-    own = tuple(size if is_fixed(size) else None for size in shape_of(value))
-    return {"shape": (None, *features(layout.dims)) if layout else own, "dtype": value.dtype}

@@ -1,14 +1,14 @@
 """Cuts a packed graph between its layers, so that each kind of layer is compiled once, for any number of rows."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch
 from torch import Tensor, fx, nn
 
-from ..core import activity, torch_private
-from ..core.thread_state import thread
+from ..core import torch_private
+from ..executors.compiled_code import compile_apart, with_inductor
 from .attention import attend
 from .fused_head import linear_loss
 from .op_graph import name_of
@@ -57,8 +57,12 @@ class Pieces:
             return module.forward, given, made
         key = module.code, *((node.meta.get("shape"), node.meta.get("dtype")) for node in given)
         if key not in self._code:
-            self._code[key] = torch.compile(module.forward, backend=_inductor, fullgraph=True)
+            self._code[key] = functools.partial(_call, compile_apart("piece", with_inductor), module.forward)
         return self._code[key], given, made
+
+
+def _call(compiled: Callable[..., Any], function: Callable[..., Any], *args: Any) -> Any:
+    return compiled(function, (), args, {})
 
 
 def _cuts(nodes: list[fx.Node]) -> list[int]:
@@ -88,10 +92,3 @@ def _mark_what_varies(node: fx.Node, value: Any) -> None:
         for dimension, size in enumerate(node.meta.get("shape", ())):
             if size is None:
                 torch_private.mark_as_varying(value, dimension)
-
-
-def _inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
-    if thread.stand_ins is not None:
-        raise RuntimeError("it would have to be compiled again while a CUDA graph is captured")
-    activity.count(activity.Event.COMPILATION)
-    return torch_private.inductor(graph, inputs)

@@ -1,6 +1,6 @@
 """One traced graph of a region, rewritten to skip dead rows: what it counts in a batch, and how it then runs."""
 
-import math
+import contextlib
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -15,12 +15,13 @@ from . import attention
 from .capacities import Capacities
 from .fused_head import fuse_heads
 from .liveness import Liveness
-from .op_graph import Excerpt, OpGraph, value_of, with_plain_sizes
+from .op_graph import OpGraph, value_of, with_plain_sizes
 from .packing import PackedGraph
 from .pieces import Pieces
 from .recording import record
 from .rows import plan_rows
 from .sizes import NotUnpadded, Sizes
+from .writing import Excerpt, Writer
 
 WORTH_SKIPPING = 0.08  # of the linear layers' work
 NO_HEAD = "it has no output layer of 2,048 classes or more whose logits only a cross-entropy reads"
@@ -41,93 +42,102 @@ class Program:
             ops = record(traced, inputs)
             may_fuse = recipe.chunk_loss or (recipe.fuse_loss and recipe.kernels != "torch")
             self.has_chunks = may_fuse and fuse_heads(ops, in_chunks=recipe.chunk_loss) > 0 and recipe.chunk_loss
-        values = [value for value in map(value_of, ops.inputs) if isinstance(value, Tensor)]
-        self._device_type = max(values, key=lambda value: value.device.type != "cpu").device.type
+        examples = list(map(value_of, ops.inputs))
+        devices = [example.device.type for example in examples if isinstance(example, Tensor)]
+        self._device_type = max(devices, key=lambda kind: kind != "cpu")
+        self._constants, self._sizes = [node.meta["constant"] for node in ops.constants], Sizes(examples)
         liveness = _widest_liveness(ops) if recipe.unpad else None
-        self._write(ops, liveness)
-        self.why_padded = liveness and self._why_not_worth_it(liveness, inputs)
+        packed = PackedGraph(ops, self._sizes, liveness)
+        self.why_padded = self._why_not_worth_it(ops, packed, liveness, inputs) if liveness else None
         if not self.has_chunks and (self.why_padded or not liveness):
             raise NotUnpadded(self.why_padded or NO_HEAD)
-        if self.why_padded:
-            self._write(ops, None)
-        self._pieces = Pieces(self._packed.graph, compiles=recipe.compile != "off")
-        self._sources = list(self._packed.sources)
-        del self._packed
+        self._prepare(ops, PackedGraph(ops, self._sizes, None) if self.why_padded else packed, recipe.compile != "off")
 
-    def _write(self, ops: OpGraph, liveness: Liveness | None) -> None:
-        self._sizes = sizes = Sizes(list(map(value_of, ops.inputs)))
-        self._packed = packed = PackedGraph(ops, liveness, sizes)
-        masks = [liveness.mask_for(live) for live in packed.row_sets] if liveness else []
-        self._before = Excerpt(ops, [*masks, *packed.data], sizes)
-        self._count = Excerpt(ops, [*masks, *(check for check, _ in packed.mask_kinds)], sizes)
-        self._has_kernels = [has_kernel for _, has_kernel in packed.mask_kinds]
-        self._work = [packed.work.get(live, 0.0) for live in packed.row_sets]
-        self.counted_places = sorted(self._count.places | sizes.places) if masks else []
-        self._forms = {
-            place: (value.dtype, value.device, with_plain_sizes(list(value.shape), lambda s: [sizes.index_of(s)]))
-            for place in self.counted_places
-            if isinstance(value := value_of(ops.inputs[place]), Tensor)
-        }
-        self._capacities = Capacities(self._work, shapes_vary=packed.shapes_vary)
-        self.skips_rows, self.has_causal_kernel = bool(masks), packed.has_causal_kernel
-
-    def _why_not_worth_it(self, liveness: Liveness, inputs: Sequence[Any]) -> str | None:
-        if not any(self._work):
+    def _why_not_worth_it(self, ops: OpGraph, packed: PackedGraph, liveness: Liveness, inputs: Any) -> str | None:
+        if not any(packed.work_by_set):
             return f"every position of the batch reaches {liveness.reader}"
         given = [torch_private.hint_of(value) if isinstance(value, torch.SymInt) else value for value in inputs]
-        counts, totals, _ = self._counted(given)
-        skipped = sum(work * (1 - n / total) for work, n, total in zip(self._work, counts, totals, strict=True))
-        share = skipped / sum(self._packed.work.values())
-        if share >= WORTH_SKIPPING:
+        with torch.no_grad():
+            masks = self._run(_Runnable(Excerpt(ops, self._sizes, packed.masks), compiles=False), given)
+        skipped = (
+            work * (1 - mask.float().mean().item()) for work, mask in zip(packed.work_by_set, masks, strict=True)
+        )
+        if (share := sum(skipped) / sum(packed.work.values())) >= WORTH_SKIPPING:
             return None
-        if self._packed.work.get(None):
+        if packed.work.get(None):
             return f"only {share:.0%} of the work could be skipped: every position reaches {liveness.reader}"
         return f"only {share:.0%} of the first batch's work is on padding"
 
+    def _prepare(self, ops: OpGraph, packed: PackedGraph, compiles: bool) -> None:
+        def runnable(wanted: list[fx.Node]) -> _Runnable:
+            excerpt = Excerpt(ops, self._sizes, wanted)  # a capture has to see each copy from the CPU
+            return _Runnable(excerpt, compiles=compiles and not excerpt.copies_between_devices)
+
+        self.skips_rows, self.has_causal_kernel = bool(packed.masks), packed.has_causal_kernel
+        numbers = ops.add(_numbers, (packed.masks, [check for check, _ in packed.mask_kinds]))
+        self._count = runnable([numbers, *packed.masks] if self.skips_rows else [])
+        self._before, self._rest = runnable([*packed.masks, *packed.data]), _Runnable(packed, compiles=compiles)
+        self._has_kernels = [has_kernel for _, has_kernel in packed.mask_kinds]
+        self._capacities = Capacities(packed.work_by_set, shapes_vary=packed.shapes_vary)
+        counted = {place for kind, place in self._count.sources if kind == "input"}
+        self.counted_places = sorted(counted | self._sizes.places) if self.skips_rows else []
+        self._forms = {
+            place: (value.dtype, value.device, with_plain_sizes(list(value.shape), lambda s: [self._sizes.index_of(s)]))
+            for place in self.counted_places
+            if isinstance(value := value_of(ops.inputs[place]), Tensor)
+        }
+
     def suits(self, given: dict[int, Any]) -> bool:
         """Whether these inputs could be those at `counted_places` in a call of this graph."""
-        if not self.skips_rows:
-            return True
         for place, (dtype, device, shape) in self._forms.items():
             if (given[place].dtype, given[place].device, given[place].dim()) != (dtype, device, len(shape)):
                 return False
-        sizes = self._sizes.in_call(given)
+        sizes = self._sizes.in_call(given) if self._forms else []
         return all(
             list(given[place].shape) == [size if isinstance(size, int) else sizes[size[0]] for size in shape]
             for place, (_, _, shape) in self._forms.items()
         )
 
-    def _counted(self, inputs: Any) -> tuple[list[int], list[int], list[int]]:
-        """This waits for the stream that it runs on."""
-        with torch.no_grad(), autocast_in(self._device_type, None):
-            found, sets = self._count(inputs), len(self._work)
-            numbers = torch.stack([*(mask.sum() for mask in found[:sets]), *found[sets:]]).tolist()
-        return numbers[:sets], [math.prod(mask.shape) for mask in found[:sets]], numbers[sets:]
-
     def packing_for(self, inputs: Any) -> Packing | None:
-        """None if the batch has to run padded."""
+        """None if the batch has to run padded. This waits for the stream that it runs on."""
         if not self.skips_rows:
             return Packing((), ())
-        counts, totals, kinds = self._counted(inputs)
+        with torch.no_grad():
+            found, *masks = self._run(self._count, inputs)
+        numbers = found.tolist()
+        counts, kinds = numbers[: len(masks)], numbers[len(masks) :]
         if attention.UNSOUND in kinds:
             return None
-        usable = (
-            kind if has_kernel else attention.OTHER for kind, has_kernel in zip(kinds, self._has_kernels, strict=True)
-        )
-        return Packing(self._capacities.choose(counts, totals), tuple(usable))
+        usable = (kind if may else attention.OTHER for kind, may in zip(kinds, self._has_kernels, strict=True))
+        return Packing(self._capacities.choose(counts, [mask.numel() for mask in masks]), tuple(usable))
 
     def run(self, inputs: Sequence[Any], packing: Packing) -> Any:
-        with autocast_in(self._device_type, None):  # its casts are in the graph
-            before, sets, sizes = self._before(inputs), len(packing.capacities), self._sizes.in_call(inputs)
-            found: dict[str, Any] = {
-                "input": inputs,
-                "data": before[sets:],
-                "size": {at: torch.empty(sizes[at], 0, device="cpu") for kind, at in self._sources if kind == "size"},
-                "rows": list(map(plan_rows, before, packing.capacities)),
-                "mask kind": packing.mask_kinds,
-            }
-            with outside_the_bypass():
-                return self._pieces([found[kind][place] for kind, place in self._sources])
+        before = self._run(self._before, inputs)
+        rows = list(map(plan_rows, before, packing.capacities))
+        return self._run(
+            self._rest, inputs, {"data": before[len(rows) :], "rows": rows, "mask kind": packing.mask_kinds}
+        )
+
+    def _run(self, runnable: "_Runnable", inputs: Any, others: dict[str, Any] | None = None) -> Any:
+        found = {"input": inputs, "constant": self._constants, **(others or {})}
+        sizes = self._sizes.in_call(inputs)
+        given = [
+            torch.empty(sizes[at], 0, device="cpu") if kind == "size" else found[kind][at]
+            for kind, at in runnable.sources
+        ]
+        bypass = outside_the_bypass() if runnable.compiles else contextlib.nullcontext()
+        with autocast_in(self._device_type, None), bypass:  # its casts are in the graph
+            return runnable.pieces(given)
+
+
+class _Runnable:
+    def __init__(self, written: Writer, *, compiles: bool) -> None:
+        self.sources, self.compiles = list(written.sources), compiles
+        self.pieces = Pieces(written.graph, compiles=compiles)
+
+
+def _numbers(masks: list[Tensor], kinds: list[Tensor]) -> Tensor:
+    return torch.stack([*(mask.sum() for mask in masks), *kinds])
 
 
 def _widest_liveness(ops: OpGraph) -> Liveness:

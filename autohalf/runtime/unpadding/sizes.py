@@ -79,6 +79,7 @@ class Sizes:
         expression = torch_private.expression_of(size)
         if not expression.free_symbols <= self._sources.keys():
             raise NotUnpadded("one of its sizes depends on the values in a tensor")
+        self._known.clear()
         return self._expressions.setdefault(expression, len(self._expressions))
 
     def in_call(self, inputs: Any) -> list[int]:

@@ -92,14 +92,29 @@ def _statements(analysis: Analysis, site: BackwardSite, calls: list[tuple[Source
         other.source.scope_of(other.call) for other in analysis.backward_sites if _is_part_of_a_loss(analysis, other)
     }
     feeding |= {line for line in earlier if inner and not inner.isdisjoint(functions_run(analysis, source, line))}
-    first = next((index for index, statement in enumerate(earlier) if statement in feeding), len(earlier))
-    plain = list(itertools.takewhile(lambda statement: _is_plain(analysis, source, statement), earlier[first:]))
     losses = {node.id for node in trees.walk(site.loss) if isinstance(node, ast.Name)}
+    plain = _up_to_the_loss(analysis, source, earlier, feeding, losses)
+    following = source.next_sibling(plain[-1]) if plain else None
+    whole_lines = plain and source.starts_line(plain[0]) and (following is None or source.starts_line(following))
+    return plain if whole_lines and not isinstance(source.scope_of(backward), ast.ClassDef) else []
+
+
+def _up_to_the_loss(
+    analysis: Analysis, source: Source, body: list[ast.stmt], feeding: set[ast.AST], losses: set[str]
+) -> list[ast.stmt]:
+    """From the first model call. A `with` of the script's own around them all, such as its autocast, stays outside."""
+    rest = list(itertools.dropwhile(lambda statement: statement not in feeding, body))
+    if (
+        rest
+        and isinstance(rest[0], ast.With)
+        and not is_block(analysis, source, rest[0])
+        and feeding.isdisjoint(rest[1:])
+    ):
+        return _up_to_the_loss(analysis, source, rest[0].body, feeding, losses)
+    plain = list(itertools.takewhile(lambda statement: _is_plain(analysis, source, statement), rest))
     while plain and losses.isdisjoint(target.id for target in targets(source, plain[-1:])):
         plain.pop()
-    following = source.next_sibling(plain[-1]) if plain else None
-    whole_lines = following and source.starts_line(plain[0]) and source.starts_line(following)
-    return plain if whole_lines and not isinstance(source.scope_of(backward), ast.ClassDef) else []
+    return plain
 
 
 def _is_plain(analysis: Analysis, source: Source, statement: ast.stmt) -> bool:
