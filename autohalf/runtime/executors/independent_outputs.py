@@ -56,6 +56,10 @@ class OutputSources:
         """The same care for code that is compiled in pieces, where no one node knows which outputs were used."""
 
         def guarded(*inputs: Any) -> Any:
+            def note_use(sources: set[int], _: int) -> bool:
+                reached.update(sources)
+                return True
+
             reached, given = set[int](), list(inputs)
             places = [at for at in sorted(self._all) if inputs[at].requires_grad]
             gated = _Gate.apply(lambda at: places[at] in reached, *map(inputs.__getitem__, places))
@@ -63,7 +67,7 @@ class OutputSources:
                 given[place] = tensor
             outputs = list(function(*given))
             for place, sources in self._sources.items():
-                (outputs[place],) = _Gate.apply(lambda _, own=sources: not reached.update(own), outputs[place])
+                (outputs[place],) = _Gate.apply(functools.partial(note_use, sources), outputs[place])
             return tuple(outputs)
 
         return function if self._are_alike else guarded

@@ -22,7 +22,7 @@ def linear_loss(
     """The arguments that it shares with ATen's losses stand in the same places."""
     options = target, ignored, smoothing, _REDUCTIONS[reduction]
     if in_chunks:
-        return kernels.linear_cross_entropy(x, *layer, *options)
+        return kernels.linear_cross_entropy(x, layer[0], layer[1], *options)
     linear = kernels.aligned_linear if is_odd_and_wide(x, layer[0]) else F.linear
     return kernels.cross_entropy(linear(x, *layer), *options)
 

@@ -73,7 +73,7 @@ class Layout:
         return None
 
     def reshaped(self, shape: Sequence[int]) -> "Layout | None":
-        left, dims = list(_merged([factor for dim in self.dims for factor in dim])), []
+        left, dims = list(_merged([factor for dim in self.dims for factor in dim])), list[tuple]()
         for size in reversed(shape):
             taken: list[Any] = []
             while size > 1:

@@ -49,10 +49,14 @@ class Liveness:
         for node in reversed(nodes):
             self._visit(node)
         for node in nodes:  # the parts of a result come in the rows of the whole
-            if node.target is operator.getitem and self.computed.pop(node, None) and node.args[0] in self.computed:
-                self.computed[node] = self.computed[node.args[0]]  # type: ignore[index]
-        whole = [node for node in self.row_ops if node.target is aten.linear.default and node not in self.computed]
-        self.reader = self._readers[whole[-1]] if whole else "an op that mixes the positions"  # of the last such layer
+            if node.target is operator.getitem and node in self.computed:
+                del self.computed[node]
+                if (whole := self.computed.get(node.all_input_nodes[0])) is not None:
+                    self.computed[node] = whole
+        padded = [node for node in self.row_ops if node.target is aten.linear.default and node not in self.computed]
+        self.reader = (
+            self._readers[padded[-1]] if padded else "an op that mixes the positions"
+        )  # of the last such layer
 
     def mask_for(self, live: Live) -> fx.Node:
         return self.ops.add(_union, (live.with_earlier, *sorted(live.terms)))
@@ -60,9 +64,9 @@ class Liveness:
     def varying_dims(self, live: Live) -> list[int]:
         return [dim for dim, size in enumerate(self._grids[min(live.terms)]) if not is_fixed(size)]
 
-    def is_self_attention(self, node: fx.Node) -> bool:
+    def is_self_attention(self, node: Any) -> bool:
         query, key = map(self.row_ops.layout_of, node.args[:2])
-        is_one_stream = self._streams[node.args[0]] is self._streams[node.args[1]]  # type: ignore[index]
+        is_one_stream = self._streams[node.args[0]] is self._streams[node.args[1]]
         return bool(query and key and query.grid == key.grid and is_one_stream)
 
     def _visit(self, node: fx.Node) -> None:
@@ -89,7 +93,7 @@ class Liveness:
         grid, is_self, keys = self.row_ops[node].layout.grid, self.is_self_attention(node), None
         if all(layout and attention.is_by_heads(layout) and layout.grid[0] == grid[0] for layout in layouts):
             if mask is not None and not argument(node, "is_causal"):
-                keys = self._term(attention.visible_keys, layouts[0], mask)  # type: ignore[arg-type]
+                keys = self._term(attention.visible_keys, layouts[0], mask)
             elif mask is None and argument(node, "is_causal") and is_self:
                 keys = Live(live.terms, with_earlier=True)
         if keys is None and (is_self or query in (key, value)):
@@ -100,12 +104,14 @@ class Liveness:
         self.keys[node] = keys = live if is_self else keys
         return {query: live, key: keys, value: keys}
 
-    def _read_by_whole(self, node: fx.Node) -> dict[Any, Live]:
+    def _read_by_whole(self, node: Any) -> dict[Any, Live]:
         """What an op reads whose own result is needed for every token."""
         if node.target in _ZEROING and node.args[0] is not node.args[1]:
-            return self._masked(node, *node.args[:2], True) | self._masked(node, *node.args[1::-1], True)
+            return self._masked(node, node.args[0], node.args[1], True) | self._masked(
+                node, node.args[1], node.args[0], True
+            )
         if node.target in (aten.masked_fill.Scalar, aten.masked_fill.Tensor):
-            return self._masked(node, *node.args[:2], False)
+            return self._masked(node, node.args[0], node.args[1], False)
         if name_of(node.target) == "where" and len(node.args) == 3 and node.args[1] is not node.args[2]:
             condition, chosen, other = node.args
             return self._masked(node, chosen, condition, True) | self._masked(node, other, condition, False)
@@ -116,7 +122,7 @@ class Liveness:
             return self._selected(node, layout)
         return {}
 
-    def _term(self, function: Any, layout: Layout, *args: Any) -> Live:
+    def _term(self, function: Any, layout: Any, *args: Any) -> Live:
         self._grids[term := self.ops.add(function, (*args, *layout.sizes))] = layout.grid
         return Live(frozenset([term]))
 

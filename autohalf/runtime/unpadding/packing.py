@@ -18,7 +18,7 @@ from .writing import Writer, facts_of
 class PackedGraph(Writer):
     def __init__(self, ops: OpGraph, sizes: Sizes, liveness: Liveness | None) -> None:
         super().__init__(ops, sizes)
-        self._liveness = liveness
+        self._liveness: Any = liveness
         self._computed = liveness.computed if liveness else {}
         self.data: dict[fx.Node, int] = {}  # these three number the sources of their kind
         self.row_sets: dict[Live, int] = {}
@@ -35,7 +35,7 @@ class PackedGraph(Writer):
         self.work_by_set = [self.work.get(live, 0.0) for live in self.row_sets]
 
     def _rows(self, live: Live) -> fx.Node:
-        varying = self._liveness.varying_dims(live)  # type: ignore[union-attr]
+        varying = self._liveness.varying_dims(live)
         self.shapes_vary |= bool(varying)
         return self._source("rows", self.row_sets.setdefault(live, len(self.row_sets)), varying=varying)
 
@@ -67,7 +67,7 @@ class PackedGraph(Writer):
         return made
 
     def _layout(self, node: Any) -> Layout:
-        return self._liveness.row_ops[node].layout  # type: ignore[union-attr]
+        return self._liveness.row_ops[node].layout
 
     def _write(self, node: fx.Node) -> None:
         live = self._computed.get(node)
@@ -83,29 +83,25 @@ class PackedGraph(Writer):
             self._count_work(node, live or labelled)
 
     def _row_op(self, node: fx.Node, live: Live) -> fx.Node:
-        op = self._liveness.row_ops[node]  # type: ignore[union-attr]
+        op = self._liveness.row_ops[node]
         packed = {operand: self._packed(operand, live, layout) for operand, layout in op.operands.items()}
         return self._add(op.target, self._mapped(op.args, packed), self._mapped(op.kwargs, packed), node, op.layout)
 
-    def _loss(self, node: fx.Node, live: Live) -> fx.Node:
+    def _loss(self, node: Any, live: Live) -> fx.Node:
         layout = self._layout(node.args[0])
         scores = self._packed(node.args[0], live, layout)
         scores = self.graph.call_function(aten.flatten.using_ints, (scores, 0, 1))
-        given = (
-            self._padded(node.args[1]),
-            layout_of_targets(node, layout).form,
-            self._rows(live),
-            self._mapped(node.args[4], {}),
-        )  # type: ignore[arg-type,union-attr]
+        of_targets: Any = layout_of_targets(node, layout)
+        given = self._padded(node.args[1]), of_targets.form, self._rows(live), self._mapped(node.args[4], {})
         target = self.graph.call_function(rows.pack_targets, given)
         return self._add(node.target, (scores, target, *self._mapped(node.args[2:], {})), {}, node, None)
 
-    def _attention(self, node: fx.Node, live: Live) -> fx.Node:
-        liveness: Any = self._liveness
+    def _attention(self, node: Any, live: Live) -> fx.Node:
+        liveness = self._liveness
         query, key, value = node.args[:3]
         keys, mask = liveness.keys.get(node), argument(node, "attn_mask")
         operands = [self._packed(query, live, self._layout(query))]
-        operands += [self._packed(x, keys, self._layout(x)) if keys else self._padded(x) for x in (key, value)]  # type: ignore[arg-type]
+        operands += [self._packed(x, keys, self._layout(x)) if keys else self._padded(x) for x in (key, value)]
         forms = [self._layout(x).form if keys or x in (query, node) else None for x in (query, key, value, node)]
         has_kernel = keys is not None and attention.has_kernel(value_of(query), value_of(value))
         has_kernel &= keys is not None and shape_of(value_of(key))[1] == shape_of(value_of(value))[1]

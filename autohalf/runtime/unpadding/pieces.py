@@ -22,7 +22,7 @@ class Pieces:
         self._compiles = compiles
         self._code: dict[tuple, Callable[..., Any]] = {}
         self._inputs = list(graph.find_nodes(op="placeholder"))
-        self._output = graph.output_node()
+        self._output: Any = graph.output_node()
         nodes = [node for node in graph.nodes if node.op == "call_function"]
         bounds = sorted({0, len(nodes), *_cuts(nodes)})
         self._pieces = [self._piece(nodes[start:end]) for start, end in itertools.pairwise(bounds)]
@@ -41,16 +41,16 @@ class Pieces:
             values.update(zip(made, run(*map(values.__getitem__, given)), strict=True))
             for node in spent:
                 del values[node]
-        return tuple(fx.map_arg(self._output.args[0], values.__getitem__))  # type: ignore[arg-type]
+        return tuple(fx.map_arg(self._output.args[0], values.__getitem__))
 
-    def _piece(self, nodes: list[fx.Node]) -> tuple[Callable[..., Any], list[fx.Node], list[fx.Node]]:
+    def _piece(self, nodes: list[Any]) -> tuple[Callable[..., Any], list[fx.Node], list[fx.Node]]:
         own, part = set(nodes), fx.Graph()
         given = list(dict.fromkeys(x for node in nodes for x in node.all_input_nodes if x not in own))
         made = [node for node in nodes if not own.issuperset(node.users)]
         copies = {node: part.placeholder(f"input_{place}") for place, node in enumerate(given)}
         for node in nodes:
             args: Any = fx.map_arg((node.args, node.kwargs), copies.__getitem__)
-            copies[node] = part.call_function(node.target, *args)  # type: ignore[arg-type]
+            copies[node] = part.call_function(node.target, *args)
         part.output(tuple(map(copies.__getitem__, made)))
         module = fx.GraphModule(nn.Module(), part)
         if not self._compiles or len(nodes) == 1:  # such as a fused loss

@@ -170,14 +170,14 @@ class _Recorder(torch_private.DispatchMode):
         node = self.ops.call(twin, *args, **kwargs)
         return node if value_of(node).dtype == before.dtype else self.ops.call(aten.to.dtype, node, before.dtype)
 
-    def _with_part(self, whole: Tensor, view: fx.Node, part: fx.Node) -> fx.Node | None:
+    def _with_part(self, whole: Tensor, view: Any, part: fx.Node) -> fx.Node | None:
         if id(whole) not in self._nodes:
             return None
         if view.target is aten.reshape.default:
             return self.ops.call(aten.reshape.default, part, list(whole.shape))
         scatters = {aten.slice.Tensor: aten.slice_scatter.default, aten.select.int: aten.select_scatter.default}
         scatter = scatters.get(view.target)
-        return scatter and self.ops.call(scatter, self._node_of(whole), part, *view.args[1:])
+        return self.ops.call(scatter, self._node_of(whole), part, *view.args[1:]) if scatter else None
 
 
 def _on_a_copy(op: Any, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:

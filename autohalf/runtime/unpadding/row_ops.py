@@ -56,7 +56,7 @@ class RowOps(dict[fx.Node, RowOp]):
     def layout_of(self, node: Any) -> Layout | None:
         return self[node].layout if isinstance(node, fx.Node) and node in self else None
 
-    def _examine(self, node: fx.Node) -> RowOp | None:
+    def _examine(self, node: Any) -> RowOp | None:
         if node.target in _LAYERS:
             return self._layer(node)
         if node.target is aten.embedding.default:
@@ -64,8 +64,8 @@ class RowOps(dict[fx.Node, RowOp]):
         if not any(operand in self for operand in node.all_input_nodes):
             return None
         if node.target is operator.getitem:
-            whole, place = self[node.args[0]], node.args[1]  # type: ignore[index]
-            return _as_it_is(node, whole.layouts[place], {node.args[0]: whole.layout})  # type: ignore[index]
+            whole, place = self[node.args[0]], node.args[1]
+            return _as_it_is(node, whole.layouts[place], {node.args[0]: whole.layout})
         if node.target is aten.scaled_dot_product_attention.default:
             return self._attention(node)
         name = name_of(node.target)
@@ -78,15 +78,15 @@ class RowOps(dict[fx.Node, RowOp]):
         ):
             return self._pointwise(node)
         layout = self.layout_of(node.args[0])
-        return layout and self._rearranged(node, layout)
+        return self._rearranged(node, layout) if layout else None
 
-    def _layer(self, node: fx.Node) -> RowOp | None:
-        x: Any = node.args[0]
+    def _layer(self, node: Any) -> RowOp | None:
+        x = node.args[0]
         layout = self.layout_of(x)
         if layout is None and value_of(x).dim() == 3:
             layout = Layout.of_activations(value_of(x).shape, batch_first=self._batch_first)
         is_linear = node.target is aten.linear.default
-        mixed = 1 if is_linear else len(node.args[1])  # type: ignore[arg-type]
+        mixed = 1 if is_linear else len(node.args[1])
         if layout is None or not layout.is_free(*range(-mixed, 0)) or x in node.args[1:]:
             return None
         if is_linear and [value_of(part).dim() for part in node.args[1:] if part is not None] not in ([2], [2, 1]):
@@ -96,7 +96,7 @@ class RowOps(dict[fx.Node, RowOp]):
     def _lookup(self, node: fx.Node) -> RowOp | None:
         is_plain = not argument(node, "scale_grad_by_freq") and value_of(node).dim() == 3
         layout = Layout.of_activations(value_of(node).shape, batch_first=self._batch_first) if is_plain else None
-        return layout and _as_it_is(node, layout, {node.args[1]: layout.with_dims(layout.dims[:2])})
+        return _as_it_is(node, layout, {node.args[1]: layout.with_dims(layout.dims[:2])}) if layout else None
 
     def _widest(self, operands: Iterable[fx.Node]) -> Layout | None:
         layouts = filter(None, map(self.layout_of, operands))
@@ -172,7 +172,7 @@ def layout_of_targets(loss: fx.Node, scores: Layout) -> Layout | None:
 
 
 def _as_it_is(node: fx.Node, layout: Layout | None, operands: dict) -> RowOp | None:
-    return layout and RowOp([layout], operands, node.target, node.args, node.kwargs)
+    return RowOp([layout], operands, node.target, node.args, node.kwargs) if layout else None
 
 
 def _has_open_sizes(node: fx.Node) -> bool:
@@ -188,10 +188,10 @@ def _as_broadcast(result: Layout, shape: tuple[int, ...]) -> Layout | None:
     return result.with_dims([dim if holds_tokens(dim) or size > 1 else () for dim, size in pairs])
 
 
-def _shifted(node: fx.Node, layout: Layout, dim: int) -> RowOp | None:
+def _shifted(node: Any, layout: Layout, dim: int) -> RowOp | None:
     x, _, start, _, step = node.args
-    shifted = layout.sliced(dim, generic(start or 0), shape_of(value_of(node))[dim]) if step == 1 else None  # type: ignore[arg-type]
-    return shifted and RowOp([shifted], {x: layout}, aten.alias.default, (x,), {})  # type: ignore[dict-item]
+    shifted = layout.sliced(dim, generic(start or 0), shape_of(value_of(node))[dim]) if step == 1 else None
+    return RowOp([shifted], {x: layout}, aten.alias.default, (x,), {}) if shifted else None
 
 
 def _expanded(x: Tensor, sizes: list[int]) -> Tensor:

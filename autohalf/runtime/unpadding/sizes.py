@@ -43,7 +43,7 @@ def generic(size: Size | OpenSize) -> int:
 @functools.cache
 def _generic(part: Any) -> int:
     if part.is_Add or part.is_Mul:
-        return (sum if part.is_Add else math.prod)(map(_generic, part.args))  # type: ignore[operator]
+        return (sum if part.is_Add else math.prod)(map(_generic, part.args))
     if part.is_Pow and part.exp.is_Integer and part.exp > 0:
         return _generic(part.base) ** int(part.exp)
     return int(part) if part.is_Integer else _stand_in(part)

@@ -20,7 +20,8 @@ _FILLED = {"zeros_like": 0, "new_zeros": 0, "empty_like": 0, "new_empty": 0, "on
 
 def add(ops: OpGraph, op: Any, args: tuple, kwargs: dict, result: Any) -> fx.Node:
     """`args` are nodes, with the defaults filled in."""
-    name, x = name_of(op), args[0] if args else None
+    name = name_of(op)
+    x: Any = args[0] if args else None
     if name in _RESHAPES and result.dtype == value_of(x).dtype:
         return ops.add(aten.reshape.default, (x, list(result.shape)), value=result)
     if name in _PERMUTATIONS:
@@ -29,8 +30,8 @@ def add(ops: OpGraph, op: Any, args: tuple, kwargs: dict, result: Any) -> fx.Nod
         return ops.add(aten.expand.default, (x, list(result.shape)), value=result)
     if name in ("to", "type_as", "_to_copy") and result.device == value_of(x).device:
         return ops.add(aten.to.dtype, (x, result.dtype, False, result.dtype == value_of(x).dtype), value=result)
-    if name in ("to", "type_as", "_to_copy") and x.target is aten.full.default and x.kwargs["dtype"] == result.dtype:  # type: ignore[union-attr]
-        return full(ops, x.args[1], result)  # type: ignore[union-attr]
+    if name in ("to", "type_as", "_to_copy") and x.target is aten.full.default and x.kwargs["dtype"] == result.dtype:
+        return full(ops, x.args[1], result)
     if name in _FILLED or name in ("full_like", "new_full"):  # they read no value of their operand's
         return full(ops, _FILLED.get(name, args[-1]), result)
     if name in ("split", "chunk"):

@@ -54,8 +54,8 @@ class Excerpt(Writer):
             copies |= {x: self._source(kind, at, **facts_of(x, None)) for at, x in enumerate(nodes) if x in needed}
         for node in ops.graph.nodes:
             if node in needed and node not in copies:
-                args = with_plain_sizes(fx.map_arg((node.args, node.kwargs), copies.__getitem__), self._size)
-                copies[node] = self._add(node.target, *args, node, None)  # type: ignore[call-arg]
+                args, kwargs = with_plain_sizes(fx.map_arg((node.args, node.kwargs), copies.__getitem__), self._size)
+                copies[node] = self._add(node.target, args, kwargs, node, None)
         self.graph.output(list(map(copies.__getitem__, wanted)))
         values = (value for value in map(value_of, needed) if isinstance(value, Tensor))
         self.copies_between_devices = len({value.device for value in values}) > 1

@@ -13,7 +13,10 @@ def sketch(gradient: Tensor) -> list[float]:
 
     Picked entries would not do: among an embedding's, one may outweigh the rest, and dropout may remove just that one.
     """
-    gradient = gradient.full_tensor() if is_shard(gradient) else gradient  # type: ignore[attr-defined]
+    if is_shard(gradient):
+        from ...runtime.distributed.fsdp.checkpoints import gathered  # importing torch's FSDP takes a second
+
+        gradient = gathered(gradient)  # type: ignore[arg-type]
     entries = gradient.detach().flatten().real.float()
     if not (rows := len(entries) // LENGTH):
         return entries.tolist()

@@ -7,6 +7,7 @@ from .readers import LOOPS, mentions, readers
 from .source import Source, last_name
 
 _CATCHING = (ast.Try, getattr(ast, "TryStar", ast.Try))
+_PASSING = ("autocast", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled", "nullcontext")
 
 
 def use_from_elsewhere(project: Project, source: Source, variable: ast.Name) -> ast.Name | None:
@@ -42,13 +43,11 @@ def _runs_apart(source: Source, name: ast.Name, scope: ast.AST) -> bool:
     return False
 
 
-def catching_blocks(source: Source, node: ast.AST) -> list[ast.stmt]:
+def catching_blocks(project: Project, source: Source, node: ast.AST) -> list[ast.stmt]:
     """The `try` and `with` blocks around it, after which the scope may go on although it raised. Innermost first."""
-    passing = ("autocast", "no_grad", "enable_grad", "inference_mode", "set_grad_enabled")
 
     def may_swallow(item: ast.withitem) -> bool:
-        called = getattr(item.context_expr, "func", None)
-        return not (isinstance(called, ast.Attribute) and called.attr in passing)
+        return not _lets_exceptions_pass(project, source, item.context_expr)
 
     return [
         block
@@ -58,9 +57,30 @@ def catching_blocks(source: Source, node: ast.AST) -> list[ast.stmt]:
     ]
 
 
+def _lets_exceptions_pass(
+    project: Project, source: Source, manager: ast.expr | None, *, is_value: bool = False
+) -> bool:
+    """Also if it is a variable, as in `ctx = nullcontext() if on_cpu else autocast()`."""
+    if isinstance(manager, ast.IfExp):
+        branches = manager.body, manager.orelse
+        return all(_lets_exceptions_pass(project, source, branch, is_value=is_value) for branch in branches)
+    if isinstance(manager, ast.Name) and not is_value:
+        bindings = project.bindings(source, manager)
+        passing = (
+            b.kind == "value" and _lets_exceptions_pass(project, b.source, b.value, is_value=True) for b in bindings
+        )
+        return bool(bindings) and all(passing)
+    if not isinstance(manager, ast.Call):
+        return False
+    if isinstance(manager.func, ast.Attribute):
+        return manager.func.attr in _PASSING
+    names = project.full_names(source, manager.func)
+    return bool(names) and all(name.rpartition(".")[2] in _PASSING for name in names)
+
+
 def read_after_exception(project: Project, source: Source, target: ast.Name, first: ast.stmt) -> ast.Name | None:
     """A use that may see this assignment although a later one among the lines from `first` on has raised."""
-    if not (blocks := catching_blocks(source, first)):
+    if not (blocks := catching_blocks(project, source, first)):
         return None
     block = {first, *source.later_siblings(first)}
     goes_round = any(isinstance(outer, LOOPS) for outer in source.enclosing(blocks[0]))

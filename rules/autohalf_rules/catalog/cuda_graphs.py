@@ -9,8 +9,8 @@ it runs.
     @autohalf.graphed
     def update_ema(ema, model, decay):
 
-A function that updates weights in a loop, or that takes a model's derivatives for the loss, gets graphs of its own. So does
-one that a loop under Accelerate calls for its loss.
+A function that updates weights in a loop, or that takes a model's derivatives for the loss, gets graphs of its own. So
+does one that a loop under Accelerate calls for its loss.
 """
 
 import ast

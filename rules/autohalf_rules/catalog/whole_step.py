@@ -8,7 +8,8 @@
 
 The function holds the plain assignments from the first model call to the loss, and hands back every name that they
 assign. The rest of the loop stays Python, so schedulers, clipping, accumulation and logging act as before. The lines
-stay in place if a helper or an `except` block could tell that they have moved.
+stay in place if a helper or an `except` block could tell that they have moved. If they all stand in a `with` block of
+the script's own, such as its autocast, the function goes inside that block.
 
 With CUDA graphs, a step that has several backward passes or a loop over the weights, as GANs and actor-critic methods
 do, moves into `run_update` whole, up to its last optimizer step.

@@ -1,4 +1,4 @@
-"""Torch's private API is used in one package, and each use there has a test in test_torch_private.py."""
+"""Torch's private API is used in one package, and each use there has a test in a test_torch_private file."""
 
 import ast
 import functools
@@ -11,7 +11,7 @@ from torch import nn
 from autohalf.runtime.core import torch_private
 from helpers import ROOT
 
-CONTRACTS = Path(__file__).with_name("test_torch_private.py")
+CONTRACTS = sorted(Path(__file__).parent.glob("test_torch_private*.py"))
 CHECKS = ("lookups.py", "self_checks.py")  # these wrap nothing; see test_self_checks.py
 HOME = sorted(path for path in Path(torch_private.__file__).resolve().parent.glob("*.py") if path.name not in CHECKS)
 
@@ -95,5 +95,7 @@ def test_every_wrapper_has_a_contract_test():
     body = [node for path in HOME for node in ast.parse(path.read_text()).body]
     defined = {node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)}
     defined |= {node.targets[0].id for node in body if isinstance(node, ast.Assign) and hasattr(node.targets[0], "id")}
-    tested = {node.attr for node in ast.walk(ast.parse(CONTRACTS.read_text())) if isinstance(node, ast.Attribute)}
+    tested = {
+        n.attr for path in CONTRACTS for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, ast.Attribute)
+    }
     assert {name for name in defined - tested if not is_private(name)} == {"AnyFunction"}

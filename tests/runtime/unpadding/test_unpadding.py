@@ -159,6 +159,24 @@ def test_attention_without_a_mask_reads_the_padding():
     compare(functools.partial(Encoder, tagging, None), batches(6))
 
 
+class Reversed(torch.autograd.Function):
+    forward = staticmethod(lambda ctx, x: x.clone())
+    backward = staticmethod(lambda ctx, gradient: -gradient)
+
+
+@torch.compiler.allow_in_graph
+def reversed_gradient(x):
+    return Reversed.apply(x) * 1
+
+
+@pytest.mark.parametrize("function", [Reversed.apply, reversed_gradient])
+def test_a_backward_of_the_scripts_own_is_kept(function):
+    def read(model, x, real, labels):
+        return tagging(model, function(x), real, labels)
+
+    assert UNPADDED not in compare(functools.partial(Encoder, read), batches(5))
+
+
 def label_on_padding(step, ids, labels):
     if step >= 8:
         labels[0, -1] = 3
@@ -249,4 +267,4 @@ def test_pieces_are_compiled_once_for_any_number_of_rows(monkeypatch, name, leng
     data = list(batches(24, lengths, size=6))
     assert in_bf16(QUALIFYING[name], data, compile="blocks", graphs=DEVICE == "cuda", audit=True) < 2
     assert events()[UNPADDED] >= 18 and not notes()
-    assert 0 < events()["graphs compiled"] <= (3 if len(lengths) == 1 else 9)
+    assert 0 < events()["graphs compiled"] <= (3 if len(lengths) == 1 else 9) + 2  # and the masks, twice

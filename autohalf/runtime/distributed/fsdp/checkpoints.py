@@ -43,12 +43,12 @@ def _whole(value: Any) -> Any:
     """On the host, since the whole may not fit a card. A write would not reach the shards, and so raises an error."""
     if not isinstance(value, DTensor):
         return value
-    whole = _gathered(value)
+    whole = gathered(value)
     with torch.inference_mode():
         return torch.empty_like(whole, device="cpu").copy_(whole)
 
 
-def _gathered(value: DTensor) -> Tensor:
+def gathered(value: DTensor) -> Tensor:
     """`full_tensor` uses a coalesced all-gather, in which gloo crashes on a GPU's tensors."""
     if value.placements != (Shard(0),):
         return value.full_tensor().detach()
@@ -94,7 +94,7 @@ def _serve_state(optimizer: Optimizer) -> None:
 def _serve(values: Iterable[Any]) -> None:
     for value in values:
         if isinstance(value, DTensor):
-            _gathered(value)
+            gathered(value)
 
 
 def _gather_weights(request: int, module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

@@ -168,7 +168,7 @@ def _left_early(analysis: Analysis, source: Source, loop: Any, total: ast.Name) 
     def is_read_outside(block: Any) -> bool:
         return any(set(block.body).isdisjoint(source.ancestors(use)) for use in uses)
 
-    return [block for block in catching_blocks(source, loop) if is_read_outside(block)]
+    return [block for block in catching_blocks(analysis.project, source, loop) if is_read_outside(block)]
 
 
 def _settles(analysis: Analysis, statement: ast.stmt | None, source: Source) -> ast.Call | None:

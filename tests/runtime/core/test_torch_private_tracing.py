@@ -1,0 +1,50 @@
+"""What unpadding assumes of torch's private API."""
+
+import pytest
+import torch
+
+from autohalf.runtime.core import torch_private
+from padded_models import varlen_reference
+
+
+def test_a_backend_can_run_ops_on_fake_tensors_with_symbolic_sizes():
+    seen = []
+
+    def backend(graph, inputs):
+        example = next(torch_private.example_value(n) for n in graph.graph.nodes if n.name == "l_x_")
+        with torch_private.faking():
+            size = torch.empty(example.shape).repeat(2).shape[0]
+            with torch_private.outside_all_modes():
+                seen.extend(map(torch_private.is_fake, (example, torch.ones(1))))
+        expression = torch_private.expression_of(size)
+        seen.extend([torch_private.hint_of(size), expression.subs(dict.fromkeys(expression.free_symbols, 7))])
+        return graph.forward
+
+    torch.compile(lambda x: x + 1, backend=backend, dynamic=True, fullgraph=True)(torch.ones(5))
+    assert seen == [True, False, 10, 14]
+
+
+def test_higher_order_ops_are_told_from_others():
+    assert torch_private.is_higher_order(torch.ops.higher_order.cond)
+    assert not torch_private.is_higher_order(torch.ops.aten.add.Tensor)
+
+
+def test_an_assertion_on_the_device_has_its_message():
+    torch_private.assert_on_device(torch.tensor(True), "too many")
+    with pytest.raises(RuntimeError, match="too many"):
+        torch_private.assert_on_device(torch.tensor(False), "too many")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("of_queries", "of_keys", "is_causal"),
+    [([0, 5, 5, 16, 16], [0, 5, 5, 16, 16], True), ([0, 5, 9, 9, 16], [0, 3, 3, 10, 16], False)],
+)
+def test_variable_length_attention_writes_every_row_also_of_empty_sequences(of_queries, of_keys, is_causal):
+    starts = tuple(torch.tensor(bounds, dtype=torch.int32, device="cuda") for bounds in (of_queries, of_keys))
+    operands = [torch.randn(16, heads, 32, device="cuda").bfloat16().requires_grad_() for heads in (4, 2, 2)]
+    seed, results = torch.randn(16, 4, 32, device="cuda"), []
+    for attention, dtype in ((torch_private.varlen_attention, torch.bfloat16), (varlen_reference, torch.float64)):
+        result = attention(tuple(x.to(dtype) for x in operands), starts, (12, 12), 0.0, is_causal, 0.2).float()
+        results.append((result, *torch.autograd.grad(result, operands, seed)))
+    torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
