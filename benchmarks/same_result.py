@@ -1,4 +1,4 @@
-"""Trains a small GPT and a CNN until they level off: as written, and at each level with its fastest settings."""
+"""Trains a small GPT, a CNN and a BERT on padded batches: as written, and at each level with its fastest settings."""
 
 import argparse
 import json
@@ -19,12 +19,15 @@ count, *command = sys.argv[1:]
 for seed in range(1, int(count) + 1):
     sys.argv = [*command, "--seed", str(seed)]
     runpy.run_path(command[0], run_name="__main__")
+if "autohalf" in sys.modules:
+    print(*command[:1], sys.modules["autohalf"].report()["events"], file=sys.stderr)
 """
 SMALL_GPT = "--layers 2 --width 256 --context 128 --batch-size 32 --vocab-size 2051 --steps 2000 --lr 2e-3"
 FASTEST = "--graphs --whole-step --overlap --kernels autohalf"
 MODELS = {  # command, settings and seeds. The CNN's loss varies by 1.5% from seed to seed
     "GPT": (f"gpt2.py {SMALL_GPT}", f"{FASTEST} --compile blocks", 3),
     "CNN": ("digits_cnn.py", f"{FASTEST} --compile whole --channels-last --cudnn-benchmark", 10),
+    "BERT": ("masked_lines.py", f"{FASTEST} --compile blocks --unpad", 5),
 }
 LEVELS = {"original": "", "O0": "--tf32", "O1": "--dtype bf16", "O2": "--dtype bf16", "O3": "--dtype bf16"}
 
@@ -47,12 +50,13 @@ def train(model: str, level: str) -> list[dict]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)} (default: both)")
+    parser.add_argument("models", nargs="*", metavar="MODEL", help=f"of {', '.join(MODELS)} (default: all)")
+    parser.add_argument("--levels", nargs="+", choices=LEVELS, default=list(LEVELS))
     parser.add_argument("--output", type=Path, default=HERE / "results" / "same_result.json")
     options = parser.parse_args()
     figures = json.loads(options.output.read_text()) if options.output.exists() else {}
     with ThreadPoolExecutor(len(MODELS) * len(LEVELS)) as pool:
-        runs = {(m, level): pool.submit(train, m, level) for m in options.models or MODELS for level in LEVELS}
+        runs = {(m, level): pool.submit(train, m, level) for m in options.models or MODELS for level in options.levels}
     for (model, level), run in runs.items():
         figures.setdefault(model, {})[level] = run.result()
         print(model, level, [found["loss"] for found in run.result()])
