@@ -80,6 +80,12 @@ def tagging(model, x, real, labels):
     return F.cross_entropy(model.head(x).flatten(0, 1), labels.flatten(), label_smoothing=0.1)
 
 
+def asserting(model, x, real, labels):
+    """It stands here since pytest rewrites the assertions in a test's own file."""
+    assert x.isfinite().all()
+    return tagging(model, x, real, labels)
+
+
 def next_token(model, x, real, labels):
     logits = model.head(x)[:, :-1].contiguous()
     return F.cross_entropy(logits.view(-1, logits.shape[-1]), labels[:, 1:].reshape(-1))

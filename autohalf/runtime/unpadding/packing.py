@@ -11,7 +11,7 @@ from .layouts import Layout, features
 from .liveness import ATTENTION, Live, Liveness
 from .op_graph import OpGraph, argument, aten, is_from_data, value_of, with_plain_sizes
 from .row_ops import layout_of_targets
-from .sizes import Sizes, is_fixed, shape_of
+from .sizes import Sizes, is_contiguous, is_fixed, shape_of
 from .writing import Writer, facts_of
 
 
@@ -30,9 +30,16 @@ class PackedGraph(Writer):
         for node in ops.needed():
             if node.op != "placeholder" and not is_from_data(node):
                 self._write(node)
-        self.graph.output(self._mapped(ops.outputs, {}))
+        self.graph.output(list(map(self._result, ops.outputs)))
         self.masks = list(map(liveness.mask_for, self.row_sets)) if liveness else []  # of the live tokens in each set
         self.work_by_set = [self.work.get(live, 0.0) for live in self.row_sets]
+
+    def _result(self, node: Any) -> Any:
+        """What follows from unpacked rows has the batch outermost in memory, and the script may want to view it."""
+        result = self._mapped(node, {})
+        if is_from_data(node) or node in self._inputs or value_of(node).dim() < 2 or not is_contiguous(value_of(node)):
+            return result
+        return self._add(aten.contiguous.default, (result,), {}, node, None)
 
     def _rows(self, live: Live) -> fx.Node:
         varying = self._liveness.varying_dims(live)

@@ -3,6 +3,7 @@
 In inference mode, an op such as `linear`, `dropout` or attention reaches a dispatch mode whole, after autocast.
 """
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,8 +27,11 @@ def record(traced: fx.GraphModule, inputs: Sequence[Any]) -> OpGraph:
     examples = map(torch_private.example_value, traced.graph.find_nodes(op="placeholder"))
     given = [recorder.add_input(example, real) for example, real in zip(examples, inputs, strict=True)]
     interpreter = _Interpreter(traced, recorder)
-    with recorder:
-        results = interpreter.run(*given)
+    try:
+        with recorder:
+            results = interpreter.run(*given)
+    finally:
+        interpreter.leave_blocks()
     _check_for_own_backward(traced)
     recorder.ops.outputs = [recorder.output_for(result) for result in results]
     return recorder.ops
@@ -37,12 +41,24 @@ class _Interpreter(fx.Interpreter):
     def __init__(self, traced: fx.GraphModule, recorder: "_Recorder") -> None:
         super().__init__(traced)
         self.extra_traceback, self._recorder = False, recorder
+        self._left = iter(traced.graph.nodes)
+
+    def leave_blocks(self) -> None:
+        """Runs the ops without tensors that an error has cut off. An autocast left open would keep stale weights."""
+        for node in self._left:
+            given = (self.env.get(operand, torch.empty(0)) for operand in node.all_input_nodes)
+            is_switch = node.op == "call_function" and torch_private.example_value(node) is None
+            if is_switch and not any(isinstance(value, Tensor) for value in given) and not _is_grad_mode(node):
+                with contextlib.suppress(Exception):
+                    self.env[node] = super().run_node(node)
 
     def run_node(self, node: fx.Node) -> Any:
-        name, example = str(getattr(node.target, "__name__", node.target)), torch_private.example_value(node)
-        if name == "_set_grad_enabled":
-            self._recorder.with_gradients = bool(node.args[0])
-            return None
+        next(self._left)
+        name, example = _name(node), torch_private.example_value(node)
+        if _is_grad_mode(node):
+            before, setting = self._recorder.with_gradients, self.fetch_args_kwargs_from_env(node)[0]
+            self._recorder.with_gradients = all(setting) != (name == "_enter_inference_mode")
+            return before  # which is what leaving inference mode is given
         if "checkpoint" in name and torch_private.is_higher_order(node.target):
             raise NotUnpadded("it uses gradient checkpointing, which --no-checkpointing would switch off")
         is_opaque = node.op in ("call_module", "get_attr") or torch_private.is_higher_order(node.target)
@@ -55,6 +71,14 @@ class _Interpreter(fx.Interpreter):
         if isinstance(example, Tensor) and result.dtype != example.dtype:
             raise NotUnpadded(f"autocast changes the dtype inside {name}")
         return result
+
+
+def _name(node: fx.Node) -> str:
+    return str(getattr(node.target, "__name__", node.target))
+
+
+def _is_grad_mode(node: fx.Node) -> bool:
+    return _name(node) in ("_set_grad_enabled", "_enter_inference_mode", "_exit_inference_mode")
 
 
 def _check_for_own_backward(traced: fx.GraphModule) -> None:
@@ -103,6 +127,18 @@ class _Recorder(torch_private.DispatchMode):
             args = (self.__torch_dispatch__(aten.to.dtype, types, (args[0], torch.float32)), *args[1:])
         if name in _STATISTICS or name in ("item", "_local_scalar_dense"):
             raise NotUnpadded(f"it runs {name}, which depends on the whole batch")
+        if name == "dropout" and not (args[1] and args[2]):
+            return args[0]  # as the real op does, where a fake one copies
+        if name == "broadcast_tensors":
+            shape = op(*args)[0].shape
+            return [self.__torch_dispatch__(aten.expand.default, types, (part, shape)) for part in args[0]]
+        if name == "_assert_async":
+            raise NotUnpadded("it asserts something about a tensor's values")
+        if name == "detach_" and torch_private.storage_key(args[0]) not in self._given:  # as `torch.tensor` does
+            if not is_from_data(node := self._node_of(args[0])):
+                self._views.pop(id(args[0]), None)
+                self._bind(args[0], self.ops.add(aten.detach.default, (node,), value=args[0]))
+            return args[0]
         result = op(*args, **kwargs)
         if not schema.is_mutable and not any(isinstance(leaf, Tensor) for leaf in torch_private.tree_leaves(result)):
             return result
@@ -114,8 +150,8 @@ class _Recorder(torch_private.DispatchMode):
         return result
 
     def _constant(self, fake: Tensor, real: Tensor) -> Tensor:
-        with torch_private.outside_all_modes():
-            number = real.item() if real.numel() == 1 else None
+        with torch_private.outside_all_modes(), torch.inference_mode(False):  # autograd may have to save it
+            number, real = real.item() if real.numel() == 1 else None, real.clone()
         self._bind(
             fake, self.ops.add_constant(fake, real) if number is None else spellings.full(self.ops, number, fake)
         )

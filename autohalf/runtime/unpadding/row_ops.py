@@ -22,8 +22,12 @@ _POINTWISE = frozenset({
 # Each works along the dimensions in its argument `dim`.
 _ALONG = frozenset({
     "softmax", "log_softmax", "sum", "mean", "var", "std", "var_mean", "std_mean", "amax", "amin", "max", "min",
-    "argmax", "norm", "linalg_vector_norm", "logsumexp", "cumsum", "glu", "cat", "concat", "slice", "narrow", "select",
-    "split_with_sizes", "unbind", "gather", "topk", "repeat_interleave",
+    "argmax", "norm", "linalg_vector_norm", "logsumexp", "cumsum", "glu", "cat", "slice", "narrow", "select",
+    "split_with_sizes", "unbind", "gather", "topk", "repeat_interleave", "cosine_similarity",
+})  # fmt: skip
+# These are pointwise where they do not reduce.
+_POINTWISE_LOSSES = frozenset({
+    "kl_div", "mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "binary_cross_entropy_with_logits",
 })  # fmt: skip
 _LAYERS = (aten.linear.default, aten.layer_norm.default, aten.rms_norm.default)
 
@@ -73,6 +77,7 @@ class RowOps(dict[fx.Node, RowOp]):
             return self._along(node)
         if (
             name in _POINTWISE
+            or (name in _POINTWISE_LOSSES and argument(node, "reduction") == NO_REDUCTION)
             or torch.Tag.pointwise in getattr(node.target, "tags", ())
             or node.target is aten.to.dtype
         ):

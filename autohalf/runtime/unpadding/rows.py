@@ -105,7 +105,9 @@ def unpack(x: Tensor, form: Form, rows: Rows) -> Tensor:
 
 
 def repack(x: Tensor, rows: Rows, fewer: Rows) -> Tensor:
-    return _packed(_on_grid(x, rows), fewer)
+    """Even if none of the fewer is live, their spare rows copy one that was computed."""
+    counts = fewer.live.flatten()[rows.tokens] & rows.is_used
+    return _Moved.apply(x, rows.slots[fewer.tokens], fewer.slots[rows.tokens], counts)
 
 
 def pack_targets(target: Tensor, form: Form, rows: Rows, ignored: int) -> Tensor:

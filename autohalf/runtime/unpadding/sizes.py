@@ -53,6 +53,12 @@ def shape_of(tensor: Tensor) -> tuple[int, ...]:
     return tuple(map(generic, tensor.shape))
 
 
+def is_contiguous(tensor: Tensor) -> bool:
+    """The tensor's own method would tie the graph to the sizes of one call."""
+    shape, strides = shape_of(tensor), map(generic, tensor.stride())
+    return all(shape[dim] == 1 or stride == math.prod(shape[dim + 1 :]) for dim, stride in enumerate(strides))
+
+
 def is_fixed(size: int) -> bool:
     """Of a generic size."""
     return 0 <= size < LARGEST_FIXED

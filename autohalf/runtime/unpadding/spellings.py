@@ -8,6 +8,7 @@ import torch
 from torch import fx
 
 from .op_graph import OpGraph, aten, name_of, value_of
+from .sizes import shape_of
 
 NO_REDUCTION = 0
 LOSSES = (aten.cross_entropy_loss.default, aten.nll_loss_nd.default)
@@ -34,9 +35,15 @@ def add(ops: OpGraph, op: Any, args: tuple, kwargs: dict, result: Any) -> fx.Nod
         return full(ops, x.args[1], result)
     if name in _FILLED or name in ("full_like", "new_full"):  # they read no value of their operand's
         return full(ops, _FILLED.get(name, args[-1]), result)
+    if name in ("rand_like", "randn_like"):
+        return ops.add(op, (full(ops, 0, value_of(x)), *args[1:]), kwargs, result)
     if name in ("split", "chunk"):
         sizes = [part.shape[args[2]] for part in result]
         return ops.add(aten.split_with_sizes.default, (x, sizes, args[2]), value=result)
+    if name in ("cat", "concat", "concatenate") and result.dim() > 1:
+        return _cat(ops, args[0], args[1], result)
+    if name == "slice" and shape_of(result) == shape_of(value_of(x)) and args[4] == 1:  # older versions run each `:`
+        return ops.add(aten.reshape.default, (x, list(result.shape)), value=result)
     if name == "stack":
         shape = [*result.shape[: args[1] % result.dim()], 1, *result.shape[args[1] % result.dim() + 1 :]]
         parts = [ops.call(aten.reshape.default, part, shape) for part in args[0]]
@@ -61,6 +68,15 @@ def part_of(ops: OpGraph, whole: fx.Node, place: int) -> fx.Node:
 def _order(op: Any, args: tuple) -> list[int]:
     numbered = torch.empty(list(range(2, 2 + value_of(args[0]).dim())), device="meta")
     return [size - 2 for size in op(numbered, *args[1:]).shape]
+
+
+def _cat(ops: OpGraph, parts: list[fx.Node], dim: int, result: torch.Tensor) -> fx.Node:
+    """An empty vector may be among the parts, as when a cache of keys is first filled. It only lends its dtype."""
+    kept = [part for part in parts if value_of(part).dim() > 1]
+    if len(kept) == 1:
+        return ops.add(aten.to.dtype, (kept[0], result.dtype, False, True), value=result)
+    joined = ops.call(aten.cat.default, kept, dim)
+    return joined if value_of(joined).dtype == result.dtype else ops.call(aten.to.dtype, joined, result.dtype)
 
 
 def _linear(ops: OpGraph, x: fx.Node, matrix: fx.Node, bias: fx.Node | None, result: torch.Tensor) -> fx.Node:

@@ -17,6 +17,7 @@ from padded_models import (
     Encoder,
     Translator,
     additive_mask,
+    asserting,
     batches,
     causal_mask,
     distance_mask,
@@ -83,6 +84,22 @@ def with_constant_teacher(model, x, real, labels):
     return ((model.head(x) - wanted).square().sum(-1) * real).sum() / real.sum()
 
 
+def with_teacher_in_inference_mode(model, x, real, labels):
+    with torch.inference_mode():
+        wanted = (2 * model.head(x)).softmax(-1)
+    losses = F.kl_div(model.head(x).log_softmax(-1), wanted.clone(), reduction="none").sum(-1)
+    return (losses * real).sum() / real.sum()
+
+
+def with_constants_and_noise(model, x, real, labels):
+    """A cache of keys begins as an empty vector."""
+    cached = torch.cat([torch.tensor([], device=x.device), x], -2)
+    scaled = cached * torch.tensor([0.5, 2.0] * (WIDTH // 2), device=x.device) + 0 * torch.randn_like(x)
+    F.dropout(scaled, 0.0).mul_(0.5)
+    near = F.mse_loss(scaled, x.detach(), reduction="none").mean(-1) - F.cosine_similarity(scaled, x, dim=-1)
+    return (near * real).mean()
+
+
 QUALIFYING = {
     "first token": functools.partial(Encoder, first_token, additive_mask),
     "tagging": functools.partial(Encoder, tagging),
@@ -95,7 +112,7 @@ QUALIFYING = {
         read.__name__: functools.partial(Encoder, read)
         for read in (
             masked_mean, masked_maximum, last_token, weighted_by_mask, each_loss, gathered_by_hand, with_accuracy,
-            unused_second_head, with_constant_teacher,
+            unused_second_head, with_constant_teacher, with_teacher_in_inference_mode, with_constants_and_noise,
         )
     },
 }  # fmt: skip
@@ -144,6 +161,7 @@ TRAPS = {
     "logits that the script gets": (functools.partial(Encoder, returned_logits), "a result that the script reads"),
     "a logged statistic": (functools.partial(Encoder, logged_size), "could be skipped"),
     "batch statistics": (lambda: Encoder(tagging, between=Statistics(WIDTH)), "running statistics"),
+    "an assertion": (functools.partial(Encoder, asserting), "asserts"),
     "neighbours": (lambda: Encoder(first_token, between=Smoothed()), "`roll`"),
 }
 
@@ -153,6 +171,37 @@ def test_padding_that_is_read_is_computed(name):
     make, cause = TRAPS[name]
     assert UNPADDED not in compare(make, batches(5))
     assert cause in notes()
+
+
+def test_a_refusal_inside_a_block_leaves_that_block():
+    def read(model, x, real, labels):
+        with torch.autocast(DEVICE, enabled=False):
+            return tagging(model, F.instance_norm(x), real, labels)
+
+    assert UNPADDED not in compare(functools.partial(Encoder, read), batches(4))
+    layer = nn.Linear(1, 1, bias=False, device=DEVICE)
+    for value in (1.0, 2.0):  # the casts of weights are cached until the outermost block ends
+        nn.init.constant_(layer.weight, value)
+        with torch.autocast(DEVICE):
+            assert layer(torch.ones(1, device=DEVICE)) == value
+
+
+def test_a_batch_without_labels_gives_finite_gradients():
+    def read(model, x, real, labels):
+        logits = model.head(x / x.norm(dim=-1, keepdim=True)).flatten(0, 1)
+        return 0.1 * F.cross_entropy(logits, labels.flatten(), reduction="sum") + masked_mean(model, x, real, labels)
+
+    data = batches(5, edit=lambda step, ids, labels: (ids, labels.fill_(IGNORED) if step == 4 else labels))
+    assert compare(functools.partial(Encoder, read), data)[UNPADDED] == 2
+
+
+def test_results_keep_their_strides():
+    def read(model, x, real, labels):
+        by_position = model.head(x.transpose(0, 1).contiguous()) * real.t().contiguous()[..., None]
+        return by_position.square().mean(), by_position
+
+    seen, _ = train(functools.partial(Encoder, read), batches(4), unpad=True)
+    assert events()[UNPADDED] and seen[-1][1].is_contiguous()
 
 
 def test_attention_without_a_mask_reads_the_padding():
