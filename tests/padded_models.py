@@ -20,9 +20,9 @@ def rotate(x):
 
 
 class Block(nn.Module):
-    def __init__(self, dropout, is_rotary):
+    def __init__(self, is_rotary):
         super().__init__()
-        self.dropout, self.is_rotary = dropout, is_rotary
+        self.is_rotary = is_rotary
         self.norm, self.qkv, self.out = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(nn.RMSNorm(WIDTH), nn.Linear(WIDTH, 48), nn.GELU(), nn.Linear(48, WIDTH))
 
@@ -30,8 +30,8 @@ class Block(nn.Module):
         q, k, v = (t.unflatten(-1, (HEADS, -1)).transpose(1, 2) for t in self.qkv(self.norm(x)).chunk(3, -1))
         if self.is_rotary:
             q, k = rotate(q).to(v.dtype), rotate(k).to(v.dtype)
-        y = F.scaled_dot_product_attention(q, k, v, mask, self.dropout, is_causal)
-        x = x + F.dropout(self.out(y.transpose(1, 2).flatten(2)), self.dropout)
+        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=is_causal)
+        x = x + self.out(y.transpose(1, 2).flatten(2))
         x += self.mlp(x.clone())
         return x
 
@@ -56,11 +56,11 @@ def distance_mask(real):
 class Encoder(nn.Module):
     """`read` makes the loss, and anything else that the step returns, from the last layer's activations."""
 
-    def __init__(self, read, mask=key_mask, is_causal=False, dropout=0.0, is_rotary=False, classes=WORDS, between=None):
+    def __init__(self, read, mask=key_mask, is_causal=False, is_rotary=False, classes=WORDS, between=None, depth=1):
         super().__init__()
         self.read, self.mask, self.is_causal, self.between = read, mask, is_causal, between or nn.Identity()
         self.words, self.places = nn.Embedding(WORDS, WIDTH), nn.Embedding(64, WIDTH)
-        self.blocks = nn.ModuleList(Block(dropout, is_rotary) for _ in range(2))
+        self.blocks = nn.ModuleList(Block(is_rotary) for _ in range(depth))
         self.head, self.other_head = nn.Linear(WIDTH, classes), nn.Linear(WIDTH, 1)
 
     def forward(self, ids, labels):
@@ -92,10 +92,10 @@ def next_token(model, x, real, labels):
 
 
 class Translator(nn.Module):
-    def __init__(self, batch_first, norm_first=False):
+    def __init__(self, batch_first, norm_first=False, depth=1):
         super().__init__()
         self.batch_first, self.words, self.head = batch_first, nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
-        self.inner = nn.Transformer(WIDTH, HEADS, 2, 2, 48, 0.0, batch_first=batch_first, norm_first=norm_first)
+        self.inner = nn.Transformer(WIDTH, HEADS, depth, depth, 48, 0.0, batch_first=batch_first, norm_first=norm_first)
 
     def forward(self, ids, labels):
         source, target, labels = ids.roll(1, 0), ids[:, :-1], labels[:, 1:]

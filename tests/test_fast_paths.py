@@ -10,7 +10,15 @@ from autohalf.runtime.executors.graph_validity import Observation, Validity
 from helpers import ROOT, convert, figures, in_turn, original_figures, run, with_graphs, with_quick_compiler
 
 FAST_CASES = sorted((ROOT / "tests" / "fast_cases").glob("*.py"))
-ALL_CASES = [*sorted((ROOT / "tests" / "cases").glob("*.py")), *FAST_CASES]
+PADDED_CASES = {  # each with the work that is skipped, or with the cause that rules it out
+    "padding_skipped_until_it_gets_labels": "batches unpadded",
+    "padding_absent_but_few_rows_labelled": "batches unpadded",
+    "padding_and_a_wide_output_layer_in_chunks": "losses in chunks",
+    "padding_read_by_a_softmax_over_positions": "reaches its `cross_entropy_loss`",
+    "padding_read_by_unmasked_pooling": "reaches its `mean`",
+    "padding_read_by_batch_statistics": "running statistics",
+}
+ALL_CASES = [*sorted((ROOT / "tests" / "cases").glob("*.py")), *(c for c in FAST_CASES if c.stem not in PADDED_CASES)]
 STATE_CASES = [case for case in FAST_CASES if case.stem.startswith("graph_")]
 LARGE = ("later_async_download", "large_logits_reused_for_z_loss")
 SLOW_TO_COMPILE = ("activation_limit_tightened_each_step", "one_layer_called_for_each_of_many_frames")
@@ -115,6 +123,18 @@ def test_compiled(case, project):
 @each(named("finished_task_head_left_alone_by_adamw"))
 def test_compiled_by_inductor(case, project):
     assert check(case, FASTEST | {"graphs": False, "compile": "whole"})[1]["events"]["graphs compiled"]
+
+
+@pytest.mark.slow
+@each(named(*PADDED_CASES))
+def test_with_unpadding(case, project):
+    report = check(case, FASTEST | {"unpad": True, "chunk_loss": True}, with_graphs)[1]
+    found, expected = report["events"], PADDED_CASES[case.stem]
+    assert found["CUDA graph replays"]
+    if case.stem.startswith("padding_read_"):
+        assert "batches unpadded" not in found and any(expected in each["cause"] for each in report["refusals"])
+    else:
+        assert min(found.get("batches unpadded", 0), found.get(expected, 0)) >= 15, report["notes"]
 
 
 def effects_unseen(observation, before):

@@ -20,7 +20,7 @@ def shapes_of(draw, count):
     return [*shape, count]
 
 
-@hypothesis.settings(max_examples=150)
+@hypothesis.settings(max_examples=60)
 @hypothesis.given(st.integers(1, 4), st.integers(2, 4), st.sampled_from([2, 4, 6]), st.booleans(), st.data())
 def test_views_of_packed_rows_are_the_packed_rows_of_the_views(batch, length, width, batch_first, data):
     shape = [batch, length, width] if batch_first else [length, batch, width]

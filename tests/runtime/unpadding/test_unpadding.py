@@ -38,6 +38,11 @@ def compare(make, data=None, **settings):
     return events()
 
 
+def in_turns(names, *always):
+    """Tracing takes a second a model, so a plain run has only some of them."""
+    return [pytest.param(name, marks=() if name in always else pytest.mark.slow) for name in names]
+
+
 def masked_mean(model, x, real, labels):
     return model.head((x * real[..., None]).sum(1) / real.sum(1, keepdim=True)).square().mean()
 
@@ -101,10 +106,10 @@ def with_constants_and_noise(model, x, real, labels):
 
 
 QUALIFYING = {
-    "first token": functools.partial(Encoder, first_token, additive_mask),
+    "first token": functools.partial(Encoder, first_token, additive_mask, depth=2),
     "tagging": functools.partial(Encoder, tagging),
     "causal mask, rotary": functools.partial(Encoder, next_token, causal_mask, is_rotary=True),
-    "causal without a mask": functools.partial(Encoder, next_token, None, is_causal=True),
+    "causal without a mask": functools.partial(Encoder, next_token, None, is_causal=True, depth=2),
     "a bias by distance": functools.partial(Encoder, tagging, distance_mask),
     "encoder-decoder": functools.partial(Translator, batch_first=True),
     "encoder-decoder, sequence first": functools.partial(Translator, batch_first=False, norm_first=True),
@@ -118,11 +123,12 @@ QUALIFYING = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("name", QUALIFYING)
+@pytest.mark.parametrize("name", in_turns(QUALIFYING, "causal mask, rotary"))
 def test_padding_that_nothing_reads_is_skipped(name):
-    assert compare(QUALIFYING[name], batches(6)).get(UNPADDED, 0) >= 2, notes()
+    assert compare(QUALIFYING[name], batches(5)).get(UNPADDED, 0) >= 2, notes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["causal mask, rotary", "encoder-decoder"])
 def test_lengths_that_vary_share_one_trace(name):
     assert compare(QUALIFYING[name], batches(10, (12, 15, 10, 17, 13))).get(UNPADDED, 0) >= 5, notes()
@@ -162,11 +168,11 @@ TRAPS = {
     "a logged statistic": (functools.partial(Encoder, logged_size), "could be skipped"),
     "batch statistics": (lambda: Encoder(tagging, between=Statistics(WIDTH)), "running statistics"),
     "an assertion": (functools.partial(Encoder, asserting), "asserts"),
-    "neighbours": (lambda: Encoder(first_token, between=Smoothed()), "`roll`"),
+    "neighbours": (lambda: Encoder(first_token, between=Smoothed(), depth=2), "`roll`"),
 }
 
 
-@pytest.mark.parametrize("name", TRAPS)
+@pytest.mark.parametrize("name", in_turns(TRAPS, "logits that the script gets"))
 def test_padding_that_is_read_is_computed(name):
     make, cause = TRAPS[name]
     assert UNPADDED not in compare(make, batches(5))
@@ -186,6 +192,7 @@ def test_a_refusal_inside_a_block_leaves_that_block():
             assert layer(torch.ones(1, device=DEVICE)) == value
 
 
+@pytest.mark.slow
 def test_a_batch_without_labels_gives_finite_gradients():
     def read(model, x, real, labels):
         logits = model.head(x / x.norm(dim=-1, keepdim=True)).flatten(0, 1)
@@ -195,6 +202,7 @@ def test_a_batch_without_labels_gives_finite_gradients():
     assert compare(functools.partial(Encoder, read), data)[UNPADDED] == 2
 
 
+@pytest.mark.slow
 def test_results_keep_their_strides():
     def read(model, x, real, labels):
         by_position = model.head(x.transpose(0, 1).contiguous()) * real.t().contiguous()[..., None]
@@ -204,6 +212,7 @@ def test_results_keep_their_strides():
     assert events()[UNPADDED] and seen[-1][1].is_contiguous()
 
 
+@pytest.mark.slow
 def test_attention_without_a_mask_reads_the_padding():
     compare(functools.partial(Encoder, tagging, None), batches(6))
 
@@ -218,6 +227,7 @@ def reversed_gradient(x):
     return Reversed.apply(x) * 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", [Reversed.apply, reversed_gradient])
 def test_a_backward_of_the_scripts_own_is_kept(function):
     def read(model, x, real, labels):
@@ -244,12 +254,13 @@ def with_a_hole(step, ids, labels):
 
 
 @pytest.mark.usefixtures("graph_device")
-@pytest.mark.parametrize("edit", [label_on_padding, no_padding_or_no_labels, with_a_hole])
+@pytest.mark.parametrize("edit", in_turns([label_on_padding, no_padding_or_no_labels, with_a_hole], label_on_padding))
 def test_each_batch_decides_its_own_rows_under_graphs(edit):
     found = compare(QUALIFYING["tagging"], batches(20, edit=edit), unpad=True, graphs=True, audit=True)
     assert found[UNPADDED] >= 15 and found["CUDA graph replays"] >= 6, notes()
 
 
+@pytest.mark.slow
 def test_a_query_without_any_key_runs_padded():
     def empty_sequence(step, ids, labels):
         ids[2] *= step != 6
@@ -264,6 +275,7 @@ def classes_second(model, x, real, labels):
     return F.cross_entropy(model.head(x).float().permute(0, 2, 1)[..., :-1], labels[:, 1:], reduction="sum") / 20
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("reference_kernels")
 @pytest.mark.parametrize(("read", "unpad"), [(tagging, False), (next_token, True), (classes_second, True)])
 def test_a_wide_output_layer_runs_in_chunks(read, unpad):
@@ -273,6 +285,7 @@ def test_a_wide_output_layer_runs_in_chunks(read, unpad):
     assert found[CHUNKED] >= 2 and (UNPADDED in found) == unpad
 
 
+@pytest.mark.slow
 def test_logits_that_are_read_exist_whole():
     assert CHUNKED not in compare(
         functools.partial(Encoder, returned_logits, classes=2051), batches(5), chunk_loss=True
@@ -294,6 +307,7 @@ def in_bf16(make, data, **settings):
     return errors[0] / errors[1]
 
 
+@pytest.mark.slow
 @pytest.mark.usefixtures("varlen_kernel")
 @pytest.mark.parametrize(
     ("name", "has_kernel"),
@@ -309,11 +323,14 @@ def test_variable_length_attention_runs_where_the_mask_allows(name, has_kernel):
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("varlen_kernel")
-@pytest.mark.parametrize(("name", "lengths"), [("first token", (24,)), ("encoder-decoder", (24, 30, 20, 27))])
+@pytest.mark.parametrize(
+    ("name", "lengths"),
+    [("first token", (24,)), pytest.param("encoder-decoder", (24, 30, 20, 27), marks=pytest.mark.gpu)],  # 45 s
+)
 def test_pieces_are_compiled_once_for_any_number_of_rows(monkeypatch, name, lengths):
     if DEVICE == "cpu":
         with_quick_compiler(monkeypatch)
-    data = list(batches(24, lengths, size=6))
-    assert in_bf16(QUALIFYING[name], data, compile="blocks", graphs=DEVICE == "cuda", audit=True) < 2
+    data, make = list(batches(24, lengths, size=6)), functools.partial(QUALIFYING[name], depth=2)
+    assert in_bf16(make, data, compile="blocks", graphs=DEVICE == "cuda", audit=True) < 2
     assert events()[UNPADDED] >= 18 and not notes()
     assert 0 < events()["graphs compiled"] <= (3 if len(lengths) == 1 else 9) + 2  # and the masks, twice

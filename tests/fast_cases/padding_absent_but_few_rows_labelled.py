@@ -1,0 +1,41 @@
+"""A masked language model needs logits only for the tokens that it has hidden, which differ in each batch."""
+import json
+
+import torch
+import torch.nn as nn
+import torch.nn.functional as F
+
+WORDS, LENGTH = 301, 16
+device = "cuda" if torch.cuda.is_available() else "cpu"
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.places = nn.Embedding(WORDS, 32), nn.Parameter(torch.randn(LENGTH, 32))
+        self.layer = nn.TransformerEncoderLayer(32, 2, 64, dropout=0.0, batch_first=True)
+        self.head = nn.Linear(32, WORDS)
+
+    def forward(self, tokens):
+        x = self.layer(self.embed(tokens) + self.places, src_key_padding_mask=tokens == 0)
+        return self.head(x)
+
+
+def train():
+    torch.manual_seed(0)
+    model, losses = Model().to(device), []
+    optimizer = torch.optim.AdamW(model.parameters(), lr=3e-3)
+    for step in range(20):
+        tokens = torch.randint(1, 24, (8, LENGTH)).to(device)
+        hidden = (torch.rand(8, LENGTH) < 0.2).to(device)
+        labels, tokens = tokens.masked_fill(~hidden, -100), tokens.masked_fill(hidden, WORDS - 1)
+        logits = model(tokens)
+        loss = F.cross_entropy(logits.flatten(0, 1), labels.flatten())
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    print("RESULT " + json.dumps({"early": sum(losses[4:10]) / 6, "late": sum(losses[10:]) / 10}))
+
+
+train()
