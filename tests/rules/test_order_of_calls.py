@@ -93,6 +93,12 @@ def test_logits_stay_in_16_bits_only_where_they_are_just_read(body, fused, proje
     assert "autohalf.autocast():" in (project / "train.py").read_text()
 
 
+def test_a_loss_is_lifted_although_its_backward_pass_has_a_condition(project):
+    write({"train.py": SCRIPT.format(body="").replace("loss.backward()", "if epoch:\n            loss.backward()")})
+    convert(whole_step=True)
+    assert "        out, loss = compute_loss(net, x, y)" in (project / "train.py").read_text().splitlines()
+
+
 def test_a_lifted_step_returns_what_it_assigns_and_notes_keep_their_lines(project):
     write_script("print(out.shape)")
     convert(whole_step=True)

@@ -24,6 +24,7 @@ from .program import NO_HEAD, Packing, Program
 MAX_BINDINGS = 8
 PATIENCE = 8  # batches that have to run padded, beyond a quarter of all
 _UNSOUND = "a position that counts can attend to no other, as the first one does under padding on the left"
+_INSIDE_A_GRAPH = "the step or update around it is captured as a whole, so its tokens cannot be counted"
 
 
 class _Binding:
@@ -132,7 +133,8 @@ class Unpadded(Compiled):
             self.give_up(f"in many batches {_UNSOUND}")
             return rest(call)
         if torch.is_grad_enabled() and (thread.counted_tokens is None or thread.counted_tokens.counter != id(counts)):
-            return rest(call)  # the step around it is to be captured, so its tokens cannot be counted
+            is_counted_above = thread.in_trial_run or thread.counted_tokens is not None
+            return rest(call) if is_counted_above else self.skip(_INSIDE_A_GRAPH, call, rest)
         return super().run(call, rest)
 
     def _run_compiled(self, call: Call, rest: Rest) -> Any:

@@ -9,7 +9,7 @@
 The function holds the plain assignments from the first model call to the loss, and hands back every name that they
 assign. The rest of the loop stays Python, so schedulers, clipping, accumulation and logging act as before. The lines
 stay in place if a helper or an `except` block could tell that they have moved. If they all stand in a `with` block of
-the script's own, such as its autocast, the function goes inside that block.
+the script's own, such as its autocast, the function goes inside that block. The backward pass may stand under an `if`.
 
 With CUDA graphs, a step that has several backward passes or a loop over the weights, as GANs and actor-critic methods
 do, moves into `run_update` whole, up to its last optimizer step.
@@ -55,6 +55,7 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         yield Finding(update.source, update.statements[0], "the update runs as one, with its backward passes", edit)
     for site, statements in losses.items():
         source = site.source
+        statements = statements or _before_a_condition(analysis, site, passes[site])
         if analysis.existing_precision or not statements or not taken.isdisjoint(statements):
             reason: str | None = "the loss does not follow the model calls in plain assignments"
         else:
@@ -83,8 +84,18 @@ def _lift(analysis: Analysis, source: Source, statements: list[ast.stmt], name: 
     return lifting.lift(source, statements, name, given, results_of(source, statements))
 
 
-def _statements(analysis: Analysis, site: BackwardSite, calls: list[tuple[Source, ast.Call]]) -> list[ast.stmt]:
-    source, backward = site.source, site.source.statement_of(site.call)
+def _before_a_condition(analysis: Analysis, site: BackwardSite, calls: list[tuple[Source, ast.Call]]) -> list[ast.stmt]:
+    """As in `if is_training: loss.backward()`."""
+    holder = site.source.parent[site.source.statement_of(site.call)]
+    if not isinstance(holder, ast.If) or any(holder in source.ancestors(call) for source, call in calls):
+        return []
+    return _statements(analysis, site, calls, holder)
+
+
+def _statements(
+    analysis: Analysis, site: BackwardSite, calls: list[tuple[Source, ast.Call]], holder: ast.stmt | None = None
+) -> list[ast.stmt]:
+    source, backward = site.source, holder or site.source.statement_of(site.call)
     earlier = source.earlier_siblings(backward)
     own = [call for owner, call in calls if owner is source]
     surest = [call for call in own if analysis.models.grade(source, call) is Grade.MODEL]  # a sampler is called too
