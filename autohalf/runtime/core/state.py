@@ -46,7 +46,7 @@ class WeightState:
     __slots__ = (
         "clipping", "copy", "copy_source", "delivered_with", "grad", "grad_factor", "input_verdicts", "is_exposed",
         "model", "only_in_16_bits", "overflowed", "weight",
-        "has_own_nans", "has_optimizer", "is_replaced",
+        "has_own_nans", "has_optimizer", "is_replaced", "static_sums",
     )  # fmt: skip
 
     def __init__(self, weight: "Tensor") -> None:
@@ -63,6 +63,7 @@ class WeightState:
         self.grad_factor: Tensor | None = None
         self.delivered_with: list[WeightState] = []
         self.clipping: dict[Any, Any] = {}  # the kernel's tables for the parameter lists that start with this one
+        self.static_sums: list[Any] = []  # the same, for lists whose gradients all lie in static buffers
         self.overflowed: tuple[weakref.ref, int] | None = None  # the gradient that was emptied, and its version then
         self.has_optimizer = False  # one has taken a step with it since it ran in fp16
         self.is_replaced = False  # by its shard, under --fsdp
@@ -112,7 +113,7 @@ class Runtime(HasParts):
 
     def weight_states(self, tensors: "Sequence[Tensor]") -> list[WeightState]:
         found: list[Any] = list(map(self.weights.by_id.get, map(id, tensors)))
-        return list(map(self.weight, tensors)) if None in found else found
+        return found if all(found) else list(map(self.weight, tensors))
 
     def reset(self) -> None:
         self.patches.remove_all()

@@ -19,7 +19,7 @@ from autohalf_kernels import MultiTensorCopy, copy_reference
 from ..core import activity, torch_private
 from ..core.autograd_graph import Ancestry, ancestry
 from ..core.state import runtime
-from ..params import grad_store
+from ..params import grad_store, static_grads
 from ..params.short_way import ShortWay
 from ..params.usage_profile import BUCKET_ELEMENTS
 from .replicas import Replicas
@@ -62,6 +62,7 @@ class _Bucket:
             self.memory.as_strided(grad.shape, torch.empty_like(grad).stride(), start)  # its own, without any gaps
             for grad, start in zip(grads, itertools.accumulate(sizes, initial=0), strict=False)
         ]
+        static_grads.declare(self.views)
         is_torchs = runtime.recipe is not None and runtime.recipe.kernels == "torch"
         self.fill = functools.partial(copy_reference, self.views) if is_torchs else MultiTensorCopy(self.views, grads)
 

@@ -17,7 +17,7 @@ from ..core.refusals import first_line
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..fused_ops.output_layer import Logits
-from ..params import bf16_weights, grad_store
+from ..params import bf16_weights, grad_store, static_grads
 from ..params.stand_ins import StandIns
 from ..python_state import snapshot
 from ..python_state.effects import Effects, first_unrepeatable
@@ -141,6 +141,7 @@ class CapturedPass:
             self.graded, self.static_grads = [weight for weight, _ in pairs], self._static_grads(pairs, grads)
         of_inputs = iter(grads[len(sources) :])
         self.input_grads = [next(of_inputs) if tensor.requires_grad else None for tensor in self.static_inputs]
+        static_grads.declare(self.static_grads)
         self.graded_states = runtime.weight_states(self.graded)
         self.weights = [weight for weight in stand_ins.weights if weight.requires_grad]
         self._weight_states = runtime.weight_states(self.weights)
@@ -214,7 +215,7 @@ class CapturedPass:
     def replay_forward(self, tensors: list[Tensor]) -> None:
         with torch_private.unobserved():
             if not self.pool.keeps_grads_apart:
-                grad_store.release(state for state, _ in self.pool.static_grads)
+                self._release_static_grads()
             bf16_weights.refresh(self._copied, self._copied_states)
             for target, source in zip(self.static_inputs, tensors, strict=True):
                 target.copy_(source)
@@ -224,9 +225,13 @@ class CapturedPass:
             bf16_weights.mark_stale(list(filter(None, map(runtime.weights.get, self.written))))
 
     def replay_backward(self) -> None:
-        grad_store.release(state for state, _ in self.pool.static_grads)  # they are about to be overwritten
+        self._release_static_grads()
         self.backward_graph.replay()
         self.edges.deliver(self.graded, self.graded_states, self.static_grads)
+
+    def _release_static_grads(self) -> None:
+        """They are about to be overwritten."""
+        grad_store.release([state for state, _ in self.pool.static_grads])
 
 
 class _Replay(torch.autograd.Function):

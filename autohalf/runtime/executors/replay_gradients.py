@@ -38,7 +38,8 @@ class WeightEdges:
     def deliver(self, weights: list[Tensor], states: list[WeightState], static_grads: list[Tensor]) -> None:
         if self.is_direct or (torch_private.accumulates_all_grads() and may_bypass_autograd(weights)):
             trained = list(map(_IS_TRAINED, weights))  # one may have been frozen since the forward pass
-            self._accumulate(*(list(itertools.compress(among, trained)) for among in (weights, states, static_grads)))
+            lists: list[Any] = [weights, states, static_grads]
+            self._accumulate(*(lists if all(trained) else (list(itertools.compress(each, trained)) for each in lists)))
         else:
             self._deliver_through_autograd(weights, list(_copies_for(weights, static_grads)))
 

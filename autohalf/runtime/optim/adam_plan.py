@@ -17,7 +17,7 @@ from ...recipe import Recipe
 from ..core import activity, torch_private
 from ..core.refusals import FastPath, refuse
 from ..core.state import WeightState
-from ..params import bf16_weights, persistent_alloc
+from ..params import bf16_weights, persistent_alloc, static_grads
 from ..params.grad_store import Gradients
 
 _KIND = operator.attrgetter("layout", "dtype")
@@ -36,22 +36,26 @@ class Found:
 
     @classmethod
     def of(cls, gradients: Gradients, groups: list[int]) -> "Found":
-        copies = list(map(bf16_weights.copy_of, gradients.params, gradients.states))
-        numbers = list(map(groups.__getitem__, gradients.places))
+        copies = bf16_weights.copies_of(gradients.params, gradients.states)
+        numbers = groups if len(groups) == len(gradients.places) else [groups[place] for place in gradients.places]
         return cls(gradients.params, gradients.states, numbers, gradients.tensors, gradients.factors, copies)
 
     def signature(self) -> list[Any]:
-        kinds, factors = list(map(_KIND, self.grads)), list(map(id, self.factors))
+        """Of all but the gradients themselves."""
+        weights = self.states, list(map(Tensor.data_ptr, self.params)), list(map(Tensor.numel, self.params))
+        return [*weights, list(map(id, self.copies)), self.groups, _pattern_of(list(map(id, self.factors)))]
+
+    def forms_of_grads(self) -> list[Any]:
+        kinds = list(map(_KIND, self.grads))
         if any(layout != torch.strided for layout, _ in set(kinds)):
             return [object()]  # equal to no other
-        tensors = (
-            list(map(id, self.params)),
-            list(map(id, self.copies)),
-            list(map(Tensor.data_ptr, self.params)),
-            list(map(Tensor.numel, self.params)),
-            list(map(Tensor.stride, self.grads)),
-        )
-        return [*tensors, self.groups, kinds, list(map(factors.index, factors))]
+        return [kinds, list(map(Tensor.stride, self.grads))]
+
+
+def _pattern_of(values: list[Any]) -> list[int]:
+    """For each, where an equal one first stands."""
+    are_alike = not values or values.count(values[0]) == len(values)
+    return [0] * len(values) if are_alike else list(map(values.index, values))
 
 
 class Counters:
@@ -91,13 +95,16 @@ class _Part:
 
 class Plan:
     def __init__(self, found: Found, counters: Counters, places: list[int]) -> None:
-        self._made_for = found.signature()
-        self._copied = [at for at, copy in enumerate(found.copies) if copy is not None]
+        self._made_for, self._forms_of_grads = found.signature(), found.forms_of_grads()
+        copied = [at for at, copy in enumerate(found.copies) if copy is not None]
+        self._copied, self._copied_states = [found.params[at] for at in copied], [found.states[at] for at in copied]
         self._values, self._tensor, self._places = counters.values, counters.tensor, places
         self._counted = torch.zeros_like(counters.tensor).index_fill_(0, torch.tensor(places, device="cpu"), 1)
         self._pattern = self._step_pattern()
         self._launches: dict[tuple, dict[tuple, _Part]] = {}
         self._kernels: dict[tuple, MultiTensorAdam] = {}
+        self._latest_grads = static_grads.Remembered([])
+        self._with_current_tables: set[tuple] = set()  # the launches whose tables are for those gradients
 
     @classmethod
     def of(cls, optimizer: Optimizer, found: Found, counters: Counters) -> "Plan | None":
@@ -131,10 +138,12 @@ class Plan:
         return plan
 
     def _step_pattern(self) -> list[int]:
-        steps = list(map(self._values.__getitem__, self._places))
-        return list(map(steps.index, steps))
+        steps = self._values.tolist()
+        return _pattern_of([steps[place] for place in self._places])
 
     def holds_for(self, found: Found) -> bool:
+        if not self._latest_grads.are(found.grads) and self._forms_of_grads != found.forms_of_grads():
+            return False
         return self._made_for == found.signature() and self._pattern == self._step_pattern()
 
     def suits_a_skip(self, device: torch.device) -> bool:
@@ -146,18 +155,23 @@ class Plan:
         return functools.partial(self._tensor.sub_, self._counted)
 
     def run(self, groups: list[dict[str, Any]], found: Found, recipe: Recipe, go_ahead: Tensor | None = None) -> None:
+        """The plan holds for `found`, and the optimizer's state lies where it did. So only gradients may have moved."""
+        if not self._latest_grads.are(found.grads):
+            self._with_current_tables.clear()
+            self._latest_grads = static_grads.Remembered(found.grads)
         self._tensor.add_(self._counted)
         used = set()
         for kind, parts in self._launches.items():
             device, has_copies, dtype, clipping = kind
             for part in parts.values():
                 part.batch.settings = _settings(groups[part.group], self._values[self._places[part.members[0]]])
-                part.batch.grads = list(map(found.grads.__getitem__, part.members))
+                part.batch.grads = [found.grads[member] for member in part.members]
             batches, factor = [part.batch for part in parts.values()], found.factors[clipping]
             needs_ours = has_copies or dtype != torch.float32 or factor is not None or go_ahead is not None
             if needs_ours or (recipe.kernels != "torch" and triton_runs_on(device)):
                 kernel = self._kernels.get(kind) or self._kernels.setdefault(kind, MultiTensorAdam())
-                kernel.step(batches, factor, go_ahead=go_ahead)
+                kernel.step(batches, factor, may_have_moved=kind not in self._with_current_tables, go_ahead=go_ahead)
+                self._with_current_tables.add(kind)
                 used.add(activity.Event.OWN_ADAM_STEP)
             else:
                 for batch in batches:
@@ -165,8 +179,7 @@ class Plan:
                 used.add(activity.Event.TORCH_ADAM_STEP)
             for batch in batches:
                 batch.grads = []  # or `zero_grad` could not free them
-        weights, states = (list(map(among.__getitem__, self._copied)) for among in (found.params, found.states))
-        bf16_weights.mark_current(weights, states)  # type: ignore[arg-type]
+        bf16_weights.mark_current(self._copied, self._copied_states)
         for event in used:
             activity.count(event)
 

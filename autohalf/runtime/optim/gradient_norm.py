@@ -8,15 +8,49 @@ from torch import Tensor
 
 from autohalf_kernels import SumOfSquares, triton_runs_on
 
-from ..params import grad_store
+from ..params import grad_store, static_grads
 
 MAX_TABLES = 8
 _KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
 _PLAIN = ((Tensor, torch.strided, torch.float32), (Tensor, torch.strided, torch.bfloat16))
 
 
+class _StaticSum:
+    """The launches for one list of static buffers, whose tables never change."""
+
+    def __init__(self, buffers: list[Tensor]) -> None:
+        self.buffers = static_grads.Remembered(buffers)
+        by_dtype: dict[torch.dtype, list[int]] = {}
+        for place, buffer in enumerate(buffers):
+            by_dtype.setdefault(buffer.dtype, []).append(place)
+        self._launches = [(SumOfSquares(), places) for places in by_dtype.values()]
+
+    def norm(self, buffers: list[Tensor]) -> Tensor:
+        sums = [kernel([buffers[at] for at in places], may_have_moved=False) for kernel, places in self._launches]
+        return functools.reduce(torch.add, sums).sqrt_()
+
+
 def in_one_launch(gradients: grad_store.Gradients) -> Tensor | None:
     """One for each dtype and pending factor, that is. None if the kernel cannot read them."""
+    static = _static_sum_for(gradients)
+    return static.norm(gradients.tensors) if static else _norm_of_any(gradients)
+
+
+def _static_sum_for(gradients: grad_store.Gradients) -> _StaticSum | None:
+    """Only for gradients without a factor. Those that wait for an overflow check have one."""
+    if not gradients.states or [factor for factor in gradients.factors if factor is not None]:
+        return None
+    known, tensors = gradients.states[0].static_sums, gradients.tensors
+    for static in known:
+        if static.buffers.are(tensors):
+            return static
+    if not static_grads.are_all(tensors) or not _suit_the_kernel(gradients, set(map(_KIND, tensors))):
+        return None
+    known[:] = [_StaticSum(tensors), *known[: MAX_TABLES - 1]]
+    return known[0]
+
+
+def _norm_of_any(gradients: grad_store.Gradients) -> Tensor | None:
     kinds = list(zip(map(_KIND, gradients.tensors), map(id, gradients.factors), strict=True))
     distinct = dict(zip(kinds, range(len(kinds)), strict=True))
     if not _suit_the_kernel(gradients, {kind for kind, _ in distinct}):

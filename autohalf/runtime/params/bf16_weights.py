@@ -33,6 +33,12 @@ def copy_of(weight: Tensor, state: WeightState) -> Tensor | None:
     return copy
 
 
+def copies_of(weights: list[Tensor], states: list[WeightState]) -> list[Tensor | None]:
+    """`copy_of` each."""
+    in_doubt = [state for state in states if state.copy_source is None and state.copy is not None]
+    return list(map(copy_of, weights, states)) if in_doubt else [state.copy for state in states]
+
+
 def _layout(tensor: Tensor) -> tuple:
     return tensor.shape, tensor.stride(), tensor.device, tensor.dtype in (torch.float32, torch.bfloat16)
 
@@ -114,5 +120,4 @@ def _watch_data(patcher: Patcher) -> None:
 def _before_step(optimizer: torch.optim.Optimizer, args: tuple, kwargs: dict) -> None:
     """torch's fused kernels leave no trace either. The store does the same for the gradients that it hands out."""
     with torch_private.unobserved():
-        params = [param for group in optimizer.param_groups for param in group["params"]]
-        mark_stale(runtime.weight_states(grad_store.having_own_grad(params)))
+        mark_stale(runtime.weight_states(grad_store.having_own_grad(grad_store.parameters_of(optimizer))))

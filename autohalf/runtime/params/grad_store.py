@@ -30,7 +30,7 @@ from .open_check import OpenCheck
 _NATIVE: Any = Tensor.grad
 _materialised: Callable[[Tensor], Tensor | None] = _NATIVE.__get__
 _lock = threading.RLock()  # a thread that logs may look at gradients while the training thread hands them over
-_IN_PLACE, _FACTOR = operator.attrgetter("grad"), operator.attrgetter("grad_factor")
+_IN_PLACE = operator.attrgetter("grad")
 
 
 class _Unchecked:
@@ -58,15 +58,12 @@ class Gradients:
     def __init__(self, params: list[Tensor]) -> None:
         _announce_use()
         with _lock, torch_private.unobserved():
-            states, own = runtime.weight_states(params), list(map(_materialised, params))
-            if doubled := [s for s, grad in zip(states, own, strict=True) if grad is not None and s.grad is not None]:
-                _materialise(doubled)
-                own = list(map(_materialised, params))
-            found = [state.grad if grad is None else grad for state, grad in zip(states, own, strict=True)]
+            states = runtime.weight_states(params)
+            found = _wherever_they_lie(params, states)
             self.places = [place for place, grad in enumerate(found) if grad is not None]  # in `params`
             self.params, self.states, self.tensors = self._picked(params), self._picked(states), self._picked(found)
             # What each tensor has yet to be multiplied by.
-            self.factors: list[Tensor | None] = list(map(_FACTOR, self.states))
+            self.factors: list[Tensor | None] = [state.grad_factor for state in self.states]
 
     def _picked(self, among: list[Any]) -> list[Any]:
         return among[:] if len(among) == len(self.places) else list(map(among.__getitem__, self.places))
@@ -79,6 +76,12 @@ class Gradients:
     @torch.no_grad()
     def scale_(self, factor: Tensor) -> None:
         with _lock:
+            fresh = [state for state in self.states if state.grad is not None and state.grad_factor is None]
+            if len(fresh) == len(self.states):
+                for state in fresh:
+                    state.grad_factor = factor
+                self.factors[:] = [factor] * len(fresh)
+                return
             own = [_materialised(p) for p, s in zip(self.params, self.states, strict=True) if s.grad is None]
             torch_private.multiply_([grad for grad in own if grad is not None], factor)
             distinct = dict(zip(map(id, self.factors), self.factors, strict=True))
@@ -86,6 +89,16 @@ class Gradients:
             for at, state in enumerate(self.states):
                 if state.grad is not None:
                     state.grad_factor = self.factors[at] = products[id(self.factors[at])]
+
+
+def _wherever_they_lie(params: list[Tensor], states: list[WeightState]) -> list[Tensor | None]:
+    own = list(map(_materialised, params))
+    if not any(_are_there(own)):
+        return [state.grad for state in states]
+    if doubled := [s for s, grad in zip(states, own, strict=True) if grad is not None and s.grad is not None]:
+        _materialise(doubled)
+        own = list(map(_materialised, params))
+    return [state.grad if grad is None else grad for state, grad in zip(states, own, strict=True)]
 
 
 def in_fp32(params: Sequence[Tensor], *, own_memory: bool = True) -> Gradients:
@@ -164,7 +177,7 @@ def _are_there(grads: Iterable[Tensor | None]) -> Iterable[bool]:
 
 
 def having_own_grad(params: list[Tensor]) -> list[Tensor]:
-    return [param for param, grad in zip(params, map(_materialised, params), strict=True) if grad is not None]
+    return list(itertools.compress(params, _are_there(map(_materialised, params))))
 
 
 def any_in_place(states: Iterable[WeightState]) -> bool:
@@ -184,9 +197,8 @@ def zero(params: list[Tensor]) -> None:
     with _lock, torch_private.unobserved():
         for state in filter(None, map(runtime.weights.by_id.get, map(id, params))):
             state.grad = state.grad_factor = None
-        for param, grad in zip(params, map(_materialised, params), strict=True):
-            if grad is not None:
-                _NATIVE.__set__(param, None)
+        for param in having_own_grad(params):
+            _NATIVE.__set__(param, None)
 
 
 def _materialise(states: list[WeightState]) -> None:
@@ -258,4 +270,4 @@ def has_shards(params: list[Tensor]) -> bool:
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
-    return [param for group in optimizer.param_groups for param in group["params"]]
+    return list(itertools.chain.from_iterable([group["params"] for group in optimizer.param_groups]))

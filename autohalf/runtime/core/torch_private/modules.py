@@ -67,16 +67,21 @@ def listed(parameters: Iterable[Tensor]) -> list[Tensor]:
     if not is_torchs or inspect.getgeneratorstate(given) != inspect.GEN_CREATED:
         return list(given)
     arguments = inspect.getgeneratorlocals(given)
-    modules, pending = {}, [arguments["self"]]
-    while pending:
-        if (module := pending.pop()) is not None and id(module) not in modules:
-            modules[id(module)] = module
-            pending += reversed(module._modules.values())
+    modules = {id(arguments["self"]): arguments["self"]}
+    _add_descendants(arguments["self"]._modules, modules)
     if not arguments["recurse"] or not all(map(_lists_as_usual, set(map(type, modules.values())))):
         return list(given)
     given.close()  # as if it had been used up
     found = [weight for module in modules.values() for weight in module._parameters.values() if weight is not None]
     return list(dict(zip(map(id, found), found, strict=True)).values())
+
+
+def _add_descendants(children: dict[str, Any], found: dict[int, Any]) -> None:
+    for child in children.values():
+        if child is not None and (key := id(child)) not in found:
+            found[key] = child
+            if below := child._modules:
+                _add_descendants(below, found)
 
 
 def _lists_as_usual(kind: type) -> bool:
