@@ -7,7 +7,7 @@ import re
 import subprocess
 import sys
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from pathlib import Path
 
 from side_by_side import autohalf
@@ -57,10 +57,11 @@ def main() -> None:
     figures = json.loads(options.output.read_text()) if options.output.exists() else {}
     with ThreadPoolExecutor(len(MODELS) * len(LEVELS)) as pool:
         runs = {(m, level): pool.submit(train, m, level) for m in options.models or MODELS for level in options.levels}
-    for (model, level), run in runs.items():
-        figures.setdefault(model, {})[level] = run.result()
-        print(model, level, [found["loss"] for found in run.result()])
-    options.output.write_text(json.dumps(figures) + "\n")
+        for run in as_completed(runs.values()):  # saved as they come, since a run may be cut short
+            model, level = next(key for key, own in runs.items() if own is run)
+            figures.setdefault(model, {})[level] = run.result()
+            print(model, level, [found["loss"] for found in run.result()], flush=True)
+            options.output.write_text(json.dumps(figures) + "\n")
 
 
 if __name__ == "__main__":

@@ -82,6 +82,8 @@ def convert(arguments: argparse.Namespace) -> int:
     if arguments.script_arguments:
         raise UnusableInput("convert does not run the script, so it takes no script arguments")
     scripts, stated, would_change = named_scripts(arguments), stated_settings(arguments), False
+    if stated.get("unpad") or stated.get("chunk_loss"):  # without its loss, all that a model returns counts as read
+        stated.setdefault("whole_step", True)
     if arguments.check and (arguments.write or arguments.output or (arguments.json and len(scripts) > 1)):
         raise UnusableInput("--check writes nothing, and with --json it takes one script")
     for script in scripts:

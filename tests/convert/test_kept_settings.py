@@ -74,6 +74,14 @@ def test_a_first_conversion_adapts_unless_told_how_to_run(flags, settings, proje
     assert converted(flags, capsys)[0] == Recipe(**settings)
 
 
+@pytest.mark.parametrize(
+    ("flags", "is_lifted"), [("--unpad", True), ("--chunk-loss", True), ("--unpad --no-whole-step", False)]
+)
+def test_skipping_work_takes_the_loss_along(flags, is_lifted, project, capsys):
+    write({"train.py": SCRIPT})
+    assert converted(flags, capsys)[0].whole_step == is_lifted
+
+
 def test_a_script_that_was_converted_without_graphs_stays_so(project, capsys):
     write({"train.py": SCRIPT})
     converted("--no-graphs --no-adapt", capsys)
