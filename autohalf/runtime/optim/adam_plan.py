@@ -98,6 +98,7 @@ class Plan:
         self._made_for, self._forms_of_grads = found.signature(), found.forms_of_grads()
         copied = [at for at, copy in enumerate(found.copies) if copy is not None]
         self._copied, self._copied_states = [found.params[at] for at in copied], [found.states[at] for at in copied]
+        self._copied_addresses = list(map(Tensor.data_ptr, self._copied))
         self._values, self._tensor, self._places = counters.values, counters.tensor, places
         self._counted = torch.zeros_like(counters.tensor).index_fill_(0, torch.tensor(places, device="cpu"), 1)
         self._pattern = self._step_pattern()
@@ -179,7 +180,7 @@ class Plan:
                 used.add(activity.Event.TORCH_ADAM_STEP)
             for batch in batches:
                 batch.grads = []  # or `zero_grad` could not free them
-        bf16_weights.mark_current(self._copied, self._copied_states)
+        bf16_weights.mark_current(self._copied, self._copied_states, self._copied_addresses)
         for event in used:
             activity.count(event)
 

@@ -64,10 +64,11 @@ def refresh(weights: list[Tensor], states: list[WeightState]) -> None:
         mark_current([weight for weight, _ in stale], [state for _, state in stale])
 
 
-def mark_current(weights: list[Tensor], states: list[WeightState]) -> None:
+def mark_current(weights: list[Tensor], states: list[WeightState], addresses: list[int] | None = None) -> None:
+    """`addresses` are the weights', if the caller has just checked them."""
     # A capture runs nothing, an audit takes its writes back, and on a CPU NumPy can write without a trace.
     if weights and weights[0].is_cuda and thread.in_own_call:
-        for state, source in zip(states, _sources(weights), strict=True):
+        for state, source in zip(states, _sources(weights, addresses), strict=True):
             state.copy_source = source
     else:
         mark_stale(states)
@@ -78,8 +79,8 @@ def mark_stale(states: list[WeightState]) -> None:
         state.copy_source = None
 
 
-def _sources(weights: list[Tensor]) -> "zip[tuple[int, int]]":
-    return zip(torch_private.versions_of_weights(weights), map(Tensor.data_ptr, weights), strict=True)
+def _sources(weights: list[Tensor], addresses: list[int] | None = None) -> "zip[tuple[int, int]]":
+    return zip(torch_private.versions_of_weights(weights), addresses or map(Tensor.data_ptr, weights), strict=True)
 
 
 def _expose(tensor: Tensor) -> None:

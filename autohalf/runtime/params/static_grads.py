@@ -37,4 +37,4 @@ class Remembered:
     def are(self, grads: list[Tensor]) -> bool:
         if not grads or len(grads) != len(self._references):
             return False
-        return all(map(operator.is_, map(weakref.ref.__call__, self._references), grads))
+        return all(map(operator.is_, [reference() for reference in self._references], grads))

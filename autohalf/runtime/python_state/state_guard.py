@@ -4,7 +4,7 @@ import itertools
 import operator
 import types
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -141,26 +141,33 @@ class TensorGuard:
             self._by_version = by_version
             self.host_bytes = sum(tensor.nbytes for tensor in self._on_host)
             self._expected: list[Any] | None = None
+            self._expected_forms: list[Any] | None = None
+            self._quick_check: Callable[..., bool] | None = None  # as of the last time that their forms were compared
             self._host_values: list[Tensor] = []
 
     def record(self) -> None:
-        self._expected = self._look()
         with torch_private.unobserved():
+            self._expected, self._expected_forms, self._quick_check = self._look(), self._forms(), None
             self._host_values = [_bytes_of(tensor).clone() for tensor in self._on_host]
 
     def holds(self) -> bool:
         with torch_private.unobserved():
             same_values = map(torch.equal, map(_bytes_of, self._on_host), self._host_values)
-            return self._look() == self._expected and all(same_values)
+            return self._look() == self._expected and self._forms_hold() and all(same_values)
+
+    def _forms_hold(self) -> bool:
+        if self._quick_check is not None and self._quick_check(*self._dense):
+            return True
+        if self._forms() != self._expected_forms:
+            return False
+        self._quick_check = torch_private.check_of_forms(self._dense)
+        return True
 
     def _look(self) -> list[Any]:
-        with torch_private.unobserved():
-            return [
-                list(map(Tensor.data_ptr, self._dense)),
-                list(map(_DESCRIBE_TENSOR, self._dense)),
-                list(map(Tensor.stride, self._dense)),
-                list(map(torch_private.version_of, self._by_version)),
-            ]
+        return [list(map(Tensor.data_ptr, self._dense)), list(map(torch_private.version_of, self._by_version))]
+
+    def _forms(self) -> list[Any]:
+        return [list(map(_DESCRIBE_TENSOR, self._dense)), list(map(Tensor.stride, self._dense))]
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:

@@ -471,6 +471,14 @@ def test_compiled_code_can_warn():
         assert torch.compile(warning, backend="eager", fullgraph=True)(torch.ones(())) == 2
 
 
+def test_the_check_of_forms_passes_until_one_changes():
+    weights = [nn.Parameter(torch.ones(2, 2)), torch.ones(3)]
+    check = torch_private.check_of_forms(weights)
+    assert check(*weights)
+    weights[0].requires_grad_(False)
+    assert not check(*weights)
+
+
 def test_parameters_are_listed_as_torch_lists_them():
     class Hiding(nn.Sequential):
         def named_parameters(self, *args, **kwargs):

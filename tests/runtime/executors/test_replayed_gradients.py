@@ -7,6 +7,7 @@ import torch
 from torch import nn
 
 import autohalf
+from autohalf.runtime.params import grad_store, static_grads
 from helpers import events
 
 LATE = 9  # a step after the capture
@@ -178,6 +179,16 @@ def test_same_as_without_graphs(habit, level, graph_device):
         outcomes.append((seen, loop.model.state_dict(), loop.other.state_dict(), states))
     torch.testing.assert_close(outcomes[1], outcomes[0], rtol=1e-4, atol=1e-6)
     assert events()["CUDA graph replays"] >= 4
+
+
+def test_only_a_replay_leaves_its_gradients_in_static_buffers(graph_device):
+    autohalf.configure(level="O3", dtype="bf16", kernels="autohalf", graphs=True)
+    loop, are_static = Loop(graph_device), []
+    for _ in range(LATE):
+        autohalf.backward(loop.loss(torch.randn(6, 8).to(graph_device)))
+        are_static.append(static_grads.are_all(grad_store.Gradients(list(loop.model.parameters())).tensors))
+        loop.update()
+    assert sum(are_static) == events()["CUDA graph replays"] > 0
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Sees into an nn.Module: its tables of parameters, buffers and hooks."""
 
 import contextlib
+import functools
 import inspect
 import types
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, distributed, nn
 
 FLAT_WEIGHTS = ("_flat_weights", "_flat_weight_refs")  # of an RNN
@@ -73,7 +75,8 @@ def listed(parameters: Iterable[Tensor]) -> list[Tensor]:
         return list(given)
     given.close()  # as if it had been used up
     found = [weight for module in modules.values() for weight in module._parameters.values() if weight is not None]
-    return list(dict(zip(map(id, found), found, strict=True)).values())
+    are_distinct = len(set(map(id, found))) == len(found)
+    return found if are_distinct else list(dict(zip(map(id, found), found, strict=True)).values())
 
 
 def _add_descendants(children: dict[str, Any], found: dict[int, Any]) -> None:
@@ -90,6 +93,31 @@ def _lists_as_usual(kind: type) -> bool:
 
 _PARAMETERS = nn.Module.parameters.__code__
 _LISTING = {name: getattr(nn.Module, name, None) for name in ("named_parameters", "named_modules", "_named_members")}
+
+
+def check_of_forms(weights: list[Tensor]) -> Callable[..., bool]:
+    """`check(*weights)` is true only while each has its present shape, strides, dtype and `requires_grad`.
+
+    It is the compiler's loop in C++, and holds no tensor. It can also be false for other reasons, such as autocast.
+    """
+    are_plain = set(map(type, weights)) <= {Tensor, nn.Parameter}
+    return _compilers_check(*weights) if weights and are_plain and _compilers_check_works() else lambda *_: False
+
+
+def _compilers_check(*tensors: Tensor) -> Callable[..., bool]:
+    guards: Any = torch._C._dynamo.guards
+    return guards.TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+
+
+@functools.cache
+def _compilers_check_works() -> bool:
+    try:
+        with torch.inference_mode(False), torch.no_grad():
+            base = torch.empty(2, 2, dtype=torch.float32, device="cpu")
+            check, others = _compilers_check(base), (base[:1], base.t(), base.int(), base.detach().requires_grad_())
+            return check(base) is True and not any(map(check, others))
+    except (AttributeError, TypeError, RuntimeError):
+        return False
 
 
 def sync_batch_norm(*operands: Any) -> Tensor:
