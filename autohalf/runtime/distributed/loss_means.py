@@ -41,7 +41,8 @@ class _Mean(NamedTuple):
     @property
     def may_be_replayed(self) -> bool:
         recipe = runtime.recipe
-        return bool(recipe and (recipe.graphs or recipe.compile != "off") and (self.model or self.is_in_step))
+        is_rerun = recipe and (recipe.graphs or recipe.compile != "off" or recipe.rewrites_graph)
+        return bool(is_rerun and (self.model or self.is_in_step))
 
 
 class Means:
