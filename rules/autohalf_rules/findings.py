@@ -36,6 +36,8 @@ class Options:
     white_list: tuple[str, ...] = ()
     takeover: bool = False
     pad_lengths: bool = False
+    unpad: bool = False
+    chunk_loss: bool = False
     checkpointing: bool = True
 
 

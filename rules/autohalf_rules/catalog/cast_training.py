@@ -69,7 +69,8 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
 def _is_needed(options: Options) -> bool:
     """The blocks also show the runtime where the models are."""
     finds_models = options.graphs or options.micro_batches > 1 or options.ddp or options.compress_gradients
-    return bool(options.precision) or options.compile != "off" or finds_models
+    is_traced = options.compile != "off" or options.unpad or options.chunk_loss
+    return bool(options.precision) or is_traced or finds_models
 
 
 RULE = Rule("cast-training", __doc__, find, is_needed=_is_needed)

@@ -42,6 +42,8 @@ def find(analysis: Analysis, options: Options) -> Iterator[Finding]:
         return
     passes = {site: calls for site, calls in analysis.training_calls.items() if not _is_part_of_a_loss(analysis, site)}
     losses = {site: _statements(analysis, site, calls) for site, calls in passes.items()}
+    if options.unpad or options.chunk_loss:  # neither works inside a whole update
+        losses = {site: lines or _before_a_condition(analysis, site, passes[site]) for site, lines in losses.items()}
     simple = {
         site for site, statements in losses.items() if statements and not why_noticed(analysis, site.source, statements)
     }
