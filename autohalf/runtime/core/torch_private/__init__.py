@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import logging
 import operator
 import os
 import types
@@ -183,7 +184,12 @@ def exact_floats() -> contextlib.AbstractContextManager:
 def warnings_afterwards() -> contextlib.AbstractContextManager:
     """Compiled code then gives its warnings when it has run. Otherwise one is a graph break."""
     config = torch._dynamo.config
-    return config.patch(reorderable_logging_functions={*config.reorderable_logging_functions, warnings.warn})
+    # Hugging Face adds this method to all loggers. The eager passes have given its warning.
+    once = {method} if (method := getattr(logging.Logger, "warning_once", None)) else set()
+    return config.patch(
+        reorderable_logging_functions={*config.reorderable_logging_functions, warnings.warn},
+        ignore_logger_methods={*config.ignore_logger_methods, *once},
+    )
 
 
 def example_value(node: torch.fx.Node) -> Any:
