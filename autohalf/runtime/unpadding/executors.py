@@ -10,11 +10,12 @@ from torch import Tensor, fx
 
 from ..core import activity, torch_private
 from ..core.activity import Event
+from ..core.patches import Patcher
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from ..core.thread_state import thread
 from ..data import h2d_prefetch
-from ..executors.compiled import Compiled
+from ..executors.compiled import Compiled, parts_of
 from ..executors.compiled_code import CompiledCode
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
@@ -138,7 +139,9 @@ class Unpadded(Compiled):
         return super().run(call, rest)
 
     def _run_compiled(self, call: Call, rest: Rest) -> Any:
-        with thread.having(run_program=functools.partial(self._run_program, call.opened().tensors)):
+        run_program = functools.partial(self._run_program, call.opened().tensors)
+        with thread.having(run_program=run_program), contextlib.ExitStack() as undo:
+            torch_private.trace_without_causal_test(Patcher(undo), parts_of(call))
             return super()._run_compiled(call, rest)
 
     def _run_program(self, tensors: list[Tensor], program: Program, inputs: Sequence[Any]) -> Any:

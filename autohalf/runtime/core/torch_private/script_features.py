@@ -86,6 +86,19 @@ def intercept_causal_test(patcher: Patcher, may_skip: Callable[[], bool]) -> Non
     patcher.replace(home, "_detect_is_causal_mask", detect)
 
 
+def trace_without_causal_test(patcher: Patcher, parts: list[nn.Module]) -> None:
+    """That test reads the mask's values, which traced code cannot."""
+    home: Any = nn.modules.transformer
+    plain = home._detect_is_causal_mask
+    stacks = [part for part in parts if isinstance(part, nn.TransformerEncoder | nn.TransformerDecoder)]
+
+    def detect(mask: Any, is_causal: bool | None = None, size: int | None = None) -> bool:
+        return is_causal is True if torch.compiler.is_compiling() else plain(mask, is_causal, size)
+
+    if stacks and all(_is_stock_layer(layer) for stack in stacks for layer in stack.layers):
+        patcher.replace(home, "_detect_is_causal_mask", detect)
+
+
 def _is_stock_layer(layer: nn.Module) -> bool:
     """Nothing else is given the hint, and its attention has no extra key, which only the hint would hide."""
     if type(layer) not in (nn.TransformerEncoderLayer, nn.TransformerDecoderLayer):
