@@ -75,9 +75,8 @@ class CompiledCode:
         except torch.OutOfMemoryError:
             raise
         except Exception as error:  # if the fault is the script's own, the eager run is about to raise it too
-            cause = getattr(error, "inner_exception", error)
-            if not isinstance(cause, NotCausal):
-                raise NotCompiled(first_line(cause) or type(cause).__name__) from None
+            if not isinstance(_inner(error), NotCausal):
+                raise NotCompiled(first_line(_inner(error)) or type(_inner(error)).__name__) from None
         self._assumes_causal = False
         return self.run(call, casts, shapes_vary)
 
@@ -89,6 +88,11 @@ class CompiledCode:
             for dimension in range(tensor.dim()):
                 if len({other[place][dimension] for other in earlier}) > 1:
                     torch_private.mark_as_varying(tensor, dimension)
+
+
+def _inner(error: Exception) -> Exception:
+    """In a variable, it would form a cycle with its frames, and keep the step's tensors until the next collection."""
+    return getattr(error, "inner_exception", error)
 
 
 def _counting(backend: Callable[..., Any]) -> Callable[..., Any]:
