@@ -93,6 +93,11 @@ CASES = {
         [REPLAYS],
         [REPLAYS],
     ),
+    "uneven targets in a traced step": (
+        ("classifier", {"level": "O0", "whole_step": True, "chunk_loss": True}, ("Linear(16, 4)", "Linear(16, 2048)")),
+        [],
+        [],
+    ),
     "uneven targets in a model": (("tagger", {"level": "O0", "graphs": True}), [], []),
     "a second such model": (("tagger", {"level": "O0", "graphs": True}, *ONE_MODEL_AN_EPOCH), [], []),
     "the script's own compile": (("tagger", {"level": "O0"}, OWN_COMPILE), [], []),
