@@ -58,7 +58,9 @@ def compile_hazard(project: Project) -> Hazard | None:
     uses_distributions = any("distributions" in source.text for source in project.sources.values())
     for source in project.sources.values() if uses_distributions else ():
         for handler in source.all(ast.ExceptHandler):
-            if handler.type and "ValueError" in ast.unparse(handler.type):
+            named = project.bindings(source, handler.type) if isinstance(handler.type, ast.Name) else []
+            caught = [handler.type, *(binding.value for binding in named if binding.kind == "value")]
+            if handler.type and any(kind and "ValueError" in ast.unparse(kind) for kind in caught):
                 return Hazard(source, handler.type, "compiling switches off the checks of a distribution's arguments")
     return second_derivatives(project, Flag.AT_ANY_STEP)
 
