@@ -104,7 +104,9 @@ class Translator(nn.Module):
         if not self.batch_first:
             source, target, labels = source.t(), target.t(), labels.t()
         masks = {f"{name}_key_padding_mask": mask for name, mask in masks.items()}
-        x = self.inner(self.words(source), self.words(target), tgt_mask=future, tgt_is_causal=self.batch_first or None, **masks)
+        x = self.inner(
+            self.words(source), self.words(target), tgt_mask=future, tgt_is_causal=self.batch_first or None, **masks
+        )
         return F.cross_entropy(self.head(x).reshape(-1, WORDS), labels.reshape(-1))
 
 

@@ -76,6 +76,8 @@ def map_nested(convert: Callable[[Tensor], Tensor], value: Any, depth: int = 0) 
         if len(value) <= _LONG_LIST or depth == 0:
             for key in list(value):
                 _update(convert, value, key, depth)
+    elif torch.compiler.is_compiling() and type(value).__module__ == "transformers.cache_utils":
+        pass  # torch 2.11 cannot trace a walk over attributes, and a cache of keys only goes back into its model
     elif hasattr(value, "__dict__"):
         map_nested(convert, value.__dict__, depth + 1)
     elif hasattr(type(value), "__slots__"):
