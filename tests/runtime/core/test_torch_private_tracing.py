@@ -1,10 +1,32 @@
 """What unpadding assumes of torch's private API."""
 
+import contextlib
+import logging
+
 import pytest
 import torch
 
 from autohalf.runtime.core import torch_private
+from autohalf.runtime.core.patches import Patcher
 from padded_models import varlen_reference
+
+
+def test_a_transformer_is_traced_without_reading_its_mask():
+    encoder = torch.nn.TransformerEncoder(torch.nn.TransformerEncoderLayer(4, 2, 4, 0.0, batch_first=True), 1)
+    x, mask = torch.randn(1, 3, 4), torch.nn.Transformer.generate_square_subsequent_mask(3)
+    with contextlib.ExitStack() as undo:
+        torch_private.trace_without_causal_test(Patcher(undo), [encoder])
+        found = torch.compile(lambda: encoder(x, mask), backend="eager", fullgraph=True)()
+    torch.testing.assert_close(found, encoder(x, mask))
+
+
+def test_a_warning_that_is_given_once_is_traced_through(monkeypatch):
+    monkeypatch.setattr(logging.Logger, "warning_once", lambda self, text: self.warning(text), raising=False)
+    logger = logging.getLogger(__name__)
+    with torch_private.warnings_afterwards():
+        assert torch.compile(lambda x: logger.warning_once("") or x + 1, backend="eager", fullgraph=True)(
+            torch.ones(())
+        )
 
 
 def test_a_backend_can_run_ops_on_fake_tensors_with_symbolic_sizes():
