@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gc
 import json
@@ -10,6 +11,7 @@ import torch
 
 import autohalf
 import emulated_graphs
+from autohalf.runtime.core.patches import Patcher
 from helpers import in_turn
 
 # The kernels run in Triton's interpreter where there is no GPU. Scripts that tests start do not inherit this.
@@ -84,6 +86,12 @@ def fresh_runtime(monkeypatch):
     torch.manual_seed(0)
     yield
     autohalf.reset()
+
+
+@pytest.fixture
+def patcher():
+    with contextlib.ExitStack() as undo:
+        yield Patcher(undo)
 
 
 @pytest.fixture

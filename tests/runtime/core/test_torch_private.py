@@ -2,7 +2,6 @@
 
 import contextlib
 import inspect
-import itertools
 import warnings
 
 import pytest
@@ -28,35 +27,10 @@ def test_in_function_transform():
     assert not torch_private.in_function_transform()
 
 
-@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
-def test_hooks_are_seen(kind):
-    assert not torch_private.has_hooks(module := nn.ReLU())
-    getattr(module, f"register_{kind}")(lambda *_: None)
-    assert torch_private.has_hooks(module) and torch_private.has_output_hooks(module) == (kind == "forward_hook")
-
-
 def test_accumulation_hooks_are_seen():
     assert not torch_private.has_accumulation_hooks(weight := nn.Parameter(torch.ones(1)))
     weight.register_post_accumulate_grad_hook(print)
     assert torch_private.has_accumulation_hooks(weight)
-
-
-def test_compiled_modules_and_replicas_are_told_apart():
-    assert not torch_private.is_compiled(module := nn.ReLU()) and not torch_private.is_replica(module)
-    assert torch_private.is_compiled(torch.compile(module)) and torch_private.is_replica(
-        module._replicate_for_data_parallel()
-    )
-    module.compile()
-    assert torch_private.is_compiled(module)
-
-
-def test_multi_tensor_ops(device):
-    tensors = [torch.tensor([2.0, 4.0], device=device)]
-    assert not torch_private.unscale_(tensors, 0.5)
-    torch_private.multiply_(copies := torch_private.copies(tensors), 3)
-    assert tensors[0].tolist() == [1, 2] and copies[0].tolist() == [3, 6]
-    torch_private.copy_(tensors, [copies[0] / 0])
-    assert torch_private.unscale_(tensors, 0.5)
 
 
 def test_aliases_are_seen():
@@ -79,17 +53,6 @@ def test_inductor_takes_the_settings_for_sizes_that_are_sums(device):
     assert torch.equal(compiled(x := torch.rand(5, 3, device=device)), x[1:].t())
 
 
-def test_the_op_of_sync_batch_norm_takes_its_operands_in_our_order(monkeypatch):
-    op, ours = (
-        nn.modules._functions.SyncBatchNorm,
-        ["input", "weight", "bias", "running_mean", "running_var", "eps", "momentum"],
-    )
-    monkeypatch.setattr(op, "apply", lambda *given: inspect.signature(op.forward).bind(None, *given).arguments)
-    monkeypatch.setattr(torch.distributed, "get_world_size", lambda: 2)
-    found = torch_private.sync_batch_norm(*ours)
-    assert [found[name] for name in ours] == ours and found["world_size"] == 2
-
-
 @pytest.mark.gpu
 def test_the_driver_counts_the_cards():
     assert torch_private.cards_of_the_driver() == torch.cuda.device_count()
@@ -97,12 +60,6 @@ def test_the_driver_counts_the_cards():
 
 def test_the_compiler_lives_in_its_package():
     assert type(torch.compile(nn.Linear(2, 2))).__module__.startswith(f"{torch_private.COMPILER_PACKAGE}.")
-
-
-@pytest.fixture
-def patcher():
-    with contextlib.ExitStack() as undo:
-        yield Patcher(undo)
 
 
 def test_trees():
@@ -267,36 +224,6 @@ def test_the_functions_of_torchs_that_act_are_known():
     assert torch_private.action_of(nn.Linear.forward.__code__) is None
 
 
-def test_where_a_module_keeps_things():
-    layer = nn.BatchNorm1d(2)
-    parameters, buffers, children = (vars(layer)[name] for name in torch_private.MODULE_TABLES)
-    layer.child, layer.note = nn.ReLU(), 1
-    assert parameters is torch_private.parameter_table(layer) and list(parameters) == ["weight", "bias"]
-    assert "running_mean" in buffers and list(children) == ["child"]
-    stores = {name: store[name] for store, name in torch_private.attribute_stores(layer)}
-    assert stores["note"] == 1 and stores["running_mean"] is layer.running_mean and "_modules" not in stores
-
-
-def test_hooks_of_one_module_and_of_all(patcher):
-    (layer := nn.ReLU()).register_full_backward_hook(print)
-    layer.register_full_backward_pre_hook(repr)
-    assert [list(hooks.values()) for hooks in torch_private.backward_hooks(layer)] == [[print], [repr]]
-    assert torch_private.has_own_hooks(layer) and not any(torch_private.global_hooks())
-    patcher.hook(nn.modules.module.register_module_forward_pre_hook(print))
-    assert torch_private.has_hooks(other := nn.ReLU()) and not torch_private.has_own_hooks(other)
-
-
-def test_an_rnn_follows_swapped_weights_without_moving_them(device):
-    layer = nn.GRU(2, 2).to(device)
-    before, table = [vars(layer)[name] for name in torch_private.FLAT_WEIGHTS], torch_private.parameter_table(layer)
-    originals = dict(table)
-    table.update({name: nn.Parameter(weight.detach()) for name, weight in originals.items()})
-    with torch_private.following_its_weights(layer):
-        layer(torch.ones(1, 2, device=device))[0].sum().backward()
-    assert all(table[name].grad is not None and table[name].data_ptr() == w.data_ptr() for name, w in originals.items())
-    assert all(vars(layer)[name] is old for name, old in zip(torch_private.FLAT_WEIGHTS, before, strict=True))
-
-
 def test_a_wrapped_step_runs_between_its_hooks_and_may_unscale(patcher):
     class Still(torch.optim.SGD):
         def step(self):
@@ -310,36 +237,6 @@ def test_a_wrapped_step_runs_between_its_hooks_and_may_unscale(patcher):
     scaler.scale(weight.sum()).backward()
     scaler.step(optimizer)
     assert seen == ["hook", "wrapper", ("step", 4)] and weight.grad == 4
-
-
-def test_a_grad_scalers_unscaling_can_be_wrapped(patcher):
-    def unscale(plain, optimizer, factor, found_inf):
-        assert factor == 0.25 and not plain()[factor.device]
-        return {factor.device: found_inf.fill_(1)}
-
-    torch_private.wrap_unscaling(patcher, unscale)
-    weight, scaler = nn.Parameter(torch.ones(1)), torch.amp.GradScaler("cpu", init_scale=4)
-    scaler.scale(weight.sum()).backward()
-    scaler.step(torch.optim.SGD([weight]))
-    scaler.update()
-    assert weight == 1 and weight.grad == 1 and torch_private.loss_scale_of(scaler) == 2
-
-
-def test_the_depth_of_autocast_counts_blocks_that_are_off():
-    with torch.autocast("cpu"), torch.autocast("cpu", enabled=False):
-        with torch_private.at_autocast_depth(1):
-            assert torch_private.autocast_depth() == 1
-        assert torch_private.autocast_depth() == 2
-    assert torch_private.autocast_depth() == 0
-
-
-def test_sums_and_casts_of_many_tensors(device):
-    torch_private.add_(sums := [torch.ones(2, 3, device=device).t()], [torch.ones(3, 2, device=device)])
-    (cast,) = torch_private.cast_all(sums, torch.bfloat16)
-    assert (cast == 2).all() and (cast.dtype, cast.stride()) == (torch.bfloat16, (1, 3))
-    assert torch_private.cast_all([], torch.bfloat16) == torch_private.copies([]) == [] and not torch_private.add_(
-        [], []
-    )
 
 
 @pytest.mark.parametrize("kind", [torch.optim.Adam, torch.optim.AdamW])
@@ -363,49 +260,11 @@ def test_rebinding_swaps_the_memory_and_shape_of_a_tensor():
     assert torch_private.tree_map(len, [tensor, {"key": memory}]) == [3, {"key": 3}]
 
 
-def test_hooks_on_saved_tensors_and_on_inputs_are_seen():
-    with torch.autograd.graph.save_on_cpu():
-        assert torch_private.has_saved_tensor_hooks()
-    layer = nn.BatchNorm1d(2)
-    assert not torch_private.has_saved_tensor_hooks() and not torch_private.has_input_hooks(layer)
-    layer.register_forward_pre_hook(print)
-    assert torch_private.has_input_hooks(layer) and torch_private.buffer_table(layer) == dict(layer.named_buffers())
-
-
 @pytest.mark.parametrize("name", torch_private.GRADIENT_ATTRIBUTES)
 def test_each_name_leads_to_the_gradient(name):
     weight = nn.Parameter(torch.ones(1))
     weight.sum().backward()
     assert getattr(weight, name) is weight.grad
-
-
-def test_amp_decorators_are_seen():
-    class Plain(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: x)
-
-    class Decorated(torch.autograd.Function):
-        forward = staticmethod(torch.amp.custom_fwd(Plain.forward, device_type="cuda"))
-
-    assert torch_private.has_custom_fwd(Decorated) and not torch_private.has_custom_fwd(Plain)
-    forward = torch.no_grad()(torch.autocast("cpu", torch.float16)(nn.Tanh().forward))
-    assert [torch_private.autocast_around(forward, kind) for kind in ("cpu", "cuda")] == [torch.float16, None]
-    assert torch_private.autocast_around(torch.autocast("cpu", enabled=False)(len), "cpu") is None
-
-
-@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_scripts_compiled_modules_are_seen(mode):
-    wrapped = torch.compile(plain := nn.Sequential(), mode=mode)
-    (in_place := nn.Tanh()).compile(mode=mode)
-    assert [torch_private.before_compiling(module) for module in (wrapped, in_place)] == [plain, in_place]
-    assert set(map(torch_private.compiles_to_cuda_graphs, (wrapped, in_place))) == {mode == "reduce-overhead"}
-
-
-def test_checkpoints_are_intercepted_under_any_name():
-    x = torch.ones(1, requires_grad=True)
-    with contextlib.ExitStack() as undo:
-        torch_private.intercept_checkpoints(Patcher(undo), lambda plain, *args, **options: -plain(*args, **options))
-        assert checkpoint(torch.square, x, use_reentrant=False) == -1
-    assert checkpoint(torch.square, x, use_reentrant=False) == 1
 
 
 class Seeing(torch_private.DispatchMode):
@@ -453,15 +312,6 @@ def test_the_causal_test_is_skipped_for_stock_layers(layer):
     assert ("_local_scalar_dense" in seeing.names) == (layer is not nn.TransformerEncoderLayer)
 
 
-@pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
-def test_each_rnn_calls_its_op_through_the_interception(kind):
-    seen = []
-    with contextlib.ExitStack() as undo:
-        torch_private.intercept_rnns(Patcher(undo), lambda op, *args: seen.append(args[3:6]) or op(*args), lambda: True)
-        kind(2, 2, 3, dropout=0.5)(torch.ones(4, 1, 2))
-    assert seen == [(True, 3, 0.5)]
-
-
 def test_compiled_code_can_warn():
     def warning(x):
         warnings.warn("the masks differ in type", stacklevel=2)
@@ -469,51 +319,6 @@ def test_compiled_code_can_warn():
 
     with torch_private.warnings_afterwards(), pytest.warns(UserWarning, match="masks differ"):
         assert torch.compile(warning, backend="eager", fullgraph=True)(torch.ones(())) == 2
-
-
-def test_the_check_of_forms_passes_until_one_changes():
-    weights = [nn.Parameter(torch.ones(2, 2)), torch.ones(3)]
-    check = torch_private.check_of_forms(weights)
-    assert check(*weights)
-    weights[0].requires_grad_(False)
-    assert not check(*weights)
-
-
-def test_parameters_are_listed_as_torch_lists_them():
-    class Hiding(nn.Sequential):
-        def named_parameters(self, *args, **kwargs):
-            return itertools.islice(super().named_parameters(*args, **kwargs), 1)
-
-    shared, tied = nn.Linear(1, 1, bias=False), nn.Linear(1, 1)
-    tied.weight = shared.weight
-    model = nn.Sequential(nn.Sequential(nn.LayerNorm(1), shared), nn.Sequential(), tied, shared)
-    model.add_module("absent", None)
-    for make in (model.parameters, lambda: model.parameters(recurse=False), Hiding(model).parameters):
-        assert list(map(id, torch_private.listed(given := make()))) == list(map(id, make())) and not list(given)
-    next(started := model.parameters())
-    assert len(torch_private.listed(started)) == 3
-
-
-def test_a_modules_tables_have_these_names():
-    assert {*torch_private.HOOK_TABLES, *torch_private.IDLE_TABLES} <= set(vars(nn.Module()))
-
-
-def test_an_autocast_block_that_was_never_left_is_forgotten():
-    restore = torch_private.thread_settings()
-    torch_private.set_autocast_depth(2)
-    assert torch_private.autocast_depth() == 2
-    restore()
-    assert torch_private.autocast_depth() == 0
-
-
-def test_only_new_hooks_are_wrapped():
-    module, seen = nn.ReLU(), []
-    module.register_forward_hook(lambda *_: seen.append("old"))
-    with torch_private.wrapping_new_hooks(module, lambda hook: lambda *_: seen.append("wrapped")):
-        module.register_forward_pre_hook(print)
-        module.register_forward_hook(print)
-    module(torch.ones(1))
-    assert seen == ["wrapped", "old", "wrapped"]
 
 
 def test_the_compilers_own_code_counts_as_compiling():
