@@ -39,12 +39,12 @@ def without_cudnn() -> contextlib.AbstractContextManager:
 def in_a_suitable_kernel(mode: CastContext, op: Op, args: tuple, kwargs: dict) -> Any:
     if torch.compiler.is_compiling() or _suits_cudnn(mode, args):
         result = unlisted(mode, op, args, kwargs)
-        return _with_gradient_in_its_layout(result) if op is F.scaled_dot_product_attention else result
+        return with_gradient_in_its_layout(result) if op is F.scaled_dot_product_attention else result
     with without_cudnn():
         return unlisted(mode, op, args, kwargs)
 
 
-def _with_gradient_in_its_layout(result: Tensor) -> Tensor:
+def with_gradient_in_its_layout(result: Tensor) -> Tensor:
     """Torch reuses cuDNN's backward plan whatever the gradient's strides, and is silently wrong if they have changed.
 
     The backward of a flattening makes them the same every time.

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 
 from ..casting.op_tables import MASK_MAKING
 from ..core import torch_private
+from ..core.fx_graphs import ancestors
 from ..core.thread_state import thread
 from ..fused_ops import causal_masks
 from .merged_layers import writes
@@ -45,11 +46,7 @@ class CausalChecks:
             self._proven.add(key)
 
     def _extract(self, graph: fx.GraphModule, marks: list[fx.Node]) -> fx.GraphModule:
-        needed, pending = set(), [parent for mark in marks for parent in mark.all_input_nodes]
-        while pending:
-            if (node := pending.pop()) not in needed:
-                needed.add(node)
-                pending += node.all_input_nodes
+        needed = ancestors(parent for mark in marks for parent in mark.all_input_nodes)
         if not all(map(_makes_masks, needed)) or _is_written_elsewhere(graph, needed):
             raise NotCausal
         part, copies = fx.Graph(), dict[fx.Node, fx.Node]()

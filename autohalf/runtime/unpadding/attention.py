@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..casting.sdpa_backend import with_gradient_in_its_layout
 from ..core import torch_private
 from .layouts import BATCH, POSITION, Form, Layout
 from .rows import Rows, pack, unpack
@@ -68,7 +69,7 @@ def attend(
         if keys is not None:
             key, value = unpack(key, forms[1], keys), unpack(value, forms[2], keys)
         padded = F.scaled_dot_product_attention(unpack(query, forms[0], queries), key, value, mask, **options)
-        return pack(_with_one_gradient_layout(padded), forms[3], queries)
+        return pack(with_gradient_in_its_layout(padded), forms[3], queries)
     result = torch_private.varlen_attention(
         (query[:, 0, :, 0], key[:, 0, :, 0], value[:, 0, :, 0]),
         (queries.starts, keys.starts),
@@ -78,9 +79,3 @@ def attend(
         options["scale"],
     )
     return result[:, None, :, None]
-
-
-def _with_one_gradient_layout(result: Tensor) -> Tensor:
-    """cuDNN's backward plan is reused whatever the gradient's strides are."""
-    heads_last = result.transpose(1, 2)
-    return heads_last.reshape(-1).view(heads_last.shape).transpose(1, 2)

@@ -29,8 +29,9 @@ def linear_loss(
 
 def fuse_heads(ops: OpGraph, *, in_chunks: bool) -> int:
     """Returns how many there were."""
-    needed, fused = set(ops.needed()), 0
-    for loss in [node for node in ops.needed() if node.target is aten.cross_entropy_loss.default]:
+    nodes = ops.needed()
+    needed, fused = set(nodes), 0
+    for loss in [node for node in nodes if node.target is aten.cross_entropy_loss.default]:
         _, target, class_weights, reduction, ignored, smoothing = loss.args
         is_plain = class_weights is None and reduction in _REDUCTIONS and value_of(target).dtype == torch.int64
         if is_plain and value_of(loss).dtype == torch.float32 and (way := _way_from_layer(loss, needed, ops.outputs)):

@@ -1,12 +1,13 @@
 """A region's work as a graph of ATen ops that write to nothing."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from ..core import torch_private
+from ..core.fx_graphs import ancestors
 from .sizes import NotUnpadded, OpenSize, generic, is_fixed
 
 aten = torch.ops.aten
@@ -34,16 +35,6 @@ def is_from_data(node: Any) -> bool:
 def argument(node: fx.Node, name: str) -> Any:
     names = [formal.name for formal in torch_private.schema_of(node.target).arguments]
     return node.kwargs.get(name) if names.index(name) >= len(node.args) else node.args[names.index(name)]
-
-
-def ancestors(wanted: Iterable[fx.Node]) -> set[fx.Node]:
-    """With the nodes themselves."""
-    found, pending = set(), list(wanted)
-    while pending:
-        if (node := pending.pop()) not in found:
-            found.add(node)
-            pending += node.all_input_nodes
-    return found
 
 
 class OpGraph:

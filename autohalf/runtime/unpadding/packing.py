@@ -23,7 +23,7 @@ class PackedGraph(Writer):
         self.data: dict[fx.Node, int] = {}  # these three number the sources of their kind
         self.row_sets: dict[Live, int] = {}
         self.mask_kinds: dict[tuple[fx.Node, bool], int] = {}  # each with whether the kernel could run
-        self.work: dict[Live | None, float] = {}  # multiplications in linear layers: for a token, or else in all
+        self.work: dict[Live | None, float] = {}  # multiplications for a token in linear layers; None: in padded ones
         self.shapes_vary = self.has_causal_kernel = False
         self._values: dict[tuple[fx.Node, Live | None, Layout | None], fx.Node] = {}
         self._inputs = {node: place for place, node in enumerate(ops.inputs)}

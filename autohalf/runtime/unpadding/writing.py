@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, fx
 
+from ..core.fx_graphs import ancestors
 from .layouts import Layout, features
-from .op_graph import OpGraph, ancestors, aten, value_of, with_plain_sizes
+from .op_graph import OpGraph, aten, value_of, with_plain_sizes
 from .sizes import Sizes, generic, is_fixed, shape_of
 
 

@@ -14,10 +14,6 @@ _MEANINGLESS_IN_FP32: dict[str, Any] = {
 TRACED = ("unpad", "chunk_loss")  # each has the whole model traced, which takes as long as compiling
 
 
-def is_traced(recipe: Recipe) -> bool:
-    return any(getattr(recipe, name) for name in TRACED)
-
-
 def counted(measured: Measurement, *events: Event) -> int:
     return sum(measured.runtime.get("events", {}).get(event.value, 0) for event in events)
 
@@ -54,7 +50,7 @@ def idle_settings(recipe: Recipe, measured: Measurement, original: Measurement) 
 def settled(recipe: Recipe) -> Recipe:
     """Without the settings that others make meaningless, so that equal programs compare equal."""
     dropped = dict(_MEANINGLESS_IN_FP32) if recipe.level == "O0" else {}
-    if not (recipe.graphs or is_traced(recipe)):
+    if not (recipe.graphs or recipe.rewrites_graph):
         dropped |= {} if recipe.compile == "whole" else {"whole_step": False}
         dropped |= {} if recipe.compile != "off" else {"pad_lengths": False}
     dropped |= {} if recipe.compile == "off" and recipe.micro_batches == 1 else {"adapt": False}

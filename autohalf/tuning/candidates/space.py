@@ -10,7 +10,7 @@ from ...convert.conversion import Converter
 from ...recipe import Recipe
 from ..measurement import Measurement
 from .abilities import Abilities
-from .effects import TRACED, is_traced, settled
+from .effects import TRACED, settled
 from .trials import Batching, Candidate
 
 Values = dict[str, Any]
@@ -67,7 +67,7 @@ class Space:
             choices["takeover"] = choices["takeover"][:1]
         if pins.get("level") == "O3":
             choices |= {"dtype": choices["dtype"][:1], "kernels": choices["kernels"][:1]}
-        if pins.get("level") == "O3" or base.graphs or base.whole_step or base.compile != "off" or is_traced(base):
+        if pins.get("level") == "O3" or base.graphs or base.whole_step or base.compile != "off" or base.rewrites_graph:
             choices["micro_batches"] = [1]
         choices |= {name: [value] for name, value in pins.items() if name in choices}
         return cls(base, choices, splits, {}, abilities, pins, casts_itself)

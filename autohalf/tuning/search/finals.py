@@ -8,7 +8,7 @@ from pathlib import Path
 from ...common.errors import CommandError
 from ...recipe import COMPILE, Recipe
 from ..candidates import verdict
-from ..candidates.effects import as_it_ran, is_traced
+from ..candidates.effects import as_it_ran
 from ..candidates.intervals import EQUAL_WITHIN, speedup, speedup_interval
 from ..candidates.trials import Candidate, Trial
 from .budget import OutOfTime
@@ -206,6 +206,6 @@ class Finals:
 def _complexity(trial: Trial) -> tuple:
     """Between equals: the smaller diff, fewer list entries, no loss scaling, a quicker start, the same arguments."""
     recipe = trial.candidate.recipe or Recipe()
-    entries, start = len(recipe.black_list + recipe.white_list), (is_traced(recipe), COMPILE.index(recipe.compile))
+    entries, start = len(recipe.black_list + recipe.white_list), (recipe.rewrites_graph, COMPILE.index(recipe.compile))
     arguments = len(trial.candidate.batching.arguments)
     return trial.diff_lines, entries, recipe.dtype == "fp16", start, arguments, trial.step_ms or 0.0

@@ -1,4 +1,4 @@
-"""Every use of a private torch API. tests/runtime/core/test_torch_private.py holds each to its contract."""
+"""Every use of a private torch API. The test_torch_private files in tests/runtime/core hold each to its contract."""
 
 import contextlib
 import functools
