@@ -2,7 +2,7 @@
 
 import collections
 import types
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import torch
@@ -105,3 +105,10 @@ def _update(convert: Callable[[Tensor], Tensor], container: Any, key: Any, depth
 def _is_new(new: Any, old: Any) -> bool:
     """Only tensors and tuples are ever replaced. torch.compile cannot tell whether two tuples are one."""
     return isinstance(old, (Tensor, tuple)) and (torch.compiler.is_compiling() or new is not old)
+
+
+def without(result: Any, positions: Collection[int]) -> Any:
+    """A plain tuple with None at these positions. Anything else stays as it is."""
+    if not positions or type(result) is not tuple:
+        return result
+    return tuple([None if place in positions else item for place, item in enumerate(result)])

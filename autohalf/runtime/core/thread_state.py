@@ -16,6 +16,7 @@ class ThreadState(threading.local):
         self.process_group: Any = None  # of the DistributedDataParallel wrapper that is running
         self.shares_statistics: bool | None = None  # whether all ranks are making the running call, if they have met
         self.called_models: Any = None  # inside a `whole_step`: gathers the models that it calls
+        self.unread_results: Any = None  # of that function: its code, and the positions that its caller never reads
         # Set by an executor, for the regions inside its own.
         self.has_graph_owner = False  # an enclosing region is to be captured, so this one is not
         self.has_auditor = False  # an enclosing region compares its models with fp32

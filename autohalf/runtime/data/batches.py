@@ -1,10 +1,8 @@
 """Fetching one batch, here or in a worker, and getting it to the script."""
 
 import functools
-import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import torch
@@ -13,6 +11,7 @@ from autohalf_kernels import pinned_copy
 
 from ..core import torch_private
 from ..core.tensors import tensors_in
+from .by_value import ByValue
 from .dataset_state import DatasetState
 from .opened_files import OpenedFiles, Stamps
 from .shm_pool import LARGEST_BYTES, PooledBatch, collate_into_pool
@@ -70,19 +69,9 @@ class InWorker(torch.utils.data.Dataset):
             return Delivery(problem="the dataset's state changes while it is read")
         try:
             # Pickled here, because the queue's own thread would only print the error and leave the script waiting.
-            return Delivery(_Packed(bytes(ForkingPickler.dumps(batch))), rows=rows, files=files.take())
+            return Delivery(ByValue(batch).packed(), rows=rows, files=files.take())
         except Exception as error:
             return Delivery(problem=f"a batch cannot be sent between processes ({error})")
-
-
-@dataclass
-class _Packed:
-    """Turns back into the batch when it is unpickled."""
-
-    payload: bytes
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pickle.loads, (self.payload,)
 
 
 def pinned(batch: Any) -> Any:

@@ -18,6 +18,7 @@ from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 from . import opened_files, worker_safety
 from .batches import Delivery, InWorker, as_delivered, pinned, samples_of, storages_in
+from .by_value import CollateByValue
 from .dataset_state import DatasetState
 from .shm_pool import collate_into_pool
 from .whole_batches import at_once
@@ -109,14 +110,18 @@ class WatchfulLoader(DataLoader):
             self._add_workers(recipe.workers or 0)
         elif self.batch_sampler is not None:
             return _Epoch(self, recipe.workers)
-        if not self.num_workers or self.collate_fn is not default_collate or not torch.cuda.is_initialized():
-            return super().__iter__()
-        self.pin_memory = True
-        self.collate_fn = default_collate if self.batch_sampler is None else collate_into_pool
+        return self._with_own_workers() if self.num_workers else super().__iter__()
+
+    def _with_own_workers(self) -> Any:
+        collate = own = self.collate_fn
+        if own is default_collate and torch.cuda.is_initialized():
+            self.pin_memory = True
+            collate = default_collate if self.batch_sampler is None else collate_into_pool
+        self.collate_fn = CollateByValue(collate)
         try:
             return super().__iter__()
         finally:
-            self.collate_fn = default_collate
+            self.collate_fn = own
 
     def _add_workers(self, wanted: int) -> None:
         """More workers deliver the same samples, unless each has state or set-up of its own."""

@@ -17,6 +17,7 @@ from torch.utils.data import default_collate, get_worker_info
 from autohalf_kernels import pinned_copy
 
 from ..core.state import runtime
+from .by_value import SMALL_BYTES
 
 SMALLEST_BYTES, LARGEST_BYTES = 1 << 20, 1 << 28
 MAX_BUFFERS = 8  # of one worker
@@ -60,10 +61,13 @@ def collate_into_pool(samples: Any) -> Any:
         samples = [torch.as_tensor(sample) for sample in samples]
     if not all(_is_like(sample, samples[0]) for sample in samples):
         return default_collate(samples)
-    if (buffer := _free_buffer(len(samples) * samples[0].nbytes)) is None:
+    shape, size = torch.Size([len(samples), *samples[0].shape]), len(samples) * samples[0].nbytes
+    if size <= SMALL_BYTES:  # it travels by value, unless it lies in shared memory
+        return torch.stack(list(samples), out=samples[0].new_empty(shape))
+    if (buffer := _free_buffer(size)) is None:
         return default_collate(samples)
     buffer[0] = 1
-    pooled = PooledBatch(buffer, samples[0].dtype, torch.Size([len(samples), *samples[0].shape]))
+    pooled = PooledBatch(buffer, samples[0].dtype, shape)
     torch.stack(list(samples), out=pooled.tensor())
     return pooled
 

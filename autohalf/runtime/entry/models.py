@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import threading
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from ..core.autocast_state import autocast_dtype, autocast_in
 from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.state import ModelState, runtime
+from ..core.tensors import without
 from ..core.thread_state import thread
 from ..distributed import batch_norm, buckets, own_collectives, replicas
 from ..distributed.exchange import Exchange
@@ -52,19 +54,22 @@ class Shells(ByObject[bool]):
     """Modules that only hold models, as most LightningModules do. The models in them count as outermost."""
 
 
-def call_model(module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bool) -> Any:
+def call_model(
+    module: nn.Module, args: tuple, kwargs: dict, *, keeps_logits: bool, unread: Collection[int] = ()
+) -> Any:
+    """The items of its result at `unread` positions need no upcast."""
     if isinstance(module, WRAPPERS):
         return _call_wrapper(module, args, kwargs)
     if runtime.ranks.size < 2:
-        return _call_model(module, args, kwargs, keeps_logits)
+        return _call_model(module, args, kwargs, keeps_logits, unread)
     wrapper = runtime.part(Exchange).wrapper
     if wrapper is not None and thread.called_models is not None and runtime.part(Means).stay_out_of_steps:
         thread.called_models[wrapper, None] = None  # a step that calls a wrapper is left to its models
     with batch_norm.around_call(module):
-        return _call_model(module, args, kwargs, keeps_logits)
+        return _call_model(module, args, kwargs, keeps_logits, unread)
 
 
-def _call_model(module: nn.Module, args: tuple, kwargs: dict, keeps_logits: bool) -> Any:
+def _call_model(module: nn.Module, args: tuple, kwargs: dict, keeps_logits: bool, unread: Collection[int]) -> Any:
     recipe = runtime.recipe
     weight = first_weight(module) if thread.parts is None or thread.parts.includes(module) else None
     if recipe is None or weight is None or torch.jit.is_tracing() or _is_redirected(module):
@@ -95,7 +100,7 @@ def _call_model(module: nn.Module, args: tuple, kwargs: dict, keeps_logits: bool
     if policy is None:
         return result
     logits = output_layer.as_logits(result, policy.low) if keeps_logits else None
-    return output_casts.upcast_result(result, policy) if logits is None else logits
+    return output_casts.upcast_result(without(result, unread), policy) if logits is None else logits
 
 
 def _only_loss(run: Any, /, *args: Any, **kwargs: Any) -> Any:

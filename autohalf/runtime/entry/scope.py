@@ -26,6 +26,7 @@ from ..precision.mode import new_policy
 from ..precision.model_pass import call_inner, call_traced, run_traced
 from ..python_state import watcher
 from ..scaling.scaled_backward import note_fp16_pass
+from ..script_code.lifted_calls import unread_by_step
 from . import own_autocast
 from .models import ParallelCalls, call_model
 from .own_precision import Precision, has_own_autocast, low_in_place_of
@@ -96,10 +97,11 @@ def _call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         return model_pass.plain_call(module, *args, **kwargs)
     # The promise covers the block's own statements, not a wrapper that calls the model on their behalf.
     keeps_logits = thread.logits == id(sys._getframe(1))
+    unread = unread_by_step(module, sys._getframe(1), *thread.unread_results) if thread.unread_results else ()
     place, restore_torch = dict(vars(thread)), torch_private.thread_settings()
     try:
         thread.blocks = thread.blocks or 1
-        result = call_model(module, args, kwargs, keeps_logits=keeps_logits)
+        result = call_model(module, args, kwargs, keeps_logits=keeps_logits, unread=unread)
         if not has_own_autocast(module):
             own_autocast.note_if_overridden(module)
         return result

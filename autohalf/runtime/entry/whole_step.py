@@ -4,7 +4,7 @@ import functools
 import sys
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, TypeVar, cast
 
 import torch
@@ -14,6 +14,7 @@ from ...recipe import Recipe
 from ..audit.precision import PrecisionAudit
 from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
+from ..core.tensors import without
 from ..core.thread_state import thread
 from ..executors.compiled import Compiled
 from ..executors.cuda_graph import CudaGraph
@@ -126,7 +127,7 @@ class _Step:
             self._leave_to_models("its batches vary in length, and only a model's own can be padded")
             return function(*args, **kwargs)
         traceable = _without_unread, function, tuple(sorted(unread))
-        eager = functools.partial(self._run_eagerly, *traceable)
+        eager = functools.partial(self._run_eagerly, function, unread)
         context = (*(function.__closure__ or ()), *(function.__defaults__ or ()))
         call = Call(eager, traceable, args, kwargs, list(states), list(states.values()), policies, context)
         result = self.region(call) if self.calls > 1 else self._run_first(call)
@@ -154,10 +155,10 @@ class _Step:
             )
         return result
 
-    def _run_eagerly(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _run_eagerly(self, function: Any, unread: frozenset[int], /, *args: Any, **kwargs: Any) -> Any:
         called: dict[tuple, None] = {}
-        with thread.having(called_models=called):
-            result = function(*args, **kwargs)
+        with thread.having(called_models=called, unread_results=(function.__code__, unread) if unread else None):
+            result = _without_unread(function, unread, *args, **kwargs)
         if thread.in_own_call:
             self._note_models(called)
         return result
@@ -176,9 +177,6 @@ class _Step:
         self._called = [(weakref.ref(module, self._forget), around) for module, around in called]
 
 
-def _without_unread(function: Callable[..., Any], unread: tuple[int, ...], /, *args: Any, **kwargs: Any) -> Any:
+def _without_unread(function: Callable[..., Any], unread: Collection[int], /, *args: Any, **kwargs: Any) -> Any:
     """Copying large logits out of a graph would cost a twentieth of a language model's step."""
-    result = function(*args, **kwargs)
-    if not unread or type(result) is not tuple:
-        return result
-    return tuple([None if place in unread else item for place, item in enumerate(result)])
+    return without(function(*args, **kwargs), unread)

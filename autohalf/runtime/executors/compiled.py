@@ -156,7 +156,7 @@ class Compiled(Compiling):
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
-        self._code = CompiledCode(region.name)
+        self._code, self.is_untraceable = CompiledCode(region.name), False
 
     def _run_waiting(self, call: Call, rest: Rest) -> Any:
         self._code.note_shapes(call)
@@ -173,6 +173,7 @@ class Compiled(Compiling):
         finally:
             if casts:
                 casts.forget()  # the compiler's garbage would keep them, and their autograd nodes
+        self.is_untraceable = is_lasting
         self.give_up(cause) if is_lasting else refuse(self.path, self.region.name, cause, where=self.region.where)
         return rest(call)
 

@@ -1,4 +1,4 @@
-"""torch.compile over a model's repeated blocks, each kind of which is compiled once."""
+"""torch.compile over a model's repeated blocks or its large parts, each kind of which is compiled once."""
 
 import collections
 import contextlib
@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from torch import nn
 
-from ..core import torch_private
+from ..core import activity, torch_private
 from ..core.owned import ByObject
 from ..core.refusals import FastPath, refuse
 from ..core.thread_state import thread
@@ -22,6 +22,7 @@ from .compiled import Compiled, Compiling, parts_of, run_compiled
 from .compiled_code import CompiledCode, NotCompiled
 
 MAX_KINDS_OF_BLOCK = 16
+SMALLEST_PART = 3  # in layers with weights. Entering compiled code costs the host more than fewer would save
 
 
 class CompiledModel(Executor):
@@ -39,7 +40,19 @@ class CompiledModel(Executor):
             if not call.models[0].part(UsageProfile).is_complete:  # both have to see how the script uses the results
                 return self._whole.run(call, functools.partial(self._blocks.run, rest=rest))
             self._chosen = self._choose(call)
-        return self._chosen.run(call, rest) if self._chosen.is_enabled else rest(call)
+        by_blocks = functools.partial(self._by_blocks, rest=rest)
+        return (
+            self._whole.run(call, by_blocks)
+            if self._chosen is self._whole and self._whole.is_enabled
+            else by_blocks(call)
+        )
+
+    def _by_blocks(self, call: Call, rest: Rest) -> Any:
+        """A line that torch.compile cannot follow, such as an augmentation's, leaves the model's parts to it."""
+        if self._whole.is_untraceable and self._chosen is self._whole and blocks_of(call.modules[0]):
+            self._chosen = self._blocks
+            activity.note(f"the parts of {self.region.name} are compiled one by one")
+        return self._blocks.run(call, rest) if self._chosen is self._blocks and self._blocks.is_enabled else rest(call)
 
     def _choose(self, call: Call) -> Compiling:
         name, by_blocks = self.region.name, call.models[0].recipe.compile == "blocks"
@@ -55,7 +68,7 @@ class CompiledModel(Executor):
 
 
 class CompiledBlocks(Compiling):
-    """Offers each of a model's repeated blocks as a region. Those of one kind share their compiled code."""
+    """Offers each of a model's blocks as a region. Those of one kind share their compiled code."""
 
     def __init__(self, region: Region) -> None:
         super().__init__(region)
@@ -77,7 +90,7 @@ class CompiledBlocks(Compiling):
 
     def _regions_of(self, model: nn.Module) -> ByObject[Callable[..., Any]]:
         kinds: dict[tuple, list[nn.Module]] = {}
-        for block in repeated_blocks(model):
+        for block in blocks_of(model):
             kinds.setdefault((type(block), *(weight.shape for weight in block.parameters())), []).append(block)
         offers: ByObject[Callable[..., Any]] = ByObject()
         for number, alike in enumerate(sorted(kinds.values(), key=len, reverse=True)):
@@ -140,6 +153,22 @@ class _CompiledBlock(Executor):
             return self.skip(cause, call, rest, quiet=False)
         self.give_up(cause)
         return rest(call)
+
+
+def blocks_of(model: nn.Module) -> list[nn.Module]:
+    return repeated_blocks(model) or _large_parts(model)
+
+
+def _large_parts(module: nn.Module) -> list[nn.Module]:
+    """The outermost ones. Lists and dicts are never called, so their members stand for them."""
+    found = []
+    for child in module.children():
+        layers = sum(next(part.parameters(recurse=False), None) is not None for part in child.modules())
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            found += _large_parts(child)
+        elif layers >= SMALLEST_PART:
+            found.append(child)
+    return found
 
 
 def repeated_blocks(module: nn.Module) -> list[nn.Module]:

@@ -10,7 +10,7 @@ from . import scopes
 from .bytecode import IS_SUPPORTED, Op, index_at, nested_code, ops_of
 from .caching import RecentAnswers, cached_by_code
 from .control_flow import Paths, first_read
-from .expressions import callee_name, stores_after
+from .expressions import callee_index, callee_name, stores_after
 from .reach import functions_in_reach
 
 _MOVE_BACK = "Run `autohalf convert` again, or move the lines out of the function"
@@ -23,6 +23,15 @@ def unread_results(function: Callable[..., Any], caller: FrameType) -> frozenset
     if not IS_SUPPORTED or scopes.is_watched(caller):
         return frozenset()
     return _unread(caller.f_code, caller.f_lasti, function.__name__)
+
+
+def unread_by_step(model: object, caller: FrameType, function: CodeType, unread: frozenset[int]) -> frozenset[int]:
+    """For `a, b = model(x)` in a `whole_step` function: the positions that it only returns, at `unread` ones."""
+    if caller.f_code is not function:
+        return frozenset()
+    name, positions = _only_returned(function, caller.f_lasti, unread)
+    # In `a, b = list(map(model, x))`, the model is called from the same frame.
+    return positions if positions and scopes.values_of(caller, (name,))[0] is model else frozenset()
 
 
 def check_names(function: Callable[..., Any], caller: FrameType) -> None:
@@ -49,6 +58,26 @@ def _unread(caller: CodeType, offset: int, function_name: str) -> frozenset[int]
         position
         for position, store in enumerate(stores_after(ops, call))
         if scopes.is_private(caller, ops[store]) and not first_read(ops, store + 1, ops[store].value, Paths.ALL)
+    )
+
+
+@cached_by_code
+def _only_returned(function: CodeType, offset: int, unread: frozenset[int]) -> tuple[str, frozenset[int]]:
+    """With the name of the variable that is called."""
+    ops = ops_of(function)
+    call = index_at(ops, offset)
+    callee, ends = callee_index(ops, call), [index for index, op in enumerate(ops) if op.opname == "RETURN_VALUE"]
+    if callee is None or ops[callee].kind != "load" or ops[call + 1].opname != "UNPACK_SEQUENCE" or len(ends) != 1:
+        return "", frozenset()
+    build = ops[ends[0] - 1]
+    items = ops[ends[0] - 1 - build.value : ends[0] - 1] if build.opname == "BUILD_TUPLE" else []
+    if not all(op.kind == "load" for op in items) or any(op.is_jump_target for op in (*items[1:], build, ops[ends[0]])):
+        return "", frozenset()
+    harmless = {id(op) for place, op in enumerate(items) if place in unread}
+    read = {op.value for op in ops if op.kind == "load" and id(op) not in harmless}
+    stores = enumerate(ops[store] for store in stores_after(ops, call))
+    return ops[callee].value, frozenset(
+        position for position, store in stores if store.value not in read and scopes.is_private(function, store)
     )
 
 

@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import autohalf
+from autohalf.runtime.casting import output_casts
 from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.state import runtime
 from autohalf.runtime.fused_ops import output_layer
@@ -130,6 +131,49 @@ def test_what_cannot_be_compiled_runs_eagerly_with_a_note(device):
 
     events, notes = compare(device, {"compile": "blocks"}, meddle=branch)
     assert not events["graphs compiled"] and "no torch.compile for Block" in notes
+
+
+@pytest.mark.parametrize(("how", "is_listed"), [("whole", True), ("blocks", False)])
+def test_a_model_that_cannot_be_compiled_whole_has_its_parts_compiled(graph_device, how, is_listed):
+    def augment(model, options, step):
+        if not step and not is_listed:
+            model.first, model.second = model._modules.pop("blocks")
+            model.blocks = lambda h: model.second(model.first(h))
+        if not step:
+            model.table.forward = torch.compiler.disable(model.table.forward)
+
+    events, notes = compare(graph_device, {"compile": how, "graphs": True}, 9, meddle=augment)
+    assert "no torch.compile for Net" in notes and "the parts of Net are compiled" in notes and "Block" not in notes
+    assert events["graphs compiled"] == 1 and events["CUDA graph replays"]
+
+
+@pytest.mark.parametrize("use", ["none", "after", "inside", "mapped"])
+def test_logits_that_nothing_reads_are_not_upcast(device, monkeypatch, use):
+    class WithLoss(Net):
+        def forward(self, tokens):
+            logits = super().forward(tokens)
+            return logits, F.cross_entropy(logits.flatten(0, 1), tokens.flatten())
+
+    autohalf.configure(level="O2", dtype="bf16")
+    model, tokens, upcast = WithLoss(0.0).to(device), torch.randint(101, (4, 9), device=device), []
+    plain = output_casts.upcast_result
+    monkeypatch.setattr(output_casts, "upcast_result", lambda r, *a, **k: plain(upcast.append(r) or r, *a, **k))
+    lines = {
+        "inside": "logits, loss = model(tokens); loss = loss + logits.mean()",
+        "mapped": "logits, loss = list(map(model, [tokens, tokens]))",
+    }
+    script = f"""def step(model, tokens):
+    @autohalf.whole_step
+    def compute_loss(model, tokens):
+        with autohalf.autocast():
+            {lines.get(use, "logits, loss = model(tokens)")}
+        return logits, loss
+    logits, loss = compute_loss(model, tokens)
+    return {"logits" if use == "after" else "loss"}"""
+    exec(script, names := {"autohalf": autohalf})
+    result = names["step"](model, tokens)
+    assert all(tensor.dtype == torch.float32 for tensor in (result if use == "mapped" else [result]))
+    assert {logits is None for logits, _ in upcast} == {use == "none"}
 
 
 def test_a_weight_that_is_later_written_in_the_forward_is_not_lost_in_its_copy(device):
