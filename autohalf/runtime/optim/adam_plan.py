@@ -75,13 +75,27 @@ class Counters:
         if (place := len(self._owners)) == self.room:
             return None
         self.values[place] = float(step)  # also one that the script has moved to the GPU with the rest of the state
-        state["step"] = torch.frombuffer(self.values, dtype=torch.float32, count=1, offset=4 * place).view(()).detach()
+        counter = torch.frombuffer(self.values, dtype=torch.float32, count=1, offset=4 * place).view(()).detach()
+        # `load_state_dict` copies nothing, so the dict that it was given counts on, just as its moments move on.
+        state["step"] = step.set_(counter) if _can_be_moved(step) else counter
         self._owners.append(state["step"])
         return place
 
     def start_again(self) -> None:
         """With new memory: an old state dict may still hold the tensors over this one."""
         self.__init__(self.room)  # type: ignore[misc]
+
+
+def _can_be_moved(step: Any) -> bool:
+    if type(step) is not Tensor or step.is_inference():
+        return False
+    return step.is_cpu and step.dtype == torch.float32 and not step.dim() and not step.is_shared()
+
+
+def _are_shared(steps: list[Any]) -> bool:
+    """In torch's Adam, each of the parameters then adds one to it."""
+    addresses = [step.data_ptr() for step in steps if isinstance(step, Tensor)]
+    return len(set(addresses)) < len(addresses)
 
 
 @dataclass
@@ -119,6 +133,9 @@ class Plan:
         )
         if not all(map(_fits, found.params, found.grads, states)):
             refuse(FastPath.FUSED_OPTIMIZER, name, "a gradient is sparse, not fp32, or laid out unlike its parameter")
+            return None
+        if _are_shared([state["step"] for state in states]):
+            refuse(FastPath.FUSED_OPTIMIZER, name, "its parameters share one `step` tensor")
             return None
         places: list[Any] = list(map(counters.place_of, states))
         if None in places:

@@ -44,6 +44,44 @@ def reloaded(optimizer):
     return torch.load(io.BytesIO(file.getvalue()))
 
 
+def goes_back_twice(optimizer, params, wrap):
+    best = copy.deepcopy(optimizer.state_dict())
+    for _ in range(2):
+        optimizer.load_state_dict(best)
+        train(optimizer, params, range(2))
+
+
+def lends_its_state(optimizer, params, wrap):
+    second = wrap(MAKERS["AdamW"](params))
+    second.load_state_dict(optimizer.state_dict())
+    for step in range(4):
+        train((second, optimizer)[step % 2], params, [step])
+
+
+def counts_in_one_tensor(optimizer, params, wrap):
+    for state, zero in zip(optimizer.state.values(), [torch.tensor(0.0)] * 3, strict=True):
+        state["step"] = zero
+    for group in optimizer.param_groups:
+        group["foreach"] = True  # as on a GPU; the other form reads the count after each parameter
+    train(optimizer, params, range(2))
+
+
+@pytest.mark.parametrize("habit", [goes_back_twice, lends_its_state, counts_in_one_tensor])
+def test_step_counts_that_are_shared_stay_shared(habit, device):
+    autohalf.configure(kernels="torch")
+    results = []
+    for wrap in (lambda optimizer: optimizer, autohalf.fuse):
+        optimizer = wrap(MAKERS["AdamW"](params := make_params(device)))
+        train(optimizer, params, range(2))
+        habit(optimizer, params, wrap)
+        results.append((params, reloaded(optimizer)["state"]))
+    torch.testing.assert_close(*results)
+    report = autohalf.report()
+    assert bool(report["refusals"]) == (habit is counts_in_one_tensor) and any(
+        "Adam" in name for name in report["events"]
+    )
+
+
 @pytest.mark.parametrize("kernels", ["torch", "autohalf"])
 @pytest.mark.parametrize("name", MAKERS)
 def test_same_updates_and_same_checkpoint(name, kernels, device):
