@@ -16,6 +16,7 @@ from ..core.state import runtime
 from ..core.thread_state import thread
 from ..fused_ops import recurrent_dropout
 from ..fused_ops.output_layer import Logits
+from ..params.usage_profile import UsageProfile
 from ..python_state import effects, other_threads, snapshot
 from ..python_state.host_draws import UNSEEN_READS
 from ..python_state.places import SCALARS, Change, Entries, Members
@@ -116,6 +117,8 @@ class Validity:
             if activity.total(activity.Event.CHECKPOINT):  # the recomputation would draw other masks
                 raise Uncapturable("its RNN has dropout between layers, and the script uses checkpointing")
             recurrent_dropout.split_under_graphs()
+        for model in call.models:
+            model.part(UsageProfile).keep_only(model.module().parameters())  # type: ignore[union-attr]
         is_compatible = True
         for _ in range(MAX_TRIALS):
             trials = TrialRuns(call.roots, self._reads, set(self._outputs.slots))

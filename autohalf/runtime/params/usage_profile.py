@@ -1,6 +1,7 @@
 """Learns from a model's first passes which weights it only ever uses in 16 bits, and in what order."""
 
 import weakref
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -45,6 +46,11 @@ class UsageProfile:
                     size = 0
                 self._groups[-1].append(reference)
                 size += weight.numel()
+
+    def keep_only(self, weights: Iterable[Tensor]) -> None:
+        """A weight that the script has taken out of the model would still be downcast with its group."""
+        present = set(map(id, weights))
+        self._groups = [[reference for reference in group if id(reference()) in present] for group in self._groups]
 
     def groups(self) -> dict[int, list[Tensor]]:
         """By the id of each weight, those that are downcast together with it."""

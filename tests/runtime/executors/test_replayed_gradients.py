@@ -212,3 +212,22 @@ def test_recurrent_layers_with_a_state_that_the_script_carries(kind, dropout, dt
 
     torch.testing.assert_close(train(False), train(True), rtol=1e-3, atol=1e-4)
     assert events()["CUDA graph replays"] == 7
+
+
+@pytest.mark.parametrize("level", ["O2", "O3"])
+def test_replays_go_on_after_a_layer_is_replaced(level, graph_device, reference_kernels):
+    results = []
+    for graphs in (False, True):
+        autohalf.configure(level=level, dtype="bf16", graphs=graphs)
+        torch.manual_seed(0)
+        loop = Loop(graph_device)
+        for step in range(2 * LATE):
+            if step == LATE:
+                loop.model.head = nn.Linear(16, 8).to(graph_device)  # the optimizer keeps the old one alive
+                loop.optimizer.add_param_group({"params": loop.model.head.parameters()})
+                replays = events()["CUDA graph replays"]
+            autohalf.backward(loop.loss(torch.randn(4, 8).to(graph_device)))
+            loop.update()
+        results.append(loop.model.state_dict())
+    assert events()["CUDA graph replays"] > replays > 0
+    torch.testing.assert_close(*results, rtol=0, atol=2e-3)
