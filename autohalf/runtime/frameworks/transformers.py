@@ -65,14 +65,9 @@ def _connect(stock: StockPrecision, trainer: Any) -> None:
         # For the models that it does not prepare: DataParallel, and a teacher that a subclass calls.
         override(trainer, "compute_loss_context_manager", in_block, contextlib.nullcontext)
     if is_overridden(accelerator, "backward"):
-        counts: dict[tuple, int] = {}
-        override(accelerator, "prepare_optimizer", _prepare_fused, counts)
-        if stock.recipe.rewrites_graph:
-            override_inherited(PACKAGES, trainer, "compute_loss", _compute_loss, trainer)
-        override_inherited(_LIBRARIES, trainer, "floating_point_ops", _count_operations, counts, trainer)
+        override(accelerator, "prepare_optimizer", _start_training, stock, trainer)
         if stock.recipe.graphs:  # the host can then run ahead of the GPU, and has little time to spare
             training_mode.skip_idle_switches()
-            override(trainer, "training_step", logged_loss.without_a_wait, trainer)
             override(accelerator, "prepare_data_loader", batch_copies.prepare_trainers_loader, accelerator)
 
 
@@ -112,8 +107,15 @@ def _count_operations(counts: dict[tuple, int], trainer: Any, count: Callable[[A
         del vars(model)["num_parameters"]
 
 
-def _prepare_fused(counts: dict, prepare: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-    counts.clear()  # a new run may have another model
+def _start_training(
+    stock: StockPrecision, trainer: Any, prepare: Callable[..., Any], /, optimizer: Any, *args: Any, **kwargs: Any
+) -> Any:
+    """Until now, a script that saves and patches the methods of a step has found the Trainer's own."""
+    if stock.recipe.rewrites_graph:
+        override_inherited(PACKAGES, trainer, "compute_loss", _compute_loss, trainer)
+    override_inherited(_LIBRARIES, trainer, "floating_point_ops", _count_operations, {}, trainer)
+    if stock.recipe.graphs:
+        override(trainer, "training_step", logged_loss.without_a_wait, trainer)
     is_prepared = type(optimizer).__module__.startswith("accelerate.")
     return prepare(optimizer if is_prepared else fuse(optimizer), *args, **kwargs)
 

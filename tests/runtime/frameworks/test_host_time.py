@@ -112,6 +112,29 @@ def test_a_class_that_is_patched_later_is_heeded():
     assert (driver.step(), driver.clip()) == (20, 2)
 
 
+def test_a_patch_may_call_a_saved_method_and_itself():
+    class Driver:
+        def step(self, halves=0):
+            return 1
+
+    driver = Driver()
+    overrides.override(driver, "step", lambda step, *args: step(*args) + 100)
+    saved = driver.step
+    Driver.step = lambda self, halves=0: self.step(halves - 1) if halves else 2 * saved()
+    assert (driver.step(), driver.step(1), saved()) == (102, 202, 1)
+    again = driver.step
+    Driver.step = lambda self: 3 * again()
+    assert driver.step() == 106 and copy.deepcopy(driver).step() == 106
+
+
+def test_a_patch_under_the_librarys_name_is_not_taken_for_its_method():
+    class Driver:
+        clip = functools.wraps(torch.nn.utils.clip_grad_norm_)(lambda _: "the script's")
+
+    overrides.override_inherited(("torch",), driver := Driver(), "clip", lambda _: "ours")
+    assert driver.clip() == "the script's"
+
+
 @pytest.mark.parametrize("place", ["cpu", "cuda" if torch.cuda.is_available() else "meta"])
 def test_only_batches_on_the_cpu_are_pinned(place, monkeypatch):
     if not torch.cuda.is_available():

@@ -63,6 +63,7 @@ def test_the_trainer_trl_and_accelerate(project):
     )
     expected = dict.fromkeys(usual.split(), Expected()) | {
         "trainer": Expected(events=FASTEST),
+        "trainer_whose_step_is_saved_and_patched_twice": Expected(events=FASTEST),
         "trainer_in_our_fp16": Expected(),
         "trainer_with_fp16_taken_over": Expected(True, f"O3 in bf16 {REPLACED} (fp16)", FASTEST),
         "trainer_with_fp16_kept": Expected(False, KEPT, (GRAPHS,)),

@@ -89,6 +89,22 @@ def trainer_with_a_black_list():
     return trained(transformers.Trainer(Model(), arguments(max_steps=4), train_dataset=ROWS))
 
 
+@case(**FASTEST)
+def trainer_whose_step_is_saved_and_patched_twice():
+    class Patched(transformers.Trainer):
+        pass
+
+    trainer, calls = Patched(Model(), arguments(), train_dataset=ROWS), []
+
+    def count_as(name):
+        saved = trainer.training_step
+        Patched.training_step = lambda _, *args: calls.append(name) or saved(*args)
+
+    count_as("inner")
+    count_as("outer")
+    return trained(trainer) | {"kept": calls}
+
+
 def save_language_model():
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({w: i for i, w in enumerate("?.abcdef")}, "?"))
     words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
