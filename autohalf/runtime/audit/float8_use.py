@@ -35,7 +35,10 @@ def look_at(call: Call, result: Any, calls: int) -> None:
             use.is_settled = True
             activity.count(activity.Event.FLOAT8)
             sizes = ", ".join(f"{inputs} to {outputs}" for outputs, inputs in layers.chosen)
-            note(f"{model.name} trains with float8, which is coarser than bf16, in its linear layers from {sizes}.")
+            note(
+                f"{model.name} trains with float8, which is coarser than bf16, in its linear layers from {sizes}, "
+                "for as long as they run compiled. Passes without gradients stay in bf16, and give other results."
+            )
         elif calls == PATIENCE:
             cause = (
                 "no pass so far ran compiled, in training mode, and on a number of tokens that is a multiple of "
@@ -68,6 +71,8 @@ def _obstacle(model: ModelState) -> tuple[str, str] | None:
         return cause, ""
     if model.policy is None or model.policy.low != torch.bfloat16:
         return f"it runs in {'fp16' if model.policy else 'its own precision'}", "Convert with --level O2 --dtype bf16."
+    if not any(weight.requires_grad for weight in model.module().parameters()):  # type: ignore[union-attr]
+        return "none of its weights is trained, so it is treated as under no_grad", ""
     if model.recipe.compile == "off":
         return "it is not compiled, and uncompiled float8 is slower than bf16", "Convert with --compile blocks."
     if cause := float8.load_torchao():

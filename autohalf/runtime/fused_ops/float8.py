@@ -120,7 +120,15 @@ def _suits(model: ModelState, x: Tensor, weight: Tensor) -> bool:
     if tuple(weight.shape) not in model.part(Layers).chosen or x.is_nested:
         return False
     rows = x.numel() // weight.shape[1]  # the weight's gradient is a sum over them
-    return rows >= FEWEST_ROWS and rows % MULTIPLE == 0 and model.module().training  # type: ignore[union-attr]
+    has_suitable_rows = _holds(rows >= FEWEST_ROWS) and _holds(rows % MULTIPLE == 0)
+    return has_suitable_rows and model.module().training  # type: ignore[union-attr]
+
+
+def _holds(condition: bool) -> bool:
+    """False if only the data can tell, as with the tokens that a router gives to an expert."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false  # it takes long to import
+
+    return guard_or_false(condition)
 
 
 @torch_private.runs_while_tracing

@@ -159,6 +159,31 @@ def test_unaligned_tokens_stay_in_bf16(traced, device):
     assert not traced and "a multiple of 16 and at least 32" in notes()
 
 
+def test_a_frozen_teacher_stays_in_bf16(traced, device):
+    configure()
+    teacher, x = Net().to(device).requires_grad_(False), torch.randn(TOKENS, WIDTH, device=device)
+    for _ in range(4):
+        with autohalf.autocast():
+            found = teacher(x)
+    assert not traced and distance(found, teacher(x)) < 0.007 and "none of its weights is trained" in notes()
+
+
+class Routed(Block):
+    def forward(self, x):
+        chosen, out = x[..., 0] > 0, x.clone()
+        out[chosen] = super().forward(x[chosen])
+        return out
+
+
+@pytest.mark.slow
+def test_an_expert_whose_tokens_depend_on_the_data_leaves_the_rest_in_float8(traced, device):
+    configure(compile="whole")
+    (model := Net()).blocks.append(Routed())
+    train(model.to(device), 5)
+    assert events()["models in float8"] == events()["graphs compiled"] == 1, notes()
+    assert "no torch.compile" not in notes()
+
+
 @pytest.mark.slow
 def test_code_that_the_script_compiles_stays_in_bf16(traced, device):
     configure()
