@@ -116,9 +116,9 @@ class Probe(TorchFunctionMode):
                 return tensor
             seed = self._seeds.setdefault(id(tensor), (len(self._seeds), tensor))[0]
             generator = torch.Generator(tensor.device).manual_seed(seed + (self.disturbance << 20))
-            factors = torch.empty_like(tensor, dtype=torch.float32)
-            factors.uniform_(1 - self._rounding, 1 + self._rounding, generator=generator)
-            return (tensor * factors).to(tensor.dtype)
+            noise = torch.empty_like(tensor, dtype=torch.float32)
+            noise.uniform_(-self._rounding, self._rounding, generator=generator).mul_(tensor.detach())
+            return (tensor + noise).to(tensor.dtype)  # a product would keep its factors for the backward pass
 
 
 def _without_dropout(name: str, args: tuple, kwargs: dict) -> tuple[tuple, dict]:

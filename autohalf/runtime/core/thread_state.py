@@ -21,6 +21,7 @@ class ThreadState(threading.local):
         self.has_graph_owner = False  # an enclosing region is to be captured, so this one is not
         self.has_auditor = False  # an enclosing region compares its models with fp32
         self.eager_only = False
+        self.prepares_capture = False  # libraries are to act as in a capture, so that what it runs gets compiled
         self.block_regions: Any = None  # the blocks of the running model that are compiled, by id
         self.parts: Any = None  # of the running model, if each of them runs as a model of its own
         self.weight_casts: Any = None  # of the compiled code that is running

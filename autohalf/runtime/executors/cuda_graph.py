@@ -5,6 +5,7 @@ in a trial run, which shows what it reads, what it changes and what it does besi
 every replay, what it changes is changed again, and anything else refuses the graph.
 """
 
+import contextlib
 import functools
 import threading
 import weakref
@@ -23,7 +24,7 @@ from ..core.thread_state import thread
 from ..params.usage_profile import PROFILED_PASSES
 from ..python_state import other_threads
 from ..python_state.trial_runs import NoTrial
-from ..python_state.watcher import rehearsing_capture
+from ..python_state.watcher import preparing_capture, rehearsing_capture
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
@@ -101,7 +102,9 @@ class CudaGraph(Executor):
             self._budget.note_replay()
             return chosen.replay(opened, without_inner_graphs)
         if isinstance(chosen, Observation) and self.trains:
-            return chosen.run_noting_use(opened, without_inner_graphs)
+            may_differ = chosen.host_use.asks_about_capture and call.models[0].recipe.compile != "off"
+            with preparing_capture() if may_differ else contextlib.nullcontext():
+                return chosen.run_noting_use(opened, without_inner_graphs)
         return without_inner_graphs(call) if self.is_enabled else rest(call)
 
     def _why_not_now(self, call: Call) -> str | None:

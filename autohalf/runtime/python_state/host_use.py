@@ -17,6 +17,7 @@ class HostUse:
     draws: bool = False  # random numbers on the CPU, which only reach the GPU
     checks_arguments: bool = False  # of a distribution
     tests_for_causal_mask: bool = False
+    asks_about_capture: bool = False  # a library does, and then spares the host a look at the values
 
 
 def uploads(name: str, args: tuple, kwargs: dict) -> list[Tensor]:

@@ -80,8 +80,12 @@ def _seeming_to_capture() -> Iterator[None]:
     plain = torch.cuda.is_current_stream_capturing
 
     def is_capturing() -> bool:
-        is_the_scripts = origin_of_namespace(sys._getframe(1).f_globals) in (Origin.USER, Origin.LIBRARY)
-        return (thread.rehearses_capture and is_the_scripts) or plain()
+        origin = origin_of_namespace(sys._getframe(1).f_globals)
+        if origin is Origin.LIBRARY and (thread.rehearses_capture or thread.prepares_capture):
+            if thread.watcher is not None:
+                thread.watcher.access.host_use.asks_about_capture = True
+            return True
+        return (thread.rehearses_capture and origin is Origin.USER) or plain()
 
     with contextlib.ExitStack() as undo:
         Patcher(undo).replace(torch.cuda, "is_current_stream_capturing", is_capturing)
@@ -128,6 +132,13 @@ def all_eager() -> contextlib.AbstractContextManager:
 def rehearsing_capture() -> Iterator[None]:
     """Libraries such as Transformers leave out their checks of values during a capture, and so must its trial run."""
     with runtime.part(_Switches).rehearsal.held(), thread.having(rehearses_capture=True), skipping_causal_test():
+        yield
+
+
+@contextlib.contextmanager
+def preparing_capture() -> Iterator[None]:
+    """Around an ordinary call. Transformers builds a mask only for a capture, in which no block could be compiled."""
+    with runtime.part(_Switches).rehearsal.held(), thread.having(prepares_capture=True):
         yield
 
 
