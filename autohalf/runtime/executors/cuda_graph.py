@@ -102,8 +102,7 @@ class CudaGraph(Executor):
             self._budget.note_replay()
             return chosen.replay(opened, without_inner_graphs)
         if isinstance(chosen, Observation) and self.trains:
-            may_differ = chosen.host_use.asks_about_capture and call.models[0].recipe.compile != "off"
-            with preparing_capture() if may_differ else contextlib.nullcontext():
+            with preparing_capture() if chosen.host_use.asks_about_capture else contextlib.nullcontext():
                 return chosen.run_noting_use(opened, without_inner_graphs)
         return without_inner_graphs(call) if self.is_enabled else rest(call)
 

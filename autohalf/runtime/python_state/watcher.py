@@ -138,6 +138,9 @@ def rehearsing_capture() -> Iterator[None]:
 @contextlib.contextmanager
 def preparing_capture() -> Iterator[None]:
     """Around an ordinary call. Transformers builds a mask only for a capture, in which no block could be compiled."""
+    if runtime.recipe is None or runtime.recipe.compile == "off":
+        yield
+        return
     with runtime.part(_Switches).rehearsal.held(), thread.having(prepares_capture=True):
         yield
 

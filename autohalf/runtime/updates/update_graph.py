@@ -19,7 +19,7 @@ from ..executors.graph_pool import GraphPool, Uncapturable
 from ..executors.graph_validity import Observation
 from ..python_state import other_threads
 from ..python_state.trial_runs import NoTrial
-from ..python_state.watcher import rehearsing_capture
+from ..python_state.watcher import preparing_capture, rehearsing_capture
 from ..regions.call import Call
 from ..regions.region import Executor, ModelRegion, Region, Rest
 from . import recording
@@ -74,7 +74,8 @@ class UpdateGraph(Executor):
             self.region.executors += [MergedLoops(self.region)] if has_loops else []
             return result
         if captured is None or self._calls < self._ordinary_until:
-            return without_inner_graphs(call)
+            with preparing_capture():
+                return without_inner_graphs(call)
         self._restarts.replays += 1
         self._unseen_replays += 1
         result = captured.replay(opened)
