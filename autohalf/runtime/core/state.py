@@ -90,6 +90,7 @@ class Ranks:
     rank: int = 0
     size: int = 0  # 0: not under torchrun
     is_training: bool = False
+    is_between_epochs: bool = False  # a divided loader has run out, and none has given a batch since
     share: float = 1.0  # of the current batch, against an even part of it
     has_idle_ones: bool = False  # the current batch has fewer samples than there are ranks
     exchanged_weights: "list[Tensor] | None" = None  # during a backward pass that all ranks take

@@ -96,7 +96,7 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    if not training or not _shares():
+    if not training or not _shares() or _is_same_on_all_ranks(input):
         return _plain(input, running_mean, running_var, weight, bias, training, momentum, eps)
     runtime.part(_Record).has_shared = True
     with suspended(), torch_private.unobserved():
@@ -112,6 +112,16 @@ def _shares() -> bool:
     if thread.running_model is not None and torch.is_grad_enabled():  # it may call the op without any such layer
         thread.running_model.obstacle_under_ranks = _OBSTACLE
     return _is_together() if thread.shares_statistics is None else thread.shares_statistics
+
+
+def _is_same_on_all_ranks(input: Tensor) -> bool:
+    """As in `update_bn`, whose batches are not divided. Counted for each rank, they would give another variance."""
+    if torch.is_grad_enabled() or not runtime.ranks.is_between_epochs:
+        return False
+    with suspended(), torch_private.unobserved():
+        own = input.sum(dtype=torch.float32)
+        dist.all_reduce(bounds := torch.stack([own, -own]), dist.ReduceOp.MAX)
+        return bool(bounds.sum() == 0)
 
 
 class _Summed(torch.autograd.Function):

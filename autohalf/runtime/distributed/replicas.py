@@ -2,14 +2,17 @@
 
 import gc
 import itertools
+import math
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..casting.context import suspended
-from ..core import meetings, torch_private
+from ..core import activity, meetings, torch_private
+from ..core.batch_statistics import is_batch_norm
 from ..core.meetings import Business
 from ..core.state import ModelState, WeightState, runtime
 from ..core.thread_state import thread
@@ -87,10 +90,37 @@ def take_rank_0s(tensors: Iterable[Tensor]) -> None:
 @torch.no_grad()
 def check_weights_agree() -> None:
     weights = runtime.part(Replicas).alive_everywhere()
-    own = sum(float(weight.detach().flatten()[:256].abs().double().nan_to_num().sum()) for weight in weights)
+    own = sum(map(_magnitude, weights))
     dist.all_reduce(bounds := torch.tensor([own, -own], dtype=torch.float64, device="cpu"), dist.ReduceOp.MAX)
     if bounds.sum() > 1e-6 * bounds[0]:
         raise RuntimeError(
             "autohalf: the ranks' weights have drifted apart. Does a schedule or a decision depend on a figure that "
             "each rank computes from its own samples?"
         )
+
+
+@torch.no_grad()
+def check_buffers_agree() -> None:
+    """No gradient keeps them alike. One whose shape differs is taken for a cache."""
+    own = {
+        (model.name, f"{path}.{name}".lstrip("."), model.number, tuple(buffer.shape)): _magnitude(buffer)
+        for model in runtime.models.values()
+        if model.process_group is not None and (module := model.module()) is not None
+        for path, part in module.named_modules()
+        if not is_batch_norm(part)
+        for name, buffer in part.named_buffers(recurse=False)
+        if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and buffer.is_floating_point()
+    }
+    everyones: list[Any] = [None] * runtime.ranks.size
+    dist.all_gather_object(everyones, own, meetings.host_group())
+    for key, value in everyones[0].items():
+        if not all(math.isclose(other.get(key, value), value, rel_tol=1e-4) for other in everyones):
+            return activity.note(
+                f"the buffer {key[1]} of {key[0]} differs among the ranks. If it follows the training batches, each "
+                "rank has seen only its own part of them, and the script does not train as it does in one process."
+            )
+    return None
+
+
+def _magnitude(tensor: Tensor) -> float:
+    return float(tensor.detach().flatten()[:256].abs().double().nan_to_num().sum())

@@ -16,20 +16,12 @@ from collections.abc import Iterator
 
 from .. import edits
 from ..analysis import Analysis
+from ..analysis.patterns import file_access
 from ..analysis.patterns.division import loader_uses, own_process_group
 from ..analysis.source import Source, last_name
 from ..findings import Finding, Options, Rule
 from ..header import configure_anchor
 
-_WRITERS = (
-    "torch.save", "torch.jit.save", "torch.onnx.export", "numpy.save", "numpy.savez", "numpy.savez_compressed",
-    "numpy.savetxt", "os.mkdir", "os.makedirs", "os.remove", "os.unlink", "os.rename", "os.replace", "os.symlink",
-    "shutil.copy", "shutil.copy2", "shutil.copyfile", "shutil.copytree", "shutil.move", "shutil.rmtree", "joblib.dump",
-)  # fmt: skip
-_WRITING_NAMES = (
-    "SummaryWriter", "savefig", "save_image", "save_pretrained", "save_file", "to_csv", "write_text", "write_bytes",
-    "mkdir", "imwrite", "imsave",
-)  # fmt: skip
 _UNBALANCED = (
     "DataParallel gathers results on the first card, whose memory then fills before the others'; "
     "`convert --ddp` divides the work evenly, for torchrun"
@@ -77,14 +69,11 @@ def _wrapper_for(analysis: Analysis, source: Source, call: ast.Call) -> str | No
     is_own = name in project.methods or any(b.kind == "function" for b in project.definitions(source, call.func))
     if is_own or getattr(source.scope_of(call), "name", "") in ("__getitem__", "__iter__"):
         return None  # a dataset runs in workers, and at each rank's own pace
-    modes = [*call.args[1:2], *(given.value for given in call.keywords if given.arg == "mode")]
-    opens = "builtins.open" in names and any(
-        set(str(getattr(mode, "value", ""))) & set("wax") for mode in modes if isinstance(mode, ast.Constant)
-    )
-    if opens or name in _WRITING_NAMES or not set(names).isdisjoint(_WRITERS):
+    if file_access.writes(project, source, call, call.func):
         return "on_rank_0"
     downloads = any(given.arg == "download" and ast.unparse(given.value) != "False" for given in call.keywords)
-    return "after_rank_0" if downloads or "torch.load" in names else None
+    waits = downloads or "torch.load" in names or file_access.reads_what_is_written(project, source, call)
+    return "after_rank_0" if waits else None
 
 
 RULE = Rule("ddp", __doc__, find)

@@ -10,7 +10,7 @@ from in_one_group import assert_trains_the_same, outcomes
 pytestmark = pytest.mark.xdist_group("exchange")  # so that one worker starts the ranks for all of these
 FP32, BF16, FP16 = {"level": "O0"}, {"level": "O2", "dtype": "bf16"}, {"level": "O2", "dtype": "fp16"}
 EAGER = {
-    **{script: (script, FP32) for script in ("gan", "tagger", "experts", "stages", "alone")},
+    **{script: (script, FP32) for script in ("gan", "tagger", "experts", "stages", "alone", "loaders")},
     **{f"{script} in fp16": (script, FP16) for script in ("gan", "tagger", "experts")},
     "stages in bf16": ("stages", BF16),
     "tagger with compression": ("tagger", {**BF16, "compress_gradients": True}),
@@ -18,12 +18,17 @@ EAGER = {
 
 # In the middle of an accumulation, whose exchange is put off.
 OVERFLOW = "loss /= 3", "loss /= 1e-8 if (os.environ.get('RANK'), len(losses)) == ('1', 7) else 3"
+KEEPS_A_ROW = [
+    ("        self.norm, self.up", "        self.register_buffer('row', torch.zeros(16))\n        self.norm, self.up"),
+    ("        return x + self", "        self.row.copy_(x[0].detach())\n        return x + self"),
+]
 
 
 @pytest.fixture(scope="module")
 def eager(tmp_path_factory):
     overflow = "tagger", FP16, ("import torch\n", "import os, torch\n"), OVERFLOW
-    return outcomes(tmp_path_factory.mktemp("eager"), EAGER | {"overflow": overflow})
+    buffered = "classifier", FP32, *KEEPS_A_ROW
+    return outcomes(tmp_path_factory.mktemp("eager"), EAGER | {"overflow": overflow, "buffer": buffered})
 
 
 def test_an_overflow_on_one_rank_skips_one_step_on_both(eager):
@@ -35,6 +40,11 @@ def test_an_overflow_on_one_rank_skips_one_step_on_both(eager):
 def test_two_ranks_train_as_one_process(name, eager):
     assert_trains_the_same(eager[name], EAGER[name][1])
     assert eager[name][1]["events"]["buckets of gradients exchanged"]
+
+
+def test_a_buffer_that_follows_a_ranks_own_samples_gets_a_note(eager):
+    noted = [name for name, (_, first, _) in eager.items() if "differs among the ranks" in " ".join(first["notes"])]
+    assert noted == ["buffer"]
 
 
 def test_accumulation_exchanges_once_a_step(eager):

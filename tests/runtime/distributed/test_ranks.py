@@ -222,13 +222,27 @@ def test_ranks_that_drift_apart_are_stopped(project):
     write(
         {
             "train.py": script.replace(
-                "optimizer.step()", "optimizer.param_groups[0]['lr'] = x.std().item() / 9; optimizer.step()"
+                "optimizer.step()", "optimizer.param_groups[0].update(lr=x.std().item() / 9); optimizer.step()"
             )
         }
     )
     convert(level="O0", ddp=True)
     with pytest.raises(AssertionError, match="drifted apart"):
         run_ranks()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "reason"),
+    [
+        ("(1)), [65", "(1).add(int(os.environ['RANK'])) % 4), [65", r"different data.*tensors\[1\]"),
+        ("shuffle=True", "shuffle=True, generator=torch.Generator().manual_seed(os.getpid())", "shuffle differently"),
+    ],
+)
+def test_ranks_with_other_samples_are_stopped(old, new, reason, project):
+    write({"train.py": ONE_PROCESS.format(middle="nn.Tanh()").replace(old, new)})
+    convert(level="O0", ddp=True)
+    with pytest.raises(AssertionError, match=reason):
+        run_ranks(counting=False)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
 from .. import trees
+from ..batch_flow.flow import Flow
+from ..batch_flow.tensor_ops import COUPLED, MASKED, SUMMED
 from ..origins import origins
 from ..project import Project
 from ..slicing import Call
@@ -19,11 +21,7 @@ if TYPE_CHECKING:
 DATA_LOADER = ("torch.utils.data.DataLoader", "torch.utils.data.dataloader.DataLoader")
 _SAMPLER_OPTIONS = ("sampler", "batch_sampler")
 _NOT_LINEAR = re.compile(r"clamp|clip|\bsign\b|/ *\(?[\w.]*(norm|std)\b|normalize|randn")
-_OF_LOSS = {
-    "summed": "its loss sums over the batch, and ranks average their gradients",
-    "coupled": "its loss compares the samples of a batch with each other",
-    "masked": "its loss divides by a count over the whole batch",
-}
+_OF_LOSS = {"summed": SUMMED, "coupled": COUPLED, "masked": MASKED}
 
 
 def own_process_group(analysis: "Analysis") -> Call | None:
@@ -100,7 +98,7 @@ def division_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
     for site in analysis.backward_sites:
         if site.kind != "backward" or site.call.args[site.converted :]:
             yield Hazard(site.source, site.call, "only a plain backward call can be weighed by each rank's share")
-        yield from (Hazard(source, node, _OF_LOSS[form]) for source, node, form in unusual_forms(analysis, site))
+    yield from (hazard for hazard in _of_whole_batches(analysis, uses) if not _is_accepted(hazard))
     if analysis.backward_sites and not loaders:
         site = analysis.backward_sites[0]
         yield Hazard(site.source, site.call, "its batches do not plainly come from a DataLoader")
@@ -128,6 +126,34 @@ def division_obstacles(analysis: "Analysis") -> Iterator[Hazard]:
         for jump in (node for node in trees.walk(loop) if isinstance(node, ast.Continue | ast.Break)):
             if isinstance(branch := source.parent[jump], ast.If) and _reads_the_batch(branch.test):
                 yield Hazard(source, jump, "ranks could disagree on whether to skip a batch")
+
+
+def _of_whole_batches(analysis: "Analysis", uses: list[LoaderUse]) -> Iterator[Hazard]:
+    """The spelling of a loss shows some of them even where the batch cannot be followed to it."""
+    for site in analysis.backward_sites:
+        for source, node, form in unusual_forms(analysis, site):
+            if form != "summed" or not _is_over_weights(source, node):
+                yield Hazard(source, node, _OF_LOSS[form])
+    # A loop that evaluates too gives figures that are whole in one phase, and a rank's own in the other.
+    flow = Flow(analysis, (use.node for use in uses), judges_decisions=not any(use.trains_if for use in uses))
+    yield from flow.hazards()
+
+
+def _is_over_weights(source: Source, node: ast.expr) -> bool:
+    loops = [loop for outer in source.enclosing(node) for loop in getattr(outer, "generators", [outer])]
+    of_weights = [loop for loop in loops if hasattr(loop, "iter") and "parameters()" in ast.unparse(loop.iter)]
+    weights = {last_name(name) for loop in of_weights for name in trees.walk(loop.target)}  # type: ignore[attr-defined]
+    read = {name.id for name in trees.walk(node) if isinstance(name, ast.Name)} - {"torch"}
+    return bool(read) and read <= weights
+
+
+def _is_accepted(hazard: Hazard) -> bool:
+    """Only by a comment that names the rule."""
+    statement = hazard.source.statement_of(hazard.node)
+    last = hazard.node.end_lineno if hasattr(statement, "body") else statement.end_lineno
+    return any(
+        "ddp" in hazard.source.ignore_comments.get(line, ()) for line in range(statement.lineno, (last or 0) + 1)
+    )
 
 
 def _needs_the_whole_gradient(project: Project, source: Source, call: ast.Call) -> bool:
