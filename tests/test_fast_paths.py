@@ -112,6 +112,8 @@ def test_in_fp16(case, project):
         "actor_and_critic_backpropagated_in_turn",
         "attention_compiled_window",
         "finished_task_head_left_alone_by_adamw",
+        "encoder_behind_an_unused_output_of_a_part",
+        "mask_extended_in_place_between_rounds",
     )
     + in_turn([case for case in ALL_CASES if case.stem not in (*LARGE, *SLOW_TO_COMPILE)], 2, lambda case: case.stem)
 )

@@ -50,10 +50,13 @@ class _AlignedLinear(torch.autograd.Function):
         out = empty_aligned(x, (*x.shape[:-1], len(weight)))
         linear_into(out.view(-1, len(weight)), x.reshape(-1, x.shape[-1]), weight, bias)
         ctx.save_for_backward(x, weight)
+        ctx.set_materialize_grads(False)  # weight decay would move weights that got zeros in place of None
         return out
 
     @staticmethod
-    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, upstream: Tensor | None) -> tuple[Tensor | None, ...]:
+        if upstream is None:
+            return None, None, None
         x, weight = ctx.saved_tensors
         rows, grad = x.reshape(-1, x.shape[-1]), upstream.reshape(-1, len(weight))
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None

@@ -28,6 +28,7 @@ class ModelState(HasParts):
         self.recipe, self.device = recipe, device
         self.policy: Any = None  # how it is cast; None in fp32
         self.has_run_in_fp16 = False
+        self.retains_graphs = False  # for `autograd.grad` in fp16, which may have to repeat its pass
         self.is_called_by_script = False  # and not only as a part of a model that runs in parts
         self.process_group: Any = None  # if its gradients are exchanged among ranks
         self.is_sharded = False

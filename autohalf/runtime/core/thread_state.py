@@ -25,6 +25,7 @@ class ThreadState(threading.local):
         self.block_regions: Any = None  # the blocks of the running model that are compiled, by id
         self.parts: Any = None  # of the running model, if each of them runs as a model of its own
         self.weight_casts: Any = None  # of the compiled code that is running
+        self.inputs_to_copy: Any = None  # the ids of those of its arguments that the caller may yet write to
         self.compiled_models: Any = None  # the states of the models in that code, by their modules' ids
         self.counted_tokens: Any = None  # what unpadding knows of the running batch
         self.run_program: Any = None  # runs the graph that unpadding has rewritten

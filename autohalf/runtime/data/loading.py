@@ -113,15 +113,22 @@ class WatchfulLoader(DataLoader):
         return self._with_own_workers() if self.num_workers else super().__iter__()
 
     def _with_own_workers(self) -> Any:
-        collate = own = self.collate_fn
-        if own is default_collate and torch.cuda.is_initialized():
-            self.pin_memory = True
-            collate = default_collate if self.batch_sampler is None else collate_into_pool
-        self.collate_fn = CollateByValue(collate)
+        if self.collate_fn is default_collate:
+            return self._with_default_collate()
+        if self.persistent_workers:  # what the script writes to a batch may be meant for their datasets' own tensors
+            return super().__iter__()
+        stand_in = copy.copy(self)  # a worker_init_fn may look for the collator on the script's loader
+        stand_in.collate_fn = CollateByValue(self.collate_fn)
+        return super(WatchfulLoader, stand_in).__iter__()
+
+    def _with_default_collate(self) -> Any:
+        self.pin_memory = self.pin_memory or torch.cuda.is_initialized()
+        uses_pool = torch.cuda.is_initialized() and self.batch_sampler is not None
+        self.collate_fn = CollateByValue(collate_into_pool if uses_pool else default_collate)
         try:
             return super().__iter__()
         finally:
-            self.collate_fn = own
+            self.collate_fn = default_collate
 
     def _add_workers(self, wanted: int) -> None:
         """More workers deliver the same samples, unless each has state or set-up of its own."""

@@ -26,6 +26,7 @@ from .padded_lengths import LengthsSeen
 
 RARE_CALLS = 100  # a second shape that comes up more often is compiled for too
 AUDITED_SHAPES = 4  # before their first use. Code for varying sizes can be wrong for some of them
+_RETAINED = "in fp16, autograd.grad may have to repeat its pass, and compiled code allows only one"
 
 
 class _Shapes:
@@ -72,7 +73,8 @@ class Compiling(Executor):
         if not self.shapes.compiled and any(map(torch_private.is_compiled, parts_of(call))):
             return self.skip("the script compiles it itself", call, rest)
         checkpoints = [model.part(Checkpoints) for model in call.models]
-        for obstacle in (*(each.obstacle for each in checkpoints), self._use.obstacle):
+        retained = [_RETAINED for model in call.models if model.retains_graphs]
+        for obstacle in (*(each.obstacle for each in checkpoints), self._use.obstacle, *retained):
             if obstacle:
                 self.give_up(obstacle)
                 return rest(call)

@@ -50,7 +50,7 @@ class CompiledModel(Executor):
     def _by_blocks(self, call: Call, rest: Rest) -> Any:
         """A line that torch.compile cannot follow, such as an augmentation's, leaves the model's parts to it."""
         if self._whole.is_untraceable and self._chosen is self._whole and blocks_of(call.modules[0]):
-            self._chosen = self._blocks
+            self._chosen, self._blocks.copies_inputs = self._blocks, True
             activity.note(f"the parts of {self.region.name} are compiled one by one")
         return self._blocks.run(call, rest) if self._chosen is self._blocks and self._blocks.is_enabled else rest(call)
 
@@ -74,6 +74,8 @@ class CompiledBlocks(Compiling):
         super().__init__(region)
         self._offers: ByObject[Callable[..., Any]] | None = None
         self.is_waiting = True
+        # Code that cannot be traced may edit a mask between two calls, which a compiled backward pass would read again.
+        self.copies_inputs = False
 
     def _run_waiting(self, call: Call, rest: Rest) -> Any:
         return self._offering(call, rest, is_waiting=True)
@@ -144,8 +146,9 @@ class _CompiledBlock(Executor):
             return rest(call)
         if mode and (mode.white or not mode.casting() or torch_private.innermost_mode() is not mode):
             return self.skip("it is on a list or in fp32, or runs under another mode", call, rest)
+        copying = thread.having(inputs_to_copy=set(map(id, call.tensors)) if self._owner.copies_inputs else None)
         try:
-            with torch_private.without_innermost_mode() if mode else contextlib.nullcontext():
+            with copying, torch_private.without_innermost_mode() if mode else contextlib.nullcontext():
                 return run_compiled(self._code, call, mode and mode.casts, self._owner.shapes.vary)
         except NotCompiled as refusal:
             cause, is_lasting = str(refusal), refusal.is_lasting

@@ -16,6 +16,7 @@ from torch import Tensor, fx, nn
 from ..casting.sdpa_backend import without_cudnn
 from ..core import activity, torch_private
 from ..core.refusals import first_line
+from ..core.tensors import tensors_in
 from ..core.thread_state import thread
 from ..params.weight_casts import SHARED_USES, WeightCasts
 from ..regions.call import Call
@@ -114,8 +115,10 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None)
     if any(map(_has_sparse_gradient, graph.graph.nodes)):
         raise RuntimeError("it has an embedding with sparse gradients, which compiled code gets wrong")
     if (sources := OutputSources(graph.graph)).has_separate_parts:
-        raise RuntimeError("its outputs share no weights, and compiled code allows only one backward pass for them all")
-    checks = CausalChecks(graph, inputs)
+        raise RuntimeError(
+            "its outputs are computed apart, and compiled code allows only one backward pass for them all"
+        )
+    checks, only_read = CausalChecks(graph, inputs), _only_read(graph.graph)
     places, inputs = _take_casts_out(graph, list(inputs))
     placeholders = graph.graph.find_nodes(op="placeholder")
     merge_layers(graph, {placeholders[place]: inputs[place] for place in places})
@@ -127,6 +130,9 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None)
         arguments = list(given)
         for place in places:
             arguments[place] = thread.weight_casts.of(given[place])
+        for place in only_read if thread.inputs_to_copy else ():
+            if id(given[place]) in thread.inputs_to_copy:
+                arguments[place] = given[place].clone()
         checkpoint = thread.recomputing
         with inside_the_bypass():
             outputs = checkpoint(compiled, *arguments, use_reentrant=False) if checkpoint else compiled(*arguments)
@@ -139,6 +145,19 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None)
 def with_inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     activity.count(activity.Event.COMPILATION)
     return torch_private.inductor(graph, inputs)
+
+
+def _only_read(graph: fx.Graph) -> list[int]:
+    """The places of the inputs without gradients that the graph neither writes to nor returns a view of."""
+    outputs = tensors_in([torch_private.example_value(node) for node in graph.output_node().all_input_nodes])
+    returned = set(map(torch_private.storage_key, filter(torch_private.has_storage, outputs)))
+    return [
+        place
+        for place, value in enumerate(map(torch_private.example_value, graph.find_nodes(op="placeholder")))
+        if isinstance(value, Tensor) and not value.requires_grad and value.layout == torch.strided
+        if not value.is_inference() and not torch_private.version_of(value)
+        if torch_private.storage_key(value) not in returned
+    ]
 
 
 def _has_sparse_gradient(node: fx.Node) -> bool:

@@ -259,12 +259,13 @@ class _NoteUse(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, observation: Observation, index: int, output: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.observation, ctx.index = weakref.ref(observation), index
         return output.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, Tensor]:
-        if (observation := ctx.observation()) is not None:
+    def backward(ctx: Any, gradient: Tensor | None) -> tuple[None, None, Tensor | None]:
+        if gradient is not None and (observation := ctx.observation()) is not None:
             observation.used_outputs.add(ctx.index)
             observation.is_differentiated_twice |= torch.is_grad_enabled()
         runtime.part(GraphPool.Settings).backward_is_threaded = torch.autograd.is_multithreading_enabled()

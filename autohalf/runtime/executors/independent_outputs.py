@@ -17,32 +17,40 @@ class OutputSources:
     """For each of a traced graph's differentiable outputs, the places of the inputs that get gradients through it."""
 
     def __init__(self, graph: fx.Graph) -> None:
-        inputs = {
-            id(torch_private.example_value(node)): at for at, node in enumerate(graph.find_nodes(op="placeholder"))
-        }
+        given = list(map(torch_private.example_value, graph.find_nodes(op="placeholder")))
+        leaves = {id(value): at for at, value in enumerate(given)}
+        computed: dict[Any, set[int]] = {}  # the inputs that come from earlier ops, by their autograd nodes
+        for at, value in enumerate(given):
+            if isinstance(value, Tensor) and value.grad_fn is not None:
+                computed.setdefault(value.grad_fn, set()).add(at)
         self._sources: dict[int, set[int]] = {}
+        self._own_graphs: list[tuple[set[int], set[Any]]] = []  # for each output, its leaves and its nodes
         outputs: Any = graph.output_node().args[0]
         for place, value in enumerate(torch_private.example_value(node) if node else None for node in outputs):
             if isinstance(value, Tensor) and value.grad_fn is not None:
-                self._sources[place] = {inputs[id(leaf)] for leaf in ancestry([value]).leaves if id(leaf) in inputs}
+                behind = ancestry([value], stop_at=computed.__contains__)
+                own = {leaves[id(leaf)] for leaf in behind.leaves if id(leaf) in leaves}
+                self._sources[place] = own.union(*(computed[node] for node in behind.nodes & computed.keys()))
+                nodes = {node for node in behind.nodes - computed.keys() if torch_private.leaf_of(node) is None}
+                self._own_graphs += [(own, nodes)] if own else []
         self._all = set().union(*self._sources.values())
         self._are_alike = all(sources == self._all for sources in self._sources.values())
 
     @property
     def has_separate_parts(self) -> bool:
         """Then the script may run one backward pass for each, without `retain_graph`."""
-        whole = [
-            own for own in self._sources.values() if own and not any(own < other for other in self._sources.values())
-        ]
-        return any(first.isdisjoint(second) for first, second in itertools.combinations(whole, 2))
+        graphs = self._own_graphs
+        largest = [nodes for own, nodes in graphs if not any(own < other for other, _ in graphs)]
+        return any(first.isdisjoint(second) for first, second in itertools.combinations(largest, 2))
 
     def withhold_unreached(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Weights behind outputs that the loss leaves out would get zeros, and weight decay would move them."""
-        if self._are_alike:
-            return
         made = {place: torch_private.base_of(outputs[place]) for place in self._sources}
         node = next((t.grad_fn for t in made.values() if _is_compiled(t.grad_fn)), None)
         if node is None:
+            return
+        if self._are_alike:
+            node.register_hook(_withhold_if_unused)
             return
         numbers: dict[int, set[int]] = {}
         for place, tensor in made.items():
@@ -70,7 +78,7 @@ class OutputSources:
                 (outputs[place],) = _Gate.apply(functools.partial(note_use, sources), outputs[place])
             return tuple(outputs)
 
-        return function if self._are_alike else guarded
+        return guarded
 
 
 class _Gate(torch.autograd.Function):
@@ -90,6 +98,11 @@ class _Gate(torch.autograd.Function):
 def _is_compiled(node: Any) -> bool:
     function = torch_private.function_of(node)
     return function is not None and torch_private.is_compiled_function(function)
+
+
+def _withhold_if_unused(grads: tuple, upstream: tuple) -> tuple | None:
+    """Compiled code or a replay further on may have withheld all of this node's gradients."""
+    return (None,) * len(grads) if all(seed is None for seed in upstream) else None
 
 
 def _withhold(sources: dict[int, set[int]], places: list[int | None], grads: tuple, upstream: tuple) -> tuple | None:

@@ -356,6 +356,8 @@ def _handle_overflow(loss: ScaledLoss, leaves: list[Tensor]) -> None:
 def scaled_grad(loss: ScaledLoss, inputs: list, given: Any, options: dict) -> tuple[Any, ...]:
     """The caller uses the result at once and no step can be skipped for it, so an overflow is retried."""
     scale, outputs, options = loss.scale, loss.outputs, {**options, "retain_graph": True}
+    for model in loss.models:
+        model.retains_graphs = True
 
     def attempt(trial: float) -> tuple[Any, ...]:
         with _scaled_by(trial), scaled_hooks.unscaling_functions(loss.graph.nodes):

@@ -35,7 +35,7 @@ def test_a_scripts_own_workers_deliver_the_same_batches(dataset, options):
         torch.testing.assert_close(found, list(DataLoader(dataset, 4, collate_fn=collate)), rtol=0, atol=0)
     batch = found[0]
     assert type(batch) is Batch and loader.collate_fn is collate
-    assert not batch.inputs.is_shared() and batch.extras["large"].is_shared()
+    assert batch.inputs.is_shared() == bool(options) and batch.extras["large"].is_shared()
     batch.inputs[0, 1] = -1
     assert batch.targets[0, 0] == -1
 
@@ -55,3 +55,10 @@ def test_a_view_keeps_its_values_and_its_layout(dtype, shape, start, is_permuted
     found = pickle.loads(pickle.dumps(by_value.ByValue(view)))
     assert (found.stride(), found.storage_offset()) == (view.stride(), view.storage_offset())
     assert found.dtype == dtype and torch.equal(found, view) and not view.is_shared()
+
+
+def test_persistent_workers_see_what_the_script_writes_to_their_datasets_tensors():
+    autohalf.configure()
+    options = {"batch_size": None, "num_workers": 1, "persistent_workers": True}
+    loader = autohalf.loader(DataLoader([torch.zeros(1)], **options))
+    assert [float(offset.add_(1)) for _ in range(3) for offset in loader] == [1, 2, 3]
