@@ -122,5 +122,6 @@ def after_rank_0(read: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             if runtime.ranks.rank == 0:
                 meetings.meet(Business.WAITING)
+            meetings.meet(Business.WAITING)  # rank 0 may go on to remove or overwrite the file
 
     return call

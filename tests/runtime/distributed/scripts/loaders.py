@@ -1,4 +1,8 @@
-"""Two loaders side by side, a generator, an epoch that is cut short before a new split, and `update_bn`."""
+"""Two loaders side by side, a generator, an epoch that is cut short before a new split, `update_bn`, and a file
+that is removed as soon as it has been read.
+"""
+
+import os
 
 import torch
 from torch import nn
@@ -24,6 +28,10 @@ for _ in range(2):
         optimizer.zero_grad()
         (nn.functional.mse_loss(model(x), y) + model(other).square().mean()).backward()
         optimizer.step()
+for _ in range(20):
+    torch.save(model.state_dict(), "passing.pt")
+    model.load_state_dict(torch.load("passing.pt"))
+    os.remove("passing.pt")
 norm = nn.BatchNorm1d(6)
 torch.optim.swa_utils.update_bn(labelled, norm)
 RESULT = {"weights": list(model.state_dict().values()), "variance": [norm.running_var]}
