@@ -144,7 +144,13 @@ def _backend(graph: fx.GraphModule, inputs: list[Any], rewrite: Compiler | None)
 
 def with_inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
     activity.count(activity.Event.COMPILATION)
-    return torch_private.inductor(graph, inputs)
+    # Without the roundings in between, a LoRA update that is far too small to count still decides the ties of each
+    # residual sum. The training loss then falls below the original's, although the weights are no better.
+    has_own_16_bits = thread.weight_casts is None and any(
+        isinstance(given, Tensor) and given.dtype in (torch.bfloat16, torch.float16) for given in inputs
+    )
+    with torch_private.eager_roundings() if has_own_16_bits else contextlib.nullcontext():
+        return torch_private.inductor(graph, inputs)
 
 
 def _only_read(graph: fx.Graph) -> list[int]:

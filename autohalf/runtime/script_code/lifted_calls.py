@@ -1,5 +1,6 @@
 """The call of a `whole_step` function, whose lines once stood in the caller: `a, b = compute_loss(x, y)`."""
 
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType
@@ -66,19 +67,24 @@ def _only_returned(function: CodeType, offset: int, unread: frozenset[int]) -> t
     """With the name of the variable that is called."""
     ops = ops_of(function)
     call = index_at(ops, offset)
-    callee, ends = callee_index(ops, call), [index for index, op in enumerate(ops) if op.opname == "RETURN_VALUE"]
-    if callee is None or ops[callee].kind != "load" or ops[call + 1].opname != "UNPACK_SEQUENCE" or len(ends) != 1:
+    callee = callee_index(ops, call)
+    if callee is None or ops[callee].kind != "load" or ops[call + 1].opname != "UNPACK_SEQUENCE":
         return "", frozenset()
-    build = ops[ends[0] - 1]
-    items = ops[ends[0] - 1 - build.value : ends[0] - 1] if build.opname == "BUILD_TUPLE" else []
-    if not all(op.kind == "load" for op in items) or any(op.is_jump_target for op in (*items[1:], build, ops[ends[0]])):
-        return "", frozenset()
-    harmless = {id(op) for place, op in enumerate(items) if place in unread}
+    harmless = {id(op) for items in _returned_variables(ops) for place, op in enumerate(items) if place in unread}
     read = {op.value for op in ops if op.kind == "load" and id(op) not in harmless}
     stores = enumerate(ops[store] for store in stores_after(ops, call))
     return ops[callee].value, frozenset(
         position for position, store in stores if store.value not in read and scopes.is_private(function, store)
     )
+
+
+def _returned_variables(ops: list[Op]) -> Iterator[list[Op]]:
+    """The loads of each `return a, b`. From Python 3.12 on, one that follows a `with` block stands there twice."""
+    for index, (build, end) in enumerate(itertools.pairwise(ops)):
+        if (build.opname, end.opname) == ("BUILD_TUPLE", "RETURN_VALUE"):
+            items = ops[index - build.value : index]
+            if all(op.kind == "load" for op in items) and not any(op.is_jump_target for op in (*items[1:], build)):
+                yield items
 
 
 @cached_by_code

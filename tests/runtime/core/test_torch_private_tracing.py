@@ -21,12 +21,15 @@ def test_a_transformer_is_traced_without_reading_its_mask():
 
 
 def test_a_warning_that_is_given_once_is_traced_through(monkeypatch):
+    complaints = []
+    monkeypatch.setattr(logging.getLogger("torch._dynamo.metrics_context"), "filters", [complaints.append])
     monkeypatch.setattr(logging.Logger, "warning_once", lambda self, text: self.warning(text), raising=False)
     logger = logging.getLogger(__name__)
     with torch_private.warnings_afterwards():
         assert torch.compile(lambda x: logger.warning_once("") or x + 1, backend="eager", fullgraph=True)(
             torch.ones(())
         )
+    assert not complaints
 
 
 def test_a_backend_can_run_ops_on_fake_tensors_with_symbolic_sizes():

@@ -181,15 +181,29 @@ def exact_floats() -> contextlib.AbstractContextManager:
     return torch._dynamo.config.patch(specialize_float=True)
 
 
-def warnings_afterwards() -> contextlib.AbstractContextManager:
+def eager_roundings() -> contextlib.AbstractContextManager:
+    """Generated kernels then round to 16 bits after each op, as eager code does, and not once at their end."""
+    from torch._inductor import config
+
+    return config.patch(emulate_precision_casts=True)
+
+
+@contextlib.contextmanager
+def warnings_afterwards() -> Iterator[None]:
     """Compiled code then gives its warnings when it has run. Otherwise one is a graph break."""
     config = torch._dynamo.config
     # Hugging Face adds this method to all loggers. The eager passes have given its warning.
     once = {method} if (method := getattr(logging.Logger, "warning_once", None)) else set()
-    return config.patch(
-        reorderable_logging_functions={*config.reorderable_logging_functions, warnings.warn},
-        ignore_logger_methods={*config.ignore_logger_methods, *once},
-    )
+    with (
+        contextlib.ExitStack() as undo,
+        config.patch(
+            reorderable_logging_functions={*config.reorderable_logging_functions, warnings.warn},
+            ignore_logger_methods={*config.ignore_logger_methods, *once},
+        ),
+    ):
+        # torch 2.11 cannot put that setting into its own statistics, and would print a stack trace for each graph.
+        Patcher(undo).replace(logging.getLogger("torch._dynamo.metrics_context"), "disabled", True)
+        yield
 
 
 def example_value(node: torch.fx.Node) -> Any:
