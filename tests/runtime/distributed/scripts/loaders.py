@@ -3,6 +3,7 @@ that is removed as soon as it has been read.
 """
 
 import os
+import time
 
 import torch
 from torch import nn
@@ -28,10 +29,17 @@ for _ in range(2):
         optimizer.zero_grad()
         (nn.functional.mse_loss(model(x), y) + model(other).square().mean()).backward()
         optimizer.step()
-for _ in range(20):
-    torch.save(model.state_dict(), "passing.pt")
-    model.load_state_dict(torch.load("passing.pt"))
-    os.remove("passing.pt")
+
+
+class FoundLate(os.PathLike):
+    def __fspath__(self):
+        time.sleep(0.2 * int(os.environ.get("RANK", 0)))
+        return "passing.pt"
+
+
+torch.save(model.state_dict(), "passing.pt")
+model.load_state_dict(torch.load(FoundLate()))
+os.remove("passing.pt")
 norm = nn.BatchNorm1d(6)
 torch.optim.swa_utils.update_bn(labelled, norm)
 RESULT = {"weights": list(model.state_dict().values()), "variance": [norm.running_var]}
