@@ -21,7 +21,8 @@ class OutputSources:
         leaves = {id(value): at for at, value in enumerate(given)}
         computed: dict[Any, set[int]] = {}  # the inputs that come from earlier ops, by their autograd nodes
         for at, value in enumerate(given):
-            if isinstance(value, Tensor) and value.grad_fn is not None:
+            # One that the graph writes to has another node by now, with more behind it, so it is never withheld.
+            if isinstance(value, Tensor) and value.grad_fn is not None and not torch_private.version_of(value):
                 computed.setdefault(value.grad_fn, set()).add(at)
         self._sources: dict[int, set[int]] = {}
         self._own_graphs: list[tuple[set[int], set[Any]]] = []  # for each output, its leaves and its nodes
@@ -31,6 +32,8 @@ class OutputSources:
                 behind = ancestry([value], stop_at=computed.__contains__)
                 own = {leaves[id(leaf)] for leaf in behind.leaves if id(leaf) in leaves}
                 self._sources[place] = own.union(*(computed[node] for node in behind.nodes & computed.keys()))
+                if behind.functions and len(outputs) > 1 and self._sources[place]:
+                    self._sources[place] = _with_gradients(value, {at: given[at] for at in self._sources[place]})
                 nodes = {node for node in behind.nodes - computed.keys() if torch_private.leaf_of(node) is None}
                 self._own_graphs += [(own, nodes)] if own else []
         self._all = set().union(*self._sources.values())
@@ -40,13 +43,17 @@ class OutputSources:
     def has_separate_parts(self) -> bool:
         """Then the script may run one backward pass for each, without `retain_graph`."""
         graphs = self._own_graphs
-        largest = [nodes for own, nodes in graphs if not any(own < other for other, _ in graphs)]
+        largest = [
+            nodes for own, nodes in graphs if not any(own < other and nodes & theirs for other, theirs in graphs)
+        ]
         return any(first.isdisjoint(second) for first, second in itertools.combinations(largest, 2))
 
     def withhold_unreached(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
         """Weights behind outputs that the loss leaves out would get zeros, and weight decay would move them."""
         made = {place: torch_private.base_of(outputs[place]) for place in self._sources}
-        node = next((t.grad_fn for t in made.values() if _is_compiled(t.grad_fn)), None)
+        # An output that is a view of an input belongs to the node of whatever code computed that input.
+        given = {id(torch_private.base_of(value)) for value in inputs if isinstance(value, Tensor) and value.grad_fn}
+        node = next((t.grad_fn for t in made.values() if id(t) not in given and _is_compiled(t.grad_fn)), None)
         if node is None:
             return
         if self._are_alike:
@@ -93,6 +100,14 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *(grad if grad is not None and ctx.lets_pass(at) else None for at, grad in enumerate(grads))
+
+
+def _with_gradients(output: Tensor, inputs: dict[int, Tensor]) -> set[int]:
+    """A Function's backward may return None for an input, which its autograd node does not show."""
+    grads = torch.autograd.grad(
+        output, [*inputs.values()], torch.ones_like(output), retain_graph=True, allow_unused=True
+    )
+    return {at for at, grad in zip(inputs, grads, strict=True) if grad is not None}
 
 
 def _is_compiled(node: Any) -> bool:

@@ -1,5 +1,7 @@
 """One autograd node stands for a compiled or replayed pass, where the original has a graph for each output."""
 
+import itertools
+
 import pytest
 import torch
 from torch import nn
@@ -57,6 +59,69 @@ def test_outputs_that_share_only_weights_may_each_have_a_backward_pass(device):
     expected = trained(device, step, [Twins])
     torch.testing.assert_close(trained(device, step, [Twins], compile="whole"), expected)
     assert events()["graphs compiled"] and "the parts of Twins are compiled" in notes()
+
+
+def test_two_backward_passes_where_one_output_has_only_some_of_the_others_weights(device):
+    class Adapted(Twins):
+        def __init__(self):
+            super().__init__()
+            self.adapter = nn.Linear(8, 8)
+
+        def forward(self, a, b):
+            return super().forward(a, self.adapter(b))
+
+    def step(model, x):
+        for output in model(x, 2 * x):
+            autohalf.backward(output.square().mean())
+
+    torch.testing.assert_close(trained(device, step, [Adapted], compile="whole"), trained(device, step, [Adapted]))
+
+
+class Quantised(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, book):
+        return x + book.mean(0).round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient, None
+
+
+def with_a_view(self, h):
+    before, h = h[:, :4], self.first(h).tanh()
+    return before, h, self.second(h)
+
+
+def with_a_write(self, h):
+    before = h.tanh() * 2
+    h += self.first(before)
+    return before, self.second(h), self.first(before)
+
+
+def with_a_function(self, h):
+    h = self.first(h)
+    return h[:, :4] * 1, Quantised.apply(h, self.second.weight), self.second(h)
+
+
+@pytest.mark.parametrize("cell", [with_a_view, with_a_write, with_a_function])
+@pytest.mark.parametrize("used", [(0,), (1,), (2,), (0, 1)])
+def test_the_same_weights_get_gradients_whichever_outputs_are_used(device, cell, used):
+    class Cell(nn.Module):
+        forward = cell
+
+        def __init__(self):
+            super().__init__()
+            self.first, self.second = nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def step(stem, earlier, later, x):
+        outputs = later(earlier(stem(x) * 1)[1])
+        chosen = used if next(count) % 9 > 5 else range(3)  # after the audit
+        autohalf.backward(sum(outputs[place].square().mean() for place in chosen))
+
+    models, count = [lambda: nn.Linear(8, 8), Cell, Cell], itertools.count()
+    expected = trained(device, step, models)
+    torch.testing.assert_close(trained(device, step, models, compile="whole"), expected)
+    assert events()["graphs compiled"] == 3, notes()
 
 
 def test_a_model_behind_an_unused_output_of_a_replay_gets_no_gradient(graph_device):
