@@ -5,6 +5,7 @@ import logging
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.patches import Patcher
@@ -73,3 +74,13 @@ def test_variable_length_attention_writes_every_row_also_of_empty_sequences(of_q
         result = attention(tuple(x.to(dtype) for x in operands), starts, (12, 12), 0.0, is_causal, 0.2).float()
         results.append((result, *torch.autograd.grad(result, operands, seed)))
     torch.testing.assert_close(*results, rtol=0.03, atol=0.03)
+
+
+def test_tracing_marks_the_roundings_that_inductor_is_to_keep():
+    def marks():
+        graph = make_fx(lambda x: x * 2 + 1)(torch.ones(2, dtype=torch.bfloat16)).graph
+        return sum(bool(node.meta.get("low_precision_pointwise_barrier")) for node in graph.nodes)
+
+    with torch_private.eager_roundings():
+        assert marks() == 2
+    assert not marks()
