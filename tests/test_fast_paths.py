@@ -114,6 +114,8 @@ def test_in_fp16(case, project):
         "finished_task_head_left_alone_by_adamw",
         "encoder_behind_an_unused_output_of_a_part",
         "mask_extended_in_place_between_rounds",
+        "source_domain_recognised_by_identity",
+        "features_recorded_by_a_tap_function",
     )
     + in_turn([case for case in ALL_CASES if case.stem not in (*LARGE, *SLOW_TO_COMPILE)], 2, lambda case: case.stem)
 )

@@ -17,6 +17,7 @@ from ..params.usage_profile import UsageProfile
 from ..params.weight_casts import WeightCasts
 from ..precision.recomputation import Checkpoints
 from ..python_state.trial_runs import NoTrial, TrialRuns
+from ..regions.aliases import Aliases
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from ..scaling import overflow
@@ -57,6 +58,7 @@ class Compiling(Executor):
     def __init__(self, region: Region) -> None:
         super().__init__(region)
         self.shapes, self._schedule, self._use = _Shapes(), Schedule(), EagerUse()
+        self._aliases = Aliases()
         self._seen_frozen: set[tuple[bool, ...]] = set()  # which weights and inputs have needed gradients together
 
     def _run_compiled(self, call: Call, rest: Rest) -> Any:
@@ -84,6 +86,9 @@ class Compiling(Executor):
         if cause := next(filter(None, (model.obstacle_under_ranks for model in call.models)), None):
             self.give_up(cause)
             return rest(call)
+        if self._aliases.differ_in(call):
+            cause = "it is given another object than it was compiled for, and also knows one of the two by itself"
+            return self.skip(cause, call, rest, quiet=False)
         self.shapes.are_known_to_vary = any(model.part(LengthsSeen).vary for model in call.models)
         known, calls = len(self.shapes.compiled), self.region.training_calls
         if not self.shapes.are_worth_compiling(tuple(tensor.shape for tensor in call.tensors)):
@@ -116,6 +121,8 @@ class Compiling(Executor):
 
         try:
             expected = fast_against_eager.eager_results(trials, call)
+            if cause := self._aliases.learn(call, trials):
+                return self.give_up(cause)
             if not trials.watcher.reads_earlier_graph():  # a backward pass would free what the script still needs
                 trials = TrialRuns(call.roots, judges_ops=False)  # to watch the backward pass too, with its hooks
                 used |= self._use.reached
