@@ -124,6 +124,12 @@ def test_compiled(case, project):
     assert ran_or_says_why_not(*outcome, "graphs compiled", "compile", "compile")
 
 
+@each(named("feature_store_shared_by_blocks", "linear_patched_for_noise_aware_finetuning"))
+def test_compiled_blocks_without_graphs(case, project):
+    recipe = FASTEST | {"compile": "blocks", "whole_step": False, "graphs": False}
+    assert check(case, recipe, with_quick_compiler)[1]["events"]["graphs compiled"]
+
+
 @each(named("finished_task_head_left_alone_by_adamw"))
 def test_compiled_by_inductor(case, project):
     assert check(case, FASTEST | {"graphs": False, "compile": "whole"})[1]["events"]["graphs compiled"]

@@ -199,6 +199,8 @@ def run_compiled(code: CompiledCode, call: Call, casts: WeightCasts | None, shap
     parts = parts_of(call)
     if any(map(torch_private.has_hooks, parts)):
         raise NotCompiled("it has hooks", is_lasting=False)
+    if not code.has_traced_forwards_of(parts):
+        raise NotCompiled("the `forward` of one of its layers' classes has been replaced", is_lasting=False)
     result = code.run(call, casts, shapes_vary)
     for policy in call.policies[:1]:
         output_casts.upcast_attributes(parts, policy)

@@ -146,6 +146,8 @@ class _CompiledBlock(Executor):
             return rest(call)
         if mode and (mode.white or not mode.casting() or torch_private.innermost_mode() is not mode):
             return self.skip("it is on a list or in fp32, or runs under another mode", call, rest)
+        if mode:  # a later block may fill a store that counts as an earlier one's
+            mode.called.update({id(part): part for part in parts_of(call)})
         copying = thread.having(inputs_to_copy=set(map(id, call.tensors)) if self._owner.copies_inputs else None)
         try:
             with copying, torch_private.without_innermost_mode() if mode else contextlib.nullcontext():

@@ -56,6 +56,16 @@ class CompiledCode:
         self._function = compile_apart(name, functools.partial(_backend, rewrite=rewrite))
         self._assumes_causal = True
         self._shapes: dict[tuple, None] = {}
+        self._forwards: dict[type, Any] = {}
+
+    def has_traced_forwards_of(self, parts: list[nn.Module]) -> bool:
+        """torch.compile has no guard on the methods of torch's own layers."""
+        kinds: Any = set(map(type, parts))
+        return all(
+            self._forwards.setdefault(kind, kind.forward) is kind.forward
+            for kind in kinds
+            if kind.__module__.startswith("torch.nn.")
+        )
 
     def note_shapes(self, call: Call) -> None:
         if len(self._shapes) < REMEMBERED_SHAPES:
