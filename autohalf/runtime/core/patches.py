@@ -24,7 +24,7 @@ class Patch(enum.Enum):
     LAZY_ZEROS = "With autohalf.zero_grad: an optimizer step hook, to put back the zeros that a step needs"
     FUSED_STEP = "The step of each optimizer class that was given to autohalf.fuse. Other instances are unchanged"
     REHEARSAL = "Only while a graph is tried or prepared: torch.cuda.is_current_stream_capturing, which libraries ask"
-    CAUSAL_TEST = "Only during that run and the capture: nn.Transformer's test for a causal mask, which is a wait"
+    CAUSAL_TEST = "Only in a graph's trial run and capture: nn.Transformer's test for a causal mask, which is a wait"
     RNN_DROPOUT = "For a graph of an RNN with dropout between its layers: the ops of torch's RNNs, to run them in turn"
     UPDATES = "With a graph of a whole update: nn.Module.zero_grad, which the capture has to set aside"
     HOST_ACTIONS = "Only while an update is watched or captured: Tensor.item and backward, and optimizers' methods"

@@ -53,6 +53,13 @@ def from_rank_0(value: Any) -> Any:
     return held[0]
 
 
+def from_each_rank(value: Any) -> list[Any]:
+    """In the order of the ranks."""
+    gathered: list[Any] = [None] * runtime.ranks.size
+    dist.all_gather_object(gathered, value, meetings.host_group())
+    return gathered
+
+
 def share_random_state() -> None:
     """So that a script without a seed makes the same data, splits and weights on every rank."""
     try:

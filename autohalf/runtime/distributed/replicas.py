@@ -4,14 +4,13 @@ import gc
 import itertools
 import math
 from collections.abc import Iterable
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..casting.context import suspended
-from ..core import activity, meetings, torch_private
+from ..core import activity, meetings, ranks, torch_private
 from ..core.batch_statistics import is_batch_norm
 from ..core.meetings import Business
 from ..core.state import ModelState, WeightState, runtime
@@ -111,8 +110,7 @@ def check_buffers_agree() -> None:
         for name, buffer in part.named_buffers(recurse=False)
         if not nn.parameter.is_lazy(buffer) and buffer.layout == torch.strided and buffer.is_floating_point()
     }
-    everyones: list[Any] = [None] * runtime.ranks.size
-    dist.all_gather_object(everyones, own, meetings.host_group())
+    everyones = ranks.from_each_rank(own)
     for key, value in everyones[0].items():
         if not all(math.isclose(other.get(key, value), value, rel_tol=1e-4) for other in everyones):
             return activity.note(

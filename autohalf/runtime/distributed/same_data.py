@@ -12,10 +12,9 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.utils.data import DataLoader, Dataset
 
-from ..core import meetings, ranks
+from ..core import ranks
 from ..core.origins import Origin, origin_of_class, script_location
 from ..core.owned import ByObject
 from ..core.state import runtime
@@ -31,9 +30,7 @@ class _Checked(ByObject[bool]):
 def check_dataset(loader: DataLoader) -> None:
     own = dict(_excerpts("dataset", loader.dataset, 0)) | dict(_tables_read_by(loader.collate_fn))
     own["len(loader)"] = [len(loader)]
-    everyones: list[Any] = [None] * runtime.ranks.size
-    dist.all_gather_object(everyones, own, meetings.host_group())
-    first, *others = everyones
+    first, *others = ranks.from_each_rank(own)
     for name in first:
         if any(name in other and _differ(first[name], other[name]) for other in others):
             raise RuntimeError(

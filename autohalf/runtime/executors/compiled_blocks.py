@@ -40,18 +40,17 @@ class CompiledModel(Executor):
             if not call.models[0].part(UsageProfile).is_complete:  # both have to see how the script uses the results
                 return self._whole.run(call, functools.partial(self._blocks.run, rest=rest))
             self._chosen = self._choose(call)
-        by_blocks = functools.partial(self._by_blocks, rest=rest)
-        return (
-            self._whole.run(call, by_blocks)
-            if self._chosen is self._whole and self._whole.is_enabled
-            else by_blocks(call)
-        )
+        if self._chosen is self._whole and self._whole.is_enabled:
+            return self._whole.run(call, functools.partial(self._by_blocks, rest=rest))
+        return self._by_blocks(call, rest)
 
     def _by_blocks(self, call: Call, rest: Rest) -> Any:
         """A line that torch.compile cannot follow, such as an augmentation's, leaves the model's parts to it."""
-        if self._whole.is_untraceable and self._chosen is self._whole and blocks_of(call.modules[0]):
+        if self._whole.is_untraceable and self._chosen is self._whole:
             self._chosen, self._blocks.copies_inputs = self._blocks, True
-            activity.note(f"the parts of {self.region.name} are compiled one by one")
+            self._blocks.is_enabled &= bool(blocks_of(call.modules[0]))
+            if self._blocks.is_enabled:
+                activity.note(f"the parts of {self.region.name} are compiled one by one")
         return self._blocks.run(call, rest) if self._chosen is self._blocks and self._blocks.is_enabled else rest(call)
 
     def _choose(self, call: Call) -> Compiling:
