@@ -66,7 +66,7 @@ class _Normalize(torch.autograd.Function):
         from .norm_triton import forward
 
         out, statistics = forward(_rows(x), _dense(weight), _dense(bias), eps, centre, dtype, x.shape)
-        ctx.save_for_backward(x, weight, bias, statistics)
+        ctx.save_for_backward(x, weight, bias, *statistics)
         ctx.set_materialize_grads(False)  # weight decay would move weights that got zeros in place of None
         ctx.eps, ctx.centre = eps, centre
         return out
@@ -77,7 +77,7 @@ class _Normalize(torch.autograd.Function):
 
         if upstream is None:
             return (None,) * 6
-        x, weight, bias, statistics = ctx.saved_tensors
+        x, weight, bias, *statistics = ctx.saved_tensors
         needed = ctx.needs_input_grad[:3]
         if torch.is_grad_enabled():  # create_graph: the gradient itself has to be differentiable
             out = normalize_reference(x, weight, bias, ctx.eps, centre=ctx.centre).to(upstream.dtype)

@@ -15,10 +15,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .support import launching_on
+from . import shares_triton
+from .support import launching_on, multiprocessors
 
 REGISTERS = 1 << 16  # of a multiprocessor
-SHARES_AT_ONCE = 8192
+RESIDENT_WARPS_IN_BLOCK = 8
+
+Statistics = Sequence[Tensor | None]  # each row's mean, which RMSNorm has not, and its reciprocal deviation
 
 
 @triton.jit
@@ -33,17 +36,30 @@ def _load_pieces(
 
 
 @triton.jit
+def _load_mask(
+    mask_ptr: tl.tensor, row: tl.tensor, rows: int, WIDTH: tl.constexpr, PIECES: tl.constexpr, PIECE: tl.constexpr
+) -> tuple[tl.tensor, ...]:
+    """A thread takes 8 bytes, as it takes 8 of the other tensors' elements. With 16 it would have to exchange them."""
+    pieces = ()
+    for index in tl.static_range(PIECES):
+        column = index * PIECE + tl.arange(0, PIECE)[None, :]
+        at = tl.max_contiguous(row * WIDTH + column, [1, min(8, PIECE)])
+        pieces += (tl.load(mask_ptr + at, mask=(row < rows) & (column < WIDTH), other=0),)
+    return pieces
+
+
+@triton.jit
 def _forward_kernel(
     x_ptr: tl.tensor,  # [rows, WIDTH]
     weight_ptr: tl.tensor,  # [WIDTH] or None
     bias_ptr: tl.tensor,  # [WIDTH] or None
     out_ptr: tl.tensor,  # [rows, WIDTH]
-    statistics_ptr: tl.tensor,  # [rows, 2]: mean and reciprocal deviation
+    mean_ptr: tl.tensor,  # [rows], or None for RMSNorm
+    scale_ptr: tl.tensor,  # [rows]: the reciprocal deviation
     rows: int,
     x_stride: int,
     eps: float,
     WIDTH: tl.constexpr,
-    CENTRE: tl.constexpr,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     PIECE: tl.constexpr,
@@ -51,19 +67,19 @@ def _forward_kernel(
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     x = _load_pieces(x_ptr + row * x_stride, row < rows, WIDTH, PIECES, PIECE)
     mean = tl.zeros((ROWS, 1), tl.float32)
-    if CENTRE:
+    if mean_ptr is not None:
         total = tl.zeros((ROWS, PIECE), tl.float32)
         for index in tl.static_range(PIECES):
             total += x[index].to(tl.float32)
         mean = tl.sum(total, axis=1)[:, None] / WIDTH
-        tl.store(statistics_ptr + 2 * row, mean, mask=row < rows)
+        tl.store(mean_ptr + row, mean, mask=row < rows)
     squares = tl.zeros((ROWS, PIECE), tl.float32)
     for index in tl.static_range(PIECES):
         column = index * PIECE + tl.arange(0, PIECE)[None, :]
         centred = tl.where(column < WIDTH, x[index].to(tl.float32) - mean, 0.0)
         squares += centred * centred
     scale = 1.0 / tl.sqrt(tl.sum(squares, axis=1)[:, None] / WIDTH + eps)
-    tl.store(statistics_ptr + 2 * row + 1, scale, mask=row < rows)
+    tl.store(scale_ptr + row, scale, mask=row < rows)
     for index in tl.static_range(PIECES):
         column = index * PIECE + tl.arange(0, PIECE)[None, :]
         out = (x[index].to(tl.float32) - mean) * scale
@@ -79,14 +95,20 @@ def _backward_kernel(
     upstream_ptr: tl.tensor,  # [rows, WIDTH]
     x_ptr: tl.tensor,  # [rows, WIDTH]
     weight_ptr: tl.tensor,  # [WIDTH] or None
-    statistics_ptr: tl.tensor,  # [rows, 2]
+    mean_ptr: tl.tensor,  # [rows], or None for RMSNorm
+    scale_ptr: tl.tensor,  # [rows]
+    residual_ptr: tl.tensor,  # [rows, WIDTH] or None
+    mask_ptr: tl.tensor,  # [rows, WIDTH] or None
     x_grad_ptr: tl.tensor,  # [rows, WIDTH]
-    shares_ptr: tl.tensor,  # [programs, 2, WIDTH]: each program's share of the weight and bias gradients
+    branch_grad_ptr: tl.tensor,  # [rows, WIDTH] or None
+    shares_ptr: tl.tensor,  # [programs, SUMS, WIDTH]: of the gradients of weight, bias, and the branch's bias
     rows: int,
     upstream_stride: int,
     x_stride: int,
+    mask_scale: float,
     WIDTH: tl.constexpr,
-    CENTRE: tl.constexpr,
+    POST_NORM: tl.constexpr,
+    SUMS: tl.constexpr,
     ROWS: tl.constexpr,
     PIECES: tl.constexpr,
     PIECE: tl.constexpr,
@@ -95,28 +117,44 @@ def _backward_kernel(
     program = tl.program_id(0).to(tl.int64)
     if weight_ptr is not None:
         weight = _load_pieces(weight_ptr, True, WIDTH, PIECES, PIECE)
-    weight_grad, bias_grad = (), ()
+    weight_grad, bias_grad, branch_bias_grad = (), (), ()
     for _ in tl.static_range(PIECES):
         weight_grad += (tl.zeros((ROWS, PIECE), tl.float32),)
         bias_grad += (tl.zeros((ROWS, PIECE), tl.float32),)
+        branch_bias_grad += (tl.zeros((ROWS, PIECE), tl.float32),)
     first, leap = program * ROWS, tl.num_programs(0) * ROWS
     row = first + tl.arange(0, ROWS)[:, None]
     next_upstream = _load_pieces(upstream_ptr + row * upstream_stride, row < rows, WIDTH, PIECES, PIECE)
     next_x = _load_pieces(x_ptr + row * x_stride, row < rows, WIDTH, PIECES, PIECE)
-    next_mean = tl.load(statistics_ptr + 2 * row, mask=row < rows, other=0.0)
-    next_scale = tl.load(statistics_ptr + 2 * row + 1, mask=row < rows, other=0.0)
+    next_scale = tl.load(scale_ptr + row, mask=row < rows, other=0.0)
+    if mean_ptr is not None:
+        next_mean = tl.load(mean_ptr + row, mask=row < rows, other=0.0)
+    if residual_ptr is not None:
+        next_residual = _load_pieces(residual_ptr + row * WIDTH, row < rows, WIDTH, PIECES, PIECE)
+    if mask_ptr is not None:
+        next_mask = _load_mask(mask_ptr, row, rows, WIDTH, PIECES, PIECE)
     while first < rows:  # not `range`: Triton 3.6's interpreter fails on a bound known only at run time
-        upstream, x, mean, scale, ahead = next_upstream, next_x, next_mean, next_scale, row + leap
+        upstream, x, scale, ahead = next_upstream, next_x, next_scale, row + leap
         # The next rows are on their way while these are reduced.
         next_upstream = _load_pieces(upstream_ptr + ahead * upstream_stride, ahead < rows, WIDTH, PIECES, PIECE)
         next_x = _load_pieces(x_ptr + ahead * x_stride, ahead < rows, WIDTH, PIECES, PIECE)
-        next_mean = tl.load(statistics_ptr + 2 * ahead, mask=ahead < rows, other=0.0)
-        next_scale = tl.load(statistics_ptr + 2 * ahead + 1, mask=ahead < rows, other=0.0)
+        next_scale = tl.load(scale_ptr + ahead, mask=ahead < rows, other=0.0)
+        if mean_ptr is not None:
+            mean = next_mean
+            next_mean = tl.load(mean_ptr + ahead, mask=ahead < rows, other=0.0)
+        if residual_ptr is not None:
+            residual = next_residual
+            next_residual = _load_pieces(residual_ptr + ahead * WIDTH, ahead < rows, WIDTH, PIECES, PIECE)
+        if mask_ptr is not None:
+            mask = next_mask
+            next_mask = _load_mask(mask_ptr, ahead, rows, WIDTH, PIECES, PIECE)
 
         normals, slopes, weight_sums, bias_sums = (), (), (), ()
         for index in tl.static_range(PIECES):
             normal, slope = x[index].to(tl.float32), upstream[index].to(tl.float32)
-            if CENTRE:
+            if residual_ptr is not None and POST_NORM:
+                slope += residual[index].to(tl.float32)
+            if mean_ptr is not None:
                 normal -= mean
             normal *= scale
             weight_sums += (weight_grad[index] + slope * normal,)
@@ -131,35 +169,45 @@ def _backward_kernel(
             slopes += (slope,)
         weight_grad, bias_grad = weight_sums, bias_sums
         mean_along = tl.sum(along, axis=1)[:, None] / WIDTH
-        if CENTRE:
+        if mean_ptr is not None:
             mean_slope = tl.sum(total, axis=1)[:, None] / WIDTH
+        branch_bias_sums = ()
         for index in tl.static_range(PIECES):
             column = index * PIECE + tl.arange(0, PIECE)[None, :]
-            x_grad = slopes[index] - normals[index] * mean_along
-            if CENTRE:
-                x_grad -= mean_slope
-            tl.store(x_grad_ptr + row * WIDTH + column, x_grad * scale, mask=(row < rows) & (column < WIDTH))
+            at, inside = row * WIDTH + column, (row < rows) & (column < WIDTH)
+            grad = slopes[index] - normals[index] * mean_along
+            if mean_ptr is not None:
+                grad -= mean_slope
+            grad *= scale
+            if residual_ptr is not None and not POST_NORM:
+                grad += residual[index].to(tl.float32)
+            tl.store(x_grad_ptr + at, grad, mask=inside)
+            if mask_ptr is not None:
+                grad *= mask[index].to(tl.float32) * mask_scale
+            if branch_grad_ptr is not None:
+                tl.store(branch_grad_ptr + at, grad, mask=inside)
+            branch_bias_sums += (branch_bias_grad[index] + grad,)
+        if SUMS > 2:
+            branch_bias_grad = branch_bias_sums
         first += leap
         row = ahead
     for index in tl.static_range(PIECES):
         place = index * PIECE + tl.arange(0, PIECE)
-        tl.store(shares_ptr + 2 * program * WIDTH + place, tl.sum(weight_grad[index], axis=0), mask=place < WIDTH)
-        tl.store(shares_ptr + (2 * program + 1) * WIDTH + place, tl.sum(bias_grad[index], axis=0), mask=place < WIDTH)
+        share_ptr = shares_ptr + SUMS * program * WIDTH + place
+        tl.store(share_ptr, tl.sum(weight_grad[index], axis=0), mask=place < WIDTH)
+        tl.store(share_ptr + WIDTH, tl.sum(bias_grad[index], axis=0), mask=place < WIDTH)
+        if SUMS > 2:
+            tl.store(share_ptr + 2 * WIDTH, tl.sum(branch_bias_grad[index], axis=0), mask=place < WIDTH)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _add_shares_kernel(
-    shares_ptr: tl.tensor,  # [count, WIDTH]
-    total_ptr: tl.tensor,  # [WIDTH]
-    count: int,
-    WIDTH: tl.constexpr,
-    MOST: tl.constexpr,
-    COLUMNS: tl.constexpr,
-) -> None:
-    share, column = tl.arange(0, MOST)[:, None], tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)
-    inside = (share < count) & (column[None, :] < WIDTH)
-    shares = tl.load(shares_ptr + share * WIDTH + column[None, :], mask=inside, other=0.0)
-    tl.store(total_ptr + column, tl.sum(shares, axis=0), mask=column < WIDTH)
+class Surroundings(NamedTuple):
+    """What a block does beside its norm. `fused_backward.norm_backward` explains them."""
+
+    residual: Tensor | None = None
+    is_post_norm: bool = False
+    mask: Tensor | None = None
+    mask_scale: float = 1.0
+    branch_grad: Tensor | None = None
 
 
 class Tile(NamedTuple):
@@ -187,11 +235,6 @@ def _tile(width: int) -> Tile:
     return Tile(rows, pieces, piece, warps, max(1, resident_warps // warps))
 
 
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
-
-
 def forward(
     x: Tensor,
     weight: Tensor | None,
@@ -200,38 +243,80 @@ def forward(
     centre: bool,
     dtype: torch.dtype,
     shape: Sequence[int] | None = None,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Statistics]:
     rows, width = x.shape
     # Allocated in its final shape: autograd forbids in-place ops on a view made inside a Function.
     out = x.new_empty(shape or x.shape, dtype=dtype)
-    statistics = x.new_empty((rows, 2), dtype=torch.float32)
+    scale = x.new_empty(rows, dtype=torch.float32)
+    statistics = torch.empty_like(scale) if centre else None, scale
     tile = _tile(width)
     with launching_on(x.device):
         _forward_kernel[(-(-rows // tile.rows),)](
-            x, weight, bias, out, statistics, rows, x.stride(0), eps,
-            width, centre, tile.rows, tile.pieces, tile.piece, num_warps=tile.warps,
+            x, weight, bias, out, *statistics, rows, x.stride(0), eps,
+            width, tile.rows, tile.pieces, tile.piece, num_warps=tile.warps,
         )  # fmt: skip
     return out, statistics
 
 
 def backward(
-    upstream: Tensor, x: Tensor, weight: Tensor | None, statistics: Tensor, centre: bool, shape: Sequence[int]
+    upstream: Tensor, x: Tensor, weight: Tensor | None, statistics: Statistics, centre: bool, shape: Sequence[int]
 ) -> tuple[Tensor, Tensor, Tensor]:
     rows, width = x.shape
     tile = _tile(width)
-    resident = tile.resident * _multiprocessors(x.device)
-    programs, most = min(-(-rows // tile.rows), resident), 1 << (resident - 1).bit_length()
+    resident = tile.resident * multiprocessors(x.device)
     x_grad = x.new_empty(shape)
-    shares = x.new_empty((programs, 2, width), dtype=torch.float32)
-    totals = x.new_empty((2, width), dtype=torch.float32 if weight is None else weight.dtype)
-    columns = max(8, SHARES_AT_ONCE // most)
+    shares = x.new_empty((min(-(-rows // tile.rows), resident), 2, width), dtype=torch.float32)
     # Left alone, the compiler takes so many registers that fewer programs fit. fp32 rows really need them.
     is_capped = x.element_size() == upstream.element_size() == 2 and not torch.version.hip
     cap = {"maxnreg": min(255, REGISTERS // (32 * tile.warps * tile.resident)) & -8} if is_capped else {}
+    _launch_backward(
+        upstream, x, weight, statistics if centre else (None, statistics[1]), Surroundings(), x_grad, shares, tile, cap
+    )
+    totals = shares_triton.add(shares, torch.float32 if weight is None else weight.dtype, resident)
+    return x_grad, totals[0], totals[1]
+
+
+@functools.cache
+def _tile_in_block(width: int) -> Tile:
+    """With more to hold for each element, fewer programs fit. They also leave fewer shares."""
+    tile = _tile(width)
+    return tile._replace(resident=max(1, RESIDENT_WARPS_IN_BLOCK // tile.warps))
+
+
+def count_of_shares(width: int, device: torch.device) -> int:
+    return _tile_in_block(width).resident * multiprocessors(device)
+
+
+def backward_in_block(
+    upstream: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    statistics: Statistics,
+    around: Surroundings,
+    x_grad: Tensor,
+    shares: Tensor,
+) -> None:
+    """All are contiguous."""
+    width = x.shape[-1]
+    upstream, x = upstream.view(-1, width), x.view(-1, width)
+    _launch_backward(upstream, x, weight, statistics, around, x_grad, shares, _tile_in_block(width), {})
+
+
+def _launch_backward(
+    upstream: Tensor,
+    x: Tensor,
+    weight: Tensor | None,
+    statistics: Statistics,
+    around: Surroundings,
+    x_grad: Tensor,
+    shares: Tensor,
+    tile: Tile,
+    options: dict[str, int],
+) -> None:
+    (rows, width), (programs, sums, _) = x.shape, shares.shape
     with launching_on(x.device):
         _backward_kernel[(programs,)](
-            upstream, x, weight, statistics, x_grad, shares, rows, upstream.stride(0), x.stride(0),
-            width, centre, tile.rows, tile.pieces, tile.piece, num_warps=tile.warps, **cap,
+            upstream, x, weight, *statistics, around.residual, around.mask, x_grad, around.branch_grad, shares,
+            rows, upstream.stride(0), x.stride(0), around.mask_scale,
+            width, around.is_post_norm, sums, tile.rows, tile.pieces, tile.piece, num_warps=tile.warps, **options,
         )  # fmt: skip
-        _add_shares_kernel[(-(-2 * width // columns),)](shares, totals, programs, 2 * width, most, columns, num_warps=8)
-    return x_grad, totals[0], totals[1]

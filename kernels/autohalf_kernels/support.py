@@ -28,4 +28,10 @@ def _launch_succeeds(device: torch.device) -> bool:
 
 def launching_on(device: torch.device) -> contextlib.AbstractContextManager:
     """Triton launches on the current card, wherever its arguments live."""
-    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+    is_elsewhere = device.type == "cuda" and device.index != torch.cuda.current_device()
+    return torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext()
+
+
+@functools.cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1
