@@ -38,17 +38,24 @@ def with_gradients(run: Callable[[Call], Any], call: Call, used: Collection[int]
         # A module's backward hooks would take these gradients for the script's.
         if not roots or not weights or any(any(torch_private.backward_hooks(part)) for part in parts):
             return samples
-        generator = torch.Generator(roots[0].device).manual_seed(0)
-        seeds = [
-            torch.empty(root.shape, dtype=root.dtype, device=root.device).normal_(generator=generator) for root in roots
-        ]
         with torch.autograd.set_multithreading_enabled(False), autocast_in(roots[0].device.type, None):
-            grads = torch.autograd.grad(roots, list(weights.values()), seeds, allow_unused=True)
+            roots = list(map(_projected, roots, itertools.count()))
+            del result, outputs  # logits can be the largest tensor, and their gradient is as large
+            grads = torch.autograd.grad(roots, list(weights.values()), allow_unused=True)
     for (name, weight), grad in zip(weights.items(), grads, strict=True):
         flat = (torch.zeros_like(weight) if grad is None else grad.to_dense()).flatten()
         # An overflow in fp16 is the loss scale's business.
         samples["gradient", name] = flat[:: len(flat) // GRADIENT_SAMPLE | 1].float().nan_to_num(0.0, 0.0, 0.0)
     return samples
+
+
+def _projected(output: Tensor, seed: int) -> Tensor:
+    """A number whose backward pass sends noise into the output. It keeps neither of the two alive."""
+    like: dict[str, Any] = {"size": output.shape, "dtype": output.dtype, "device": output.device}
+    generator, total = torch.Generator(output.device).manual_seed(seed), output.sum()
+    assert total.grad_fn is not None
+    total.grad_fn.register_hook(lambda *_: (torch.empty(**like).normal_(generator=generator),))
+    return total
 
 
 def _watched_weights(call: Call) -> dict[str, Tensor]:
