@@ -43,6 +43,7 @@ class Recipe:
     chunk_loss: bool = False  # a wide output layer and its cross-entropy run in chunks, so the logits never exist whole
     float8: bool = False  # large linear layers multiply in float8, through torchao
     own_group: bool = False  # the script starts its own ranks, and `fsdp` takes the place of its DDP
+    fuse_backward: bool = True  # compiled code goes back through norms, GELU and dropout in autohalf's kernels
 
     def __post_init__(self) -> None:
         for name, choices in (("level", LEVELS), ("dtype", DTYPES), ("kernels", KERNELS), ("compile", COMPILE)):

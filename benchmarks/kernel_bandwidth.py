@@ -18,12 +18,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
+import autohalf
+from autohalf.runtime.executors.compiled_code import with_inductor
 from autohalf_kernels import AdamBatch, AdamSettings, MultiTensorAdam, cross_entropy, normalize, split
 from autohalf_kernels.aligned_linear import empty_aligned
 from autohalf_kernels.cross_entropy_triton import row_losses
 
 ELEMENTS = 1 << 25
 WIDTHS = (768, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 6144, 8192)
+BLOCK_WIDTHS = (256, 768, 1024, 2560, 4096)
 TOKENS = 4096
 PEERS = ("autohalf", "torch", "torch.compile", "Liger")
 
@@ -65,6 +68,15 @@ def there_and_back(
     torch.compiler.reset()
     peers = {"torch": plain, "torch.compile": torch.compile(plain, dynamic=False), **others}
     return {name: partial(passes, function) for name, function in peers.items()}
+
+
+def in_compiled_code(
+    plain: Callable[..., Any], inputs: list[torch.Tensor], upstream: Any, **others: Callable[..., Any]
+) -> dict[str, Work]:
+    """autohalf compiles `plain` too, with its own kernels in the backward pass."""
+    autohalf.configure(level="O0", graphs=True)
+    ours = torch.compile(plain, backend=with_inductor, dynamic=False)
+    return there_and_back(plain, inputs, upstream, autohalf=ours, **others)
 
 
 def layer_norm(width: int) -> Case:
@@ -117,7 +129,21 @@ def adam(halves: bool) -> Case:
 def bias_gelu() -> Case:
     """BERT-base's. Forward reads one tensor and writes one, and backward reads two and writes one. Liger has none."""
     inputs = random_inputs((TOKENS, 3072), 3072)
-    return 5 * inputs[0].nbytes, there_and_back(lambda x, bias: F.gelu(x + bias), inputs, torch.randn_like(inputs[0]))
+    return 5 * inputs[0].nbytes, in_compiled_code(lambda x, bias: F.gelu(x + bias), inputs, torch.randn_like(inputs[0]))
+
+
+def bias_dropout() -> Case:
+    """As at the end of GPT-2's block. Each pass reads one tensor and writes one, if it draws the mask again."""
+    inputs = random_inputs((TOKENS, 768), 768)
+    upstream = torch.randn_like(inputs[0])
+    return 4 * inputs[0].nbytes, in_compiled_code(lambda x, bias: F.dropout(x + bias, 0.1), inputs, upstream)
+
+
+def merged_biases() -> Case:
+    """Of query, key and value in one layer. Each pass reads one tensor and writes one."""
+    inputs = random_inputs((TOKENS, 3 * 768), 3 * 768)
+    upstream = [part.detach() for part in random_inputs(*[(TOKENS, 768)] * 3)]
+    return 4 * inputs[0].nbytes, in_compiled_code(lambda x, bias: (x + bias).split(768, -1), inputs, upstream)
 
 
 def swiglu() -> Case:
@@ -131,34 +157,33 @@ def swiglu() -> Case:
     )
 
 
-def dropout_residual_layer_norm() -> Case:
-    """BERT-base's. Each pass reads two tensors and writes two, if it keeps the sum and draws the mask again.
+def dropout_residual_layer_norm(width: int) -> Case:
+    """With a bias. Each pass reads two tensors and writes two, if it keeps the sum and draws the mask again.
 
-    autohalf and Liger bring only their norms, after torch's dropout and sum.
+    Liger brings only its norm, after torch's dropout and sums.
     """
 
     def ending_in(norm: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
-        return lambda x, residual, weight, bias: norm(F.dropout(x, 0.1) + residual, weight, bias, 1e-5)
+        return lambda x, residual, bias, *affine: norm(F.dropout(x + bias, 0.1) + residual, *affine, 1e-5)
 
-    inputs = random_inputs((TOKENS, 768), (TOKENS, 768), 768, 768)
-    return 8 * inputs[0].nbytes, there_and_back(
-        ending_in(lambda x, *rest: F.layer_norm(x, (768,), *rest)),
+    inputs = random_inputs((TOKENS, width), (TOKENS, width), width, width, width)
+    return 8 * inputs[0].nbytes, in_compiled_code(
+        ending_in(lambda x, *rest: F.layer_norm(x, (width,), *rest)),
         inputs,
         torch.randn_like(inputs[0]),
-        autohalf=ending_in(normalize),
         Liger=ending_in(partial(liger, "LigerLayerNormFunction")),
     )
 
 
-def residual_rms_norm() -> Case:
-    """Llama 7B's, which has no dropout. Forward reads two tensors and writes two; backward reads three, writes one."""
+def residual_rms_norm(width: int) -> Case:
+    """As in Llama, without dropout. Forward reads two tensors and writes two; backward reads three, writes one."""
 
     def plain(x: torch.Tensor, residual: torch.Tensor, weight: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         total = x + residual
-        return F.rms_norm(total, (4096,), weight, 1e-5), total
+        return F.rms_norm(total, (width,), weight, 1e-5), total
 
-    inputs = random_inputs((TOKENS, 4096), (TOKENS, 4096), 4096)
-    return 8 * inputs[0].nbytes, there_and_back(
+    inputs = random_inputs((TOKENS, width), (TOKENS, width), width)
+    return 8 * inputs[0].nbytes, in_compiled_code(
         plain,
         inputs,
         [torch.randn_like(tensor) for tensor in inputs[:2]],
@@ -172,9 +197,14 @@ def cases(widths: list[int]) -> dict[str, dict[str, Callable[[], Case]]]:
         "loss": {"Cross-entropy": partial(loss, False), "Cross-entropy in one pass": partial(loss, True)},
         "adam": {"AdamW, 16-bit weights": partial(adam, True), "AdamW": partial(adam, False)},
         "activation": {"Bias and GELU": bias_gelu, "SwiGLU": swiglu},
+        "bias": {"Bias and dropout": bias_dropout, "Biases of query, key and value": merged_biases},
         "residual": {
-            "Dropout, residual and LayerNorm": dropout_residual_layer_norm,
-            "Residual and RMSNorm": residual_rms_norm,
+            f"{name} {width}": partial(case, width)
+            for name, case in (
+                ("Dropout, residual and LayerNorm", dropout_residual_layer_norm),
+                ("Residual and RMSNorm", residual_rms_norm),
+            )
+            for width in BLOCK_WIDTHS
         },
     }
 

@@ -164,7 +164,11 @@ def with_graphs(monkeypatch):
 def with_quick_compiler(monkeypatch):
     """Generating C++ takes long on a CPU. Tracing and AOT autograd still run."""
     if not torch.cuda.is_available():
-        monkeypatch.setattr("autohalf.runtime.core.torch_private.inductor", torch._dynamo.lookup_backend("aot_eager"))
+        in_place_of_inductor(monkeypatch, torch._dynamo.lookup_backend("aot_eager"))
+
+
+def in_place_of_inductor(monkeypatch, backend):
+    monkeypatch.setattr("autohalf.runtime.core.torch_private.inductor", lambda graph, inputs, _: backend(graph, inputs))
 
 
 def events():

@@ -114,6 +114,7 @@ def _add_settings(command: Any) -> None:
         "--pad-lengths": "pad batches of tokens to a few lengths, so that CUDA graphs and compiled code can be reused",
         "--unpad": "skip padded tokens, and the logits of unlabelled ones, where they provably reach no result",
         "--chunk-loss": "compute a wide output layer and its cross-entropy in chunks, to save the logits' memory",
+        "--fuse-backward": "let compiled code go back through norms, GELU and dropout in fewer passes (default: on)",
         "--float8": "multiply in float8 in large linear layers, which changes the arithmetic; implies --compile blocks",
         "--ddp": "let the script run under torchrun, with its batch divided among the ranks",
         "--fsdp": "as --ddp, with the weights, gradients and optimizer state sharded among the ranks",

@@ -43,6 +43,7 @@ _RUNTIME_ONLY = (
     "unpad",
     "chunk_loss",
     "float8",
+    "fuse_backward",
     "checkpointing",
     "whole_step",
     "overlap",

@@ -38,7 +38,7 @@ def _aside(source: Tensor, copy: Callable[..., Tensor], *args: Any, **kwargs: An
     is_counted = bool(runtime.recipe and runtime.recipe.unpad)
     if source.nbytes < SMALL_BYTES and kwargs.get("non_blocking") and source.is_pinned() and not is_counted:
         return copy(*args, **kwargs)  # nothing waits for it, and it is over sooner than a stream is switched
-    main = torch.cuda.current_stream()
+    main = _current_stream()
     streams = runtime.part(_CopyStreams)
     side = streams.get(main.device) or streams.setdefault(main.device, torch.cuda.Stream(main.device, priority=-1))
     torch.cuda.set_stream(side)
@@ -47,11 +47,16 @@ def _aside(source: Tensor, copy: Callable[..., Tensor], *args: Any, **kwargs: An
     finally:
         torch.cuda.set_stream(main)
     if result.device == main.device:
-        main.wait_stream(side)
+        if not side.query():  # a blocking copy is over, and asking costs the host less than an event
+            main.wait_stream(side)
         result.record_stream(main)  # or the next copy could reuse its memory while a step still reads it
         if is_counted:
             runtime.part(_Copies).set(result, torch_private.version_of(result))
     return result
+
+
+def _current_stream() -> torch.cuda.Stream:
+    return torch.cuda.current_stream(torch.cuda.current_device())  # without a number, it asks for the driver each time
 
 
 def beside_earlier_work(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager:

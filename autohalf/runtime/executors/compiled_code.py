@@ -18,6 +18,7 @@ from ..core import activity, torch_private
 from ..core.refusals import first_line
 from ..core.tensors import tensors_in
 from ..core.thread_state import thread
+from ..fused_backward.choice import fused_backward_for
 from ..params.weight_casts import SHARED_USES, WeightCasts
 from ..regions.call import Call
 from .causal_checks import CausalChecks, NotCausal
@@ -160,7 +161,7 @@ def with_inductor(graph: fx.GraphModule, inputs: list[Any]) -> Callable[..., Any
         isinstance(given, Tensor) and given.dtype in (torch.bfloat16, torch.float16) for given in inputs
     )
     with torch_private.eager_roundings() if has_own_16_bits else contextlib.nullcontext():
-        return torch_private.inductor(graph, inputs)
+        return torch_private.inductor(graph, inputs, fused_backward_for(inputs))
 
 
 def _only_read(graph: fx.Graph) -> list[int]:

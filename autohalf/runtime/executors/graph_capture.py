@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from ..core import activity, torch_private
 from ..core.autocast_state import autocast_dtype, autocast_in, with_own_weight_cache
 from ..core.autograd_graph import MODELS, ancestry
+from ..core.capturing import leave_capture_mode
 from ..core.library_kernels import is_library_kernel
 from ..core.refusals import first_line
 from ..core.state import runtime
@@ -27,7 +28,7 @@ from ..regions.call import Call
 from ..regions.region import Rest
 from ..regions.structure import flatten, unflatten
 from .graph_outputs import copy_of_argument, resolved, with_aliases_marked
-from .graph_pool import GraphPool, Uncapturable, leave_capture_mode
+from .graph_pool import GraphPool, Uncapturable
 from .graph_validity import Observation, Validity, can_leave, first_places
 from .host_bypass import HostBypass
 from .replay_gradients import WeightEdges, copies_of

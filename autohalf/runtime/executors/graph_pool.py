@@ -1,14 +1,13 @@
 """The stream, memory and static buffers that one region's CUDA graphs share."""
 
 import contextlib
-import threading
-import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..core.capturing import capturing
 from ..core.origins import Location
 
 KEEP_IN_A_TENSOR = "Keep that value in a GPU tensor, and update it in place, to turn them on."
@@ -59,46 +58,10 @@ class GraphPool:
             self._static_outputs[key] = like.new_empty(size * 3 // 2 if key in self._static_outputs else size)
         return self._static_outputs[key].as_strided(like.shape, torch.empty_like(like, device="meta").stride())
 
-    @contextlib.contextmanager
     def capturing(
         self, graph: torch.cuda.CUDAGraph, *, apart: bool = False, if_empty: Callable[[], Any] = tuple
-    ) -> Iterator[None]:
+    ) -> contextlib.AbstractContextManager[None]:
         self.stream = self.stream or torch.cuda.Stream()
         if apart not in self._memory:
             self._memory[apart] = torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(self.stream), _failing_early():
-            # thread_local: other threads may allocate and copy meanwhile.
-            graph.capture_begin(self._memory[apart], capture_error_mode="thread_local")
-            try:
-                yield
-            finally:
-                with warnings.catch_warnings(record=True) as caught:
-                    warnings.simplefilter("always")
-                    graph.capture_end()
-                if any("Graph is empty" in str(warning.message) for warning in caught):
-                    if_empty()
-
-
-@contextlib.contextmanager
-def _failing_early() -> Iterator[None]:
-    """A wait that the trial run missed then raises before it is made, which lets the capture end cleanly.
-
-    The setting is the whole process's, and would make another thread's `.item()` raise too.
-    """
-    if threading.active_count() > 1:
-        yield
-        return
-    before = torch.cuda.get_sync_debug_mode()
-    try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that the debug mode is a prototype
-            torch.cuda.set_sync_debug_mode("error")
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode(before)
-
-
-def leave_capture_mode() -> None:
-    """A capture that CUDA aborted leaves the random generator unusable until some capture ends properly."""
-    with contextlib.suppress(RuntimeError), GraphPool().capturing(torch.cuda.CUDAGraph()):
-        pass
+        return capturing(graph, self.stream, self._memory[apart], if_empty)

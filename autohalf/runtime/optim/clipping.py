@@ -28,9 +28,9 @@ def clip_grad_norm_(
     with torch.no_grad(), torch_private.unobserved():
         gradients = grad_store.Gradients(params)
         is_usual = recipe.kernels != "torch" and norm_type == 2 and not args and not kwargs
-        if is_usual and (total := gradient_norm.in_one_launch(gradients)) is not None:
-            gradients.scale_((total + 1e-6).reciprocal_().mul_(float(max_norm)).clamp_(max=1.0))
-            return total
+        if is_usual and (found := gradient_norm.for_clipping(gradients, float(max_norm))):
+            gradients.scale_(found[1])
+            return found[0]
     refuse(FastPath.FUSED_CLIPPING, "the gradients", "their options, layout or device rule the kernel out", quiet=True)
     grad_store.in_fp32(params)
     return torch.nn.utils.clip_grad_norm_(params, max_norm, norm_type, *args, **kwargs)

@@ -1,6 +1,7 @@
 """The Euclidean norm of many gradients, read where they lie."""
 
 import functools
+import math
 import operator
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 from autohalf_kernels import SumOfSquares, triton_runs_on
 
 from ..params import grad_store, static_grads
+from ..small_graphs import SmallGraph
 
 MAX_TABLES = 8
 _KIND = operator.attrgetter("__class__", "layout", "dtype", "device")
@@ -24,10 +26,29 @@ class _StaticSum:
         for place, buffer in enumerate(buffers):
             by_dtype.setdefault(buffer.dtype, []).append(place)
         self._launches = [(SumOfSquares(), places) for places in by_dtype.values()]
+        self._clipping = math.nan, SmallGraph()  # for the latest limit
 
     def norm(self, buffers: list[Tensor]) -> Tensor:
         sums = [kernel([buffers[at] for at in places], may_have_moved=False) for kernel, places in self._launches]
         return functools.reduce(torch.add, sums).sqrt_()
+
+    def for_clipping(self, buffers: list[Tensor], limit: float) -> tuple[Tensor, Tensor]:
+        """The factor may be overwritten at the next call. By then it has been applied, or the gradients are gone."""
+        if self._clipping[0] != limit:
+            self._clipping = limit, SmallGraph()
+        norm, factor = self._clipping[1].run(lambda: _with_factor(self.norm(buffers), limit), buffers[0])
+        return norm.clone(), factor
+
+
+def for_clipping(gradients: grad_store.Gradients, limit: float) -> tuple[Tensor, Tensor] | None:
+    """The norm, and the factor that brings it down to the limit. None if the kernel cannot read the gradients."""
+    if static := _static_sum_for(gradients):
+        return static.for_clipping(gradients.tensors, limit)
+    return None if (norm := _norm_of_any(gradients)) is None else _with_factor(norm, limit)
+
+
+def _with_factor(norm: Tensor, limit: float) -> tuple[Tensor, Tensor]:
+    return norm, (norm + 1e-6).reciprocal_().mul_(limit).clamp_(max=1.0)
 
 
 def in_one_launch(gradients: grad_store.Gradients) -> Tensor | None:

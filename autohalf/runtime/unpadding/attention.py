@@ -71,7 +71,7 @@ def attend(
         padded = F.scaled_dot_product_attention(unpack(query, forms[0], queries), key, value, mask, **options)
         return pack(with_gradient_in_its_layout(padded), forms[3], queries)
     result = torch_private.varlen_attention(
-        (query[:, 0, :, 0], key[:, 0, :, 0], value[:, 0, :, 0]),
+        (query.flatten(1, 3), key.flatten(1, 3), value.flatten(1, 3)),  # indexing would cost a pass going back
         (queries.starts, keys.starts),
         (queries.live.shape[1], keys.live.shape[1]),
         options["dropout_p"],

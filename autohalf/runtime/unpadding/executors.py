@@ -20,6 +20,7 @@ from ..executors.compiled_code import CompiledCode
 from ..regions.call import Call
 from ..regions.region import Executor, Region, Rest
 from . import attention
+from .counting import ReplayedCounts
 from .program import NO_HEAD, Packing, Program
 
 MAX_BINDINGS = 8
@@ -39,6 +40,8 @@ class _Binding:
         self._others = {at: value for at, value in given.items() if at not in self._arguments}
         self._versions = self._versions_now()
         self.has_run: set[Packing] = set()
+        has_graphs = runtime.recipe is not None and runtime.recipe.graphs and program.counts_on_one_device
+        self._replayed = ReplayedCounts(program.count) if has_graphs else None
 
     def _versions_now(self) -> list[int]:
         return [torch_private.version_of(value) for value in self._others.values() if isinstance(value, Tensor)]
@@ -59,7 +62,7 @@ class _Binding:
         """Without a wait for the step before, if the batch was copied on a stream of its own."""
         batch = [given[at] for at in self._arguments] if self._versions == self._versions_now() else []
         with h2d_prefetch.beside_earlier_work(batch):
-            return self.program.packing_for(given)
+            return self.program.packing_for(given, self._replayed)
 
 
 class Counted(NamedTuple):

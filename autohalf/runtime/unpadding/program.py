@@ -1,7 +1,7 @@
 """One traced graph of a region, rewritten to skip dead rows: what it counts in a batch, and how it then runs."""
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -69,14 +69,15 @@ class Program:
         return f"only {share:.0%} of the first batch's work is on padding"
 
     def _prepare(self, ops: OpGraph, packed: PackedGraph, compiles: bool) -> None:
-        def runnable(wanted: list[fx.Node]) -> _Runnable:
-            excerpt = Excerpt(ops, self._sizes, wanted)  # a capture has to see each copy from the CPU
+        def runnable(excerpt: Excerpt) -> _Runnable:  # a capture has to see each copy from the CPU
             return _Runnable(excerpt, compiles=compiles and not excerpt.copies_between_devices)
 
         self.skips_rows, self.has_causal_kernel = bool(packed.masks), packed.has_causal_kernel
         numbers = ops.add(_numbers, (packed.masks, [check for check, _ in packed.mask_kinds]))
-        self._count = runnable([numbers, *packed.masks] if self.skips_rows else [])
-        self._before, self._rest = runnable([*packed.masks, *packed.data]), _Runnable(packed, compiles=compiles)
+        counting = Excerpt(ops, self._sizes, [numbers, *packed.masks] if self.skips_rows else [])
+        self._count, self.counts_on_one_device = runnable(counting), not counting.copies_between_devices
+        self._before = runnable(Excerpt(ops, self._sizes, [*packed.masks, *packed.data]))
+        self._rest = _Runnable(packed, compiles=compiles)
         self._has_kernels = [has_kernel for _, has_kernel in packed.mask_kinds]
         self._capacities = Capacities(packed.work_by_set, shapes_vary=packed.shapes_vary)
         counted = {place for kind, place in self._count.sources if kind == "input"}
@@ -98,18 +99,23 @@ class Program:
             for place, (_, _, shape) in self._forms.items()
         )
 
-    def packing_for(self, inputs: Any) -> Packing | None:
+    def count(self, inputs: Any) -> tuple[Tensor, list[int]]:
+        """The number of live tokens in each set of rows, followed by the kinds of the masks; and that of all tokens."""
+        found, *masks = self._run(self._count, inputs)
+        return found, [mask.numel() for mask in masks]
+
+    def packing_for(self, inputs: Any, count: Callable[[Any], Any] | None = None) -> Packing | None:
         """None if the batch has to run padded. This waits for the stream that it runs on."""
         if not self.skips_rows:
             return Packing((), ())
         with torch.no_grad():
-            found, *masks = self._run(self._count, inputs)
+            found, totals = (count or self.count)(inputs)
         numbers = found.tolist()
-        counts, kinds = numbers[: len(masks)], numbers[len(masks) :]
+        counts, kinds = numbers[: len(totals)], numbers[len(totals) :]
         if attention.UNSOUND in kinds:
             return None
         usable = (kind if may else attention.OTHER for kind, may in zip(kinds, self._has_kernels, strict=True))
-        return Packing(self._capacities.choose(counts, [mask.numel() for mask in masks]), tuple(usable))
+        return Packing(self._capacities.choose(counts, totals), tuple(usable))
 
     def run(self, inputs: Sequence[Any], packing: Packing) -> Any:
         before = self._run(self._before, inputs)

@@ -54,6 +54,7 @@ def settled(recipe: Recipe) -> Recipe:
         dropped |= {} if recipe.compile == "whole" else {"whole_step": False}
         dropped |= {} if recipe.compile != "off" else {"pad_lengths": False}
     dropped |= {} if recipe.compile == "off" and recipe.micro_batches == 1 else {"adapt": False}
+    dropped |= {"fuse_backward": True} if recipe.compile == "off" or recipe.kernels == "torch" else {}
     return dataclasses.replace(recipe, **dropped)
 
 

@@ -32,7 +32,8 @@ _BLACK_LIST_OPS = ("softmax", "layer_norm", "matmul", "linear")
 _SPELLINGS = {"layer_norm": "layernorm", "matmul": " @ "}
 _PLAIN_SETTINGS = (
     "level", "graphs", "compile", "whole_step", "overlap", "channels_last", "cudnn_benchmark", "kernels", "workers",
-    "compress_gradients", "takeover", "pad_lengths", "checkpointing", "micro_batches", "adapt", *TRACED,
+    "compress_gradients", "takeover", "pad_lengths", "checkpointing", "micro_batches", "adapt", "fuse_backward",
+    *TRACED,
 )  # fmt: skip
 
 
@@ -115,7 +116,8 @@ class Space:
         plain: list[Values] = [{"pad_lengths": False}, {"graphs": False}, {"cudnn_benchmark": False}, {"level": "O2"}]
         plain += [{"channels_last": False}, {"kernels": "torch"}, {"level": "O1"}, {"level": "O0"}, {"dtype": "fp16"}]
         plain += [{"white": op} for op in self.choices["white"][1:3]]
-        return list(filter(self.holds, changes)) + [UNCOMPILED | change for change in plain if self.holds(change)]
+        uncompiled = [UNCOMPILED | change for change in plain if self.holds(change)]
+        return [*filter(self.holds, changes), *uncompiled, *filter(self.holds, [{"fuse_backward": False}])]
 
     def leaner(self, values: Values, excess: float, *, may_chunk: bool = True) -> Values | None:
         """The cheapest change that may bring the peak down by this factor."""
@@ -174,6 +176,7 @@ def _execution_choices(original: Measurement, abilities: Abilities, is_tight: bo
     return {
         "graphs": switch("graphs", "cuda-graphs" in rules),
         "compile": [*units, "off"],
+        "fuse_backward": [True, False] if units and not is_stock and not abilities.converter.plain else [True],
         "whole_step": switch("whole_step", "whole-step" in rules),
         "overlap": switch("overlap", "overlapped-copies" in rules),
         "channels_last": switch("channels_last", original.has_convolutions),

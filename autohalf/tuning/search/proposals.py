@@ -28,6 +28,8 @@ USUAL_EXCESS = 2.0  # where a trial ran out of memory before its peak was known
 STOCK_TRIAL = 3  # early, so that a time budget leaves room for it
 MOST_REASONS = 4
 USUAL_COST_OF_NOT_COMPILING, NEAR_MISS = 1.15, 1.001
+# Switching these off is tried only once some trial has shown that there is something to switch off.
+_NEED_EVENTS = {"checkpointing": (Event.CHECKPOINT, Event.CHECKPOINT_OFF), "fuse_backward": (Event.FUSED_BACKWARD,)}
 
 
 class Search:
@@ -83,8 +85,8 @@ class Search:
         """Whether a trial compiles for long, and the next proposals do not build on it. So it is with the stock one."""
         if not values or not self._best[1]:
             return not values
-        has_other_unit = values["compile"] in self._space.choices["compile"][1:-1]
-        return has_other_unit or any(values[name] > self._uncompiled(values)[name] for name in TRACED)
+        compiles_anew = values["compile"] in self._space.choices["compile"][1:-1] or not values["fuse_backward"]
+        return compiles_anew or any(values[name] > self._uncompiled(values)[name] for name in TRACED)
 
     def _leader(self) -> Values:
         return self._best[1] or self._first_to_run or self._space.usually_fastest()
@@ -149,13 +151,13 @@ class Search:
         if self._stock and len(self._scores) + 1 >= self._stock[1]:
             yield self._stock[0], {}
         for values in map(self._space.within, self._proposals()):
-            values = values if self._has_checkpoints() else self._space.within(values | {"checkpointing": True})
+            for name, events in _NEED_EVENTS.items():
+                values = values if self._has_seen(events) else self._space.within(values | {name: True})
             yield self._space.candidate(values), values
         if self._stock:
             yield self._stock[0], {}
 
-    def _has_checkpoints(self) -> bool:
-        events = Event.CHECKPOINT, Event.CHECKPOINT_OFF
+    def _has_seen(self, events: tuple[Event, ...]) -> bool:
         return any(counted(result.trial.measurement, *events) for result in self._results)
 
     def _proposals(self) -> Iterator[Values]:

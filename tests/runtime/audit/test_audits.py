@@ -12,11 +12,10 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import autohalf
 from autohalf.runtime.audit.schedule import Schedule
-from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.thread_state import thread
 from autohalf.runtime.python_state.snapshot import Snapshot
 from autohalf.runtime.python_state.watcher import Watcher
-from helpers import ProductCounter, events, notes, with_quick_compiler
+from helpers import ProductCounter, events, in_place_of_inductor, notes, with_quick_compiler
 
 
 @pytest.fixture(autouse=True)
@@ -237,7 +236,7 @@ def use_faulty_backend(monkeypatch, spoil):
 
         return run
 
-    monkeypatch.setattr(torch_private, "inductor", backend)
+    in_place_of_inductor(monkeypatch, backend)
     return served
 
 

@@ -19,7 +19,7 @@ from autohalf.runtime.distributed.fsdp import checkpoints, own_ddp
 from autohalf.runtime.frameworks import training_mode
 from autohalf.runtime.fused_ops import recurrent_dropout
 from autohalf.runtime.updates import recording
-from helpers import ProductCounter, events
+from helpers import ProductCounter, events, in_place_of_inductor
 
 PACKAGES = ("nn", "optim", "autograd", "amp", "_tensor", "utils.checkpoint", "utils.data")
 RECIPES = [
@@ -93,7 +93,7 @@ def train(device, steps=7):
 @pytest.fixture
 def untouched(graph_device, monkeypatch):
     """The census after torch's own first uses, at which its compiler and its optimizers patch its classes."""
-    monkeypatch.setattr(torch_private, "inductor", torch._dynamo.lookup_backend("eager"))
+    in_place_of_inductor(monkeypatch, torch._dynamo.lookup_backend("eager"))
     train(graph_device, 1)
     torch.compile(nn.Linear(2, 2), backend="eager")(torch.ones(2))
     yield census()

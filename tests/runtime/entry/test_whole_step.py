@@ -12,10 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 import autohalf
 from autohalf.runtime.casting import output_casts
-from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.state import runtime
 from autohalf.runtime.fused_ops import output_layer
-from helpers import events, notes
+from helpers import events, in_place_of_inductor, notes
 
 
 class Block(nn.Module):
@@ -55,7 +54,7 @@ def quick_compiler(monkeypatch, device, request):
         "autohalf.runtime.casting.sdpa_backend.LARGE_QUERIES", 0
     )  # one kernel, and so one dropout mask, for both
     if device == "cpu":
-        monkeypatch.setattr(torch_private, "inductor", torch._dynamo.lookup_backend("aot_eager"))
+        in_place_of_inductor(monkeypatch, torch._dynamo.lookup_backend("aot_eager"))
     yield
     torch.compiler.reset()
 

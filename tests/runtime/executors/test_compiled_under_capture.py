@@ -4,9 +4,8 @@ import pytest
 import torch
 
 import autohalf
-from autohalf.runtime.core import torch_private
 from autohalf.runtime.core.thread_state import thread
-from helpers import events, notes
+from helpers import events, in_place_of_inductor, notes
 
 transformers = pytest.importorskip("transformers")
 
@@ -37,7 +36,7 @@ def test_a_capture_runs_the_compiled_blocks_of_a_batch_without_padding(graph_dev
     def backend(graph, inputs):
         return lambda *given: captured.append(thread.stand_ins is not None) or graph(*given)
 
-    monkeypatch.setattr(torch_private, "inductor", backend)
+    in_place_of_inductor(monkeypatch, backend)
     expected = train(graph_device, has_mask, is_update)
     found = train(graph_device, has_mask, is_update, graphs=True, compile="blocks")
     torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)

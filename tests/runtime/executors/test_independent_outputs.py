@@ -8,8 +8,7 @@ from torch import nn
 
 import autohalf
 import autohalf_kernels as kernels
-from autohalf.runtime.core import torch_private
-from helpers import events, notes
+from helpers import events, in_place_of_inductor, notes
 
 
 class Heads(nn.Module):
@@ -32,7 +31,7 @@ class Twins(nn.Module):
 
 @pytest.fixture(autouse=True)
 def quick_compiler(monkeypatch):
-    monkeypatch.setattr(torch_private, "inductor", torch._dynamo.lookup_backend("aot_eager"))
+    in_place_of_inductor(monkeypatch, torch._dynamo.lookup_backend("aot_eager"))
     yield
     torch.compiler.reset()
 

@@ -258,6 +258,7 @@ def with_a_hole(step, ids, labels):
 def test_each_batch_decides_its_own_rows_under_graphs(edit):
     found = compare(QUALIFYING["tagging"], batches(20, edit=edit), unpad=True, graphs=True, audit=True)
     assert found[UNPADDED] >= 15 and found["CUDA graph replays"] >= 6, notes()
+    assert found["token counts and gradient norms replayed"] >= 6 or torch.__version__ < "2.11"
 
 
 @pytest.mark.slow

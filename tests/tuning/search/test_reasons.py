@@ -1,5 +1,6 @@
 """Settings that are proposed only where the script gives a reason, with a model in place of real trials."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -74,6 +75,20 @@ def test_memory_that_chunks_save_is_spent_on_fewer_passes(study, tokens):
     done = study(skipping(peak=peak), "--max-memory", "25GB", "--trials", "8")
     assert done.best["recipe"]["chunk_loss"] and done.best["args"][:2] == ["--accum", "1"]
     assert [trial["status"] for trial in done.trials].count("out-of-memory") == 1
+
+
+@pytest.mark.parametrize("applies", [True, False])
+def test_the_fused_backward_pass_is_switched_off_where_it_has_run_and_costs_time(study, tokens, applies):
+    def outcome(candidate, name):
+        measured, recipe = skipping()(candidate, name), candidate.recipe
+        if applies and recipe.compile != "off" and recipe.fuse_backward:
+            measured.runtime["events"]["fused backward kernels"] = 1
+            measured = dataclasses.replace(measured, step_ms=1.05 * measured.step_ms)
+        return measured
+
+    done = study(outcome, "--trials", "24")
+    assert done.best["recipe"]["fuse_backward"] != applies
+    assert all(trial["recipe"]["fuse_backward"] for trial in done.trials[1:]) != applies
 
 
 def test_plain_converts_recipe_is_tried_where_graphs_are_refused(study):

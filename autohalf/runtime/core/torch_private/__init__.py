@@ -15,7 +15,8 @@ import torch.utils.checkpoint
 from torch import Tensor
 
 from ..patches import Patcher
-from . import script_features
+from . import joint_graphs, script_features
+from .joint_graphs import *  # noqa: F403
 from .lookups import private as _private
 from .modules import *  # noqa: F403
 from .script_features import *  # noqa: F403
@@ -133,6 +134,11 @@ def cards_of_the_driver() -> int:
     return torch._C._cuda_getDeviceCount()
 
 
+def replays_leave_generators_alone() -> bool:
+    """Whether a graph that draws nothing may replay beside one that does. It could otherwise set that one's seed."""
+    return torch.__version__ >= "2.11"
+
+
 def is_only_mode(mode: Any) -> bool:
     return torch._C._len_torch_function_stack() == 1 and torch._C._get_function_stack_at(0) is mode
 
@@ -164,7 +170,9 @@ def accumulates_all_grads() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
-def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., Any]:
+def inductor(
+    graph: torch.fx.GraphModule, inputs: list[Any], rewrite: joint_graphs.JointRewrite | None = None
+) -> Callable[..., Any]:
     from torch._inductor.compile_fx import compile_fx
 
     # Torch's own dropout kernel is faster than the generated one, and draws the masks that eager code draws.
@@ -173,7 +181,8 @@ def inductor(graph: torch.fx.GraphModule, inputs: list[Any]) -> Callable[..., An
     has_sums = any(sign in str(value.shape) for value in values if isinstance(value, Tensor) for sign in "+-")
     if has_sums and hasattr(torch._inductor.config.triton, "mix_order_reduction"):
         patches["triton.mix_order_reduction"] = False  # torch 2.11 writes a size such as `n - 1` without its brackets
-    return compile_fx(graph, inputs, config_patches=patches)  # type: ignore[return-value]
+    decompositions, passes = rewrite.for_inductor() if rewrite else (None, {})
+    return compile_fx(graph, inputs, config_patches=patches | passes, decompositions=decompositions)  # type: ignore[return-value]
 
 
 def exact_floats() -> contextlib.AbstractContextManager:

@@ -1,0 +1,40 @@
+"""Finishes the kernels' sums over rows, several in one launch."""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from ..core.fx_graphs import ancestors
+from . import nodes, ops
+from .nodes import add_call, aten, value_of
+
+AT_ONCE = 10  # about a block's. Their shares are held until then
+
+
+class Totals:
+    def __init__(self) -> None:
+        self.shares_of: dict[fx.Node, fx.Node] = {}  # by the gradient that they are the sums of
+
+    def replace(self, total: fx.Node, shares: fx.Node) -> None:
+        """At first with a launch of its own."""
+        like = value_of(total)
+        launch = add_call(total, ops.ADD_SHARES, [shares], like.dtype)
+        total.replace_all_uses_with(
+            add_call(total, aten.view.default, *nodes.items_of(launch, total), list(like.shape))
+        )
+
+    def merge_launches(self, graph: fx.Graph) -> None:
+        """Only those whose totals no kernel waits for, as one does where another layer has computed the bias."""
+        single: list[Any] = graph.find_nodes(op="call_function", target=ops.ADD_SHARES)
+        awaited = ancestors(launch.args[0][0] for launch in single)
+        by_dtype: dict[torch.dtype, list[Any]] = {}
+        for launch in single:
+            if launch not in awaited:
+                by_dtype.setdefault(launch.args[1], []).append(launch)
+        for dtype, launches in by_dtype.items():
+            for start in range(0, len(launches), AT_ONCE):
+                group = launches[start : start + AT_ONCE]
+                merged = add_call(group[-1], ops.ADD_SHARES, [launch.args[0][0] for launch in group], dtype)
+                for launch, total in zip(group, nodes.items_of(merged, group[-1]), strict=True):
+                    next(iter(launch.users)).replace_all_uses_with(total)
