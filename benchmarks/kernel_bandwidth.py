@@ -35,11 +35,11 @@ Case = tuple[int, dict[str, Work]]  # the fewest bytes, and each peer's way to d
 
 
 def gpu_ms(work: Work, repeats: int = 10) -> float:
-    """The calls are queued behind a long product, so that the time is the GPU's and not the host's."""
+    """The calls are queued behind long products, so that the time is the GPU's and not the host's."""
     ballast, times = torch.randn(16384, 16384, device="cuda", dtype=torch.bfloat16), []
     for _ in range(6):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        ballast @ ballast
+        ballast @ ballast @ ballast
         start.record()
         for _ in range(repeats):
             work()

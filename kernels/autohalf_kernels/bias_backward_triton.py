@@ -7,22 +7,29 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .support import launching_on, multiprocessors
+from . import gelu
+from .support import REGISTERS, launching_on, multiprocessors
 
 ROWS, COLUMNS, WARPS = 32, 64, 4
 RESIDENT, RESIDENT_WITH_GELU = 4, 8  # programs on one multiprocessor
 MOST_SHARES = 256
+_STRETCH, _TAIL, _PEAK, _LINEAR, _CUBIC = map(
+    tl.constexpr, (gelu.STRETCH, gelu.TAIL, gelu.PEAK, gelu.LINEAR, gelu.CUBIC)
+)
 
 
 @triton.jit
 def _gelu_slope(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
-    """The device library's erf and tanh would take longer than the memory does."""
-    if TANH:  # GELU is then x * sigmoid(1.5958 * x + 0.0714 * x^3)
-        gate = 1.0 / (1.0 + tl.exp(x * (-1.595769122 - 0.071354816 * x * x)))
-        slope = gate + x * gate * (1.0 - gate) * (1.595769122 + 0.214064449 * x * x)
-    else:  # the normal distribution's tail is within 1e-7, by formula 26.2.17 of Abramowitz and Stegun
-        density, t = 0.398942280 * tl.exp(-0.5 * x * x), 1.0 / (1.0 + 0.2316419 * tl.abs(x))
-        tail = density * t * (0.31938153 + t * (-0.356563782 + t * (1.781477937 + t * (1.330274429 * t - 1.821255978))))
+    """The derivative of `gelu.gelu`."""
+    if TANH:
+        gate = tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
+        slope = gate + x * gate * (1.0 - gate) * (_LINEAR + 3 * _CUBIC * x * x)
+    else:
+        density, t = _PEAK * tl.exp(-0.5 * x * x), 1.0 / (1.0 + _STRETCH * tl.abs(x))
+        tail = t * _TAIL[0]
+        for power in tl.static_range(1, 5):
+            tail = (tail + _TAIL[power]) * t
+        tail *= density
         slope = tl.where(x < 0, tail, 1.0 - tail) + x * density
     return slope
 
@@ -79,8 +86,10 @@ def launch(
 ) -> None:
     """All are contiguous."""
     width = parts[0].shape[-1]
+    # Left alone, the compiler takes so many registers for GELU that the programs do not all fit at once.
+    cap = {} if torch.version.hip else {"maxnreg": REGISTERS // (32 * WARPS * RESIDENT_WITH_GELU)}
     with launching_on(grad.device):
         _kernel[(-(-width // COLUMNS), len(parts), shares.shape[0])](
             tuple(parts), mask, gelu_input, grad, shares, parts[0].numel() // width, mask_scale,
-            width, tanh, ROWS, COLUMNS, num_warps=WARPS,
+            width, tanh, ROWS, COLUMNS, num_warps=WARPS, **cap,
         )  # fmt: skip

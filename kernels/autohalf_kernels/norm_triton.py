@@ -16,9 +16,8 @@ import triton.language as tl
 from torch import Tensor
 
 from . import shares_triton
-from .support import launching_on, multiprocessors
+from .support import REGISTERS, launching_on, multiprocessors
 
-REGISTERS = 1 << 16  # of a multiprocessor
 RESIDENT_WARPS_IN_BLOCK = 8
 
 Statistics = Sequence[Tensor | None]  # each row's mean, which RMSNorm has not, and its reciprocal deviation

@@ -6,6 +6,8 @@ import os
 
 import torch
 
+REGISTERS = 1 << 16  # of a multiprocessor
+
 
 def triton_runs_on(device: torch.device) -> bool:
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"

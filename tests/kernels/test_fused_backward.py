@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from autohalf_kernels import fused_backward
+from autohalf_kernels.gelu import gelu as quick_gelu
 from kernel_checks import DEVICE, LAYOUTS, TOLERANCE, relative_error
 
 pytest.importorskip("triton")
@@ -116,11 +117,12 @@ def test_a_norm_of_any_shape_stride_and_type(shape, dtypes, centre, skip, drops,
 
 
 @pytest.mark.parametrize("gelu", ["none", "tanh"])
-def test_gelus_slope_is_right_in_its_tails_too(gelu):
+def test_gelu_and_its_slope_are_right_in_the_tails_too(gelu):
     x = torch.cat([torch.linspace(-12, 12, 2000), torch.tensor([-6e4, -200, 0, 200, 6e4])]).to(DEVICE)[None]
     found, _ = fused_backward.bias_backward([torch.ones_like(x)], None, 1.0, x, gelu == "tanh")
     (expected,) = torch.autograd.grad(F.gelu(exact := wide(x), approximate=gelu).sum(), exact)
     torch.testing.assert_close(found.double(), expected, rtol=0, atol=3e-6)
+    torch.testing.assert_close(quick_gelu(x, gelu).double(), F.gelu(exact, approximate=gelu), rtol=2e-7, atol=5e-7)
 
 
 def test_an_overflow_reaches_the_loss_scale_through_a_dropped_element():

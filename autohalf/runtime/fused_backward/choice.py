@@ -2,12 +2,15 @@
 
 import functools
 import hashlib
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor
 
 import autohalf_kernels
+from autohalf_kernels.gelu import gelu
 
 from ..core import torch_private
 from ..core.state import runtime
@@ -29,9 +32,14 @@ def fused_backward_for(inputs: list[Any]) -> torch_private.JointRewrite | None:
     from . import marks, rewrite  # they import parts of torch's compiler
 
     smallest = SMALLEST if recipe.graphs else SMALLEST_WITHOUT_GRAPHS
-    decompositions = marks.marking_decompositions(device, smallest)
+    decompositions = marks.marking_decompositions(device, smallest) | {torch.ops.aten.gelu.default: _quick_gelu}
     fuse = functools.partial(rewrite.fuse, smallest=smallest)
     return torch_private.JointRewrite(decompositions, fuse, f"{smallest} {_digest_of_source()}")
+
+
+def _quick_gelu(usual: Callable[..., Tensor], x: Tensor, **options: str) -> Tensor:
+    """Its error is far below the rounding to 16 bits."""
+    return gelu(x, **options) if x.dtype in (torch.bfloat16, torch.float16) else usual(x, **options)
 
 
 @functools.cache

@@ -50,6 +50,10 @@ def is_item(node: fx.Node) -> bool:
     return node.target is operator.getitem
 
 
+def only_user(node: fx.Node) -> fx.Node | None:
+    return next(iter(node.users)) if len(node.users) == 1 else None
+
+
 def before_reshapes(node: Any) -> Any:
     while node.target in _RESHAPES and is_plain(value_of(node)) and is_plain(value_of(node.args[0])):
         node = node.args[0]

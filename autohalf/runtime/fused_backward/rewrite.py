@@ -41,7 +41,7 @@ def _fuse_norm(norm: Mark, totals: Totals) -> None:
     upstream, x, weight, mean, scale = norm.operands
     if (x_grad := norm.result()) is None or norm.result(1) is None:
         return
-    if (cast := _only_user(x_grad)) is not None and nodes.is_cast(cast):
+    if (cast := nodes.only_user(x_grad)) is not None and nodes.is_cast(cast):
         x_grad = cast
     x_grad, residual = _with_skip_connection(x_grad, norm)
     terms = [] if residual else nodes.terms_of(nodes.before_reshapes(upstream))
@@ -64,13 +64,9 @@ def _fuse_norm(norm: Mark, totals: Totals) -> None:
         totals.replace(norm.result(2), of_bias)
 
 
-def _only_user(node: fx.Node) -> fx.Node | None:
-    return next(iter(node.users)) if len(node.users) == 1 else None
-
-
 def _with_skip_connection(x_grad: fx.Node, norm: Mark) -> tuple[fx.Node, fx.Node | None]:
     """The sum with what a skip connection brings, and that term. It may not wait for the norm's own results."""
-    total = _only_user(x_grad)
+    total = nodes.only_user(x_grad)
     others = [term for term in nodes.terms_of(total) if term is not x_grad] if total else []
     return (total, others[0]) if total and others and norm.node not in ancestors(others) else (x_grad, None)
 

@@ -18,6 +18,8 @@ class Totals:
 
     def replace(self, total: fx.Node, shares: fx.Node) -> None:
         """At first with a launch of its own."""
+        while (user := nodes.only_user(total)) and (nodes.is_cast(user) or nodes.before_reshapes(user) is not user):
+            total = user  # under autocast, the sum is in fp32 and is then downcast
         like = value_of(total)
         launch = add_call(total, ops.ADD_SHARES, [shares], like.dtype)
         total.replace_all_uses_with(

@@ -180,8 +180,8 @@ def decomposed_only(graph, inputs):
 
 def test_a_blocks_sums_are_finished_in_one_launch():
     used = collections.Counter()
-    model = torch.compile(Block(post_norm).to(DEVICE), backend=traced_with_kernels(used))
-    gradients(model, torch.randn(3, 5, WIDTH, device=DEVICE, requires_grad=True))
+    model = torch.compile(Block(post_norm).to(DEVICE, torch.bfloat16), backend=traced_with_kernels(used))
+    gradients(model, torch.randn(3, 5, WIDTH, device=DEVICE, dtype=torch.bfloat16, requires_grad=True))
     assert used["add_shares"] == 1
 
 
@@ -194,14 +194,21 @@ def test_inductor_calls_the_kernels_for_any_number_of_rows():
     assert (events()["fused backward kernels"], events()["graphs compiled"]) == (6, 1)
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("compute", [post_norm, pre_norm, lambda m, x: x + m.mlp(m.rms(x + dropped(m.same(x))))])
-def test_on_a_gpu_the_masks_are_those_of_eager_code(compute):
+@pytest.mark.parametrize(
+    "compute",
+    [
+        post_norm,
+        pytest.param(pre_norm, marks=pytest.mark.gpu),
+        pytest.param(lambda m, x: x + m.mlp(m.rms(x + dropped(m.same(x)))), marks=pytest.mark.gpu),
+    ],
+)
+def test_the_dropout_masks_are_those_of_eager_code(compute):
     model, used = Block(compute).to(DEVICE), collections.Counter()
-    assert_same_gradients(torch.compile(model, backend=with_inductor), model, (9, 77, WIDTH))
+    assert_same_gradients(torch.compile(model, backend=with_inductor), model, (3, 37, WIDTH))
     torch.compiler.reset()
     gradients(
-        torch.compile(model, backend=traced_with_kernels(used)), torch.randn(9, 77, WIDTH).cuda().requires_grad_()
+        torch.compile(model, backend=traced_with_kernels(used)),
+        torch.randn(3, 37, WIDTH, device=DEVICE, requires_grad=True),
     )
     assert used["norm_backward"] and events()["fused backward kernels"] == 2 * used.total()
 

@@ -181,7 +181,8 @@ def inductor(
     has_sums = any(sign in str(value.shape) for value in values if isinstance(value, Tensor) for sign in "+-")
     if has_sums and hasattr(torch._inductor.config.triton, "mix_order_reduction"):
         patches["triton.mix_order_reduction"] = False  # torch 2.11 writes a size such as `n - 1` without its brackets
-    decompositions, passes = rewrite.for_inductor() if rewrite else (None, {})
+    with torch._inductor.config.patch(patches):  # the table of decompositions depends on `fallback_random`
+        decompositions, passes = rewrite.for_inductor() if rewrite else (None, {})
     return compile_fx(graph, inputs, config_patches=patches | passes, decompositions=decompositions)  # type: ignore[return-value]
 
 
