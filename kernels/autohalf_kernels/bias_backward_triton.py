@@ -13,19 +13,19 @@ from .support import REGISTERS, launching_on, multiprocessors
 ROWS, COLUMNS, WARPS = 32, 64, 4
 RESIDENT, RESIDENT_WITH_GELU = 4, 8  # programs on one multiprocessor
 MOST_SHARES = 256
-_STRETCH, _TAIL, _PEAK, _LINEAR, _CUBIC = map(
-    tl.constexpr, (gelu.STRETCH, gelu.TAIL, gelu.PEAK, gelu.LINEAR, gelu.CUBIC)
+_STRETCH, _TAIL, _LOG_PEAK, _LOG_BELL, _LINEAR, _CUBIC = map(
+    tl.constexpr, (gelu.STRETCH, gelu.TAIL, gelu.LOG_PEAK, gelu.LOG_BELL, gelu.LINEAR, gelu.CUBIC)
 )
 
 
 @triton.jit
 def _gelu_slope(x: tl.tensor, TANH: tl.constexpr) -> tl.tensor:
-    """The derivative of `gelu.gelu`."""
+    """The derivative of `gelu.gelu`. Triton's interpreter needs the tensor to the left of a named constant."""
     if TANH:
-        gate = tl.sigmoid(x * (_LINEAR + _CUBIC * x * x))
-        slope = gate + x * gate * (1.0 - gate) * (_LINEAR + 3 * _CUBIC * x * x)
+        gate = tl.sigmoid(x * (x * x * _CUBIC + _LINEAR))
+        slope = gate + x * gate * (1.0 - gate) * (3 * x * x * _CUBIC + _LINEAR)
     else:
-        density, t = _PEAK * tl.exp(-0.5 * x * x), 1.0 / (1.0 + _STRETCH * tl.abs(x))
+        density, t = tl.exp2(x * x * _LOG_BELL + _LOG_PEAK), 1.0 / (1.0 + tl.abs(x) * _STRETCH)
         tail = t * _TAIL[0]
         for power in tl.static_range(1, 5):
             tail = (tail + _TAIL[power]) * t
@@ -87,7 +87,8 @@ def launch(
     """All are contiguous."""
     width = parts[0].shape[-1]
     # Left alone, the compiler takes so many registers for GELU that the programs do not all fit at once.
-    cap = {} if torch.version.hip else {"maxnreg": REGISTERS // (32 * WARPS * RESIDENT_WITH_GELU)}
+    is_capped = gelu_input is not None and mask is None and grad.element_size() == 2 and not torch.version.hip
+    cap = {"maxnreg": REGISTERS // (32 * WARPS * RESIDENT_WITH_GELU)} if is_capped else {}
     with launching_on(grad.device):
         _kernel[(-(-width // COLUMNS), len(parts), shares.shape[0])](
             tuple(parts), mask, gelu_input, grad, shares, parts[0].numel() // width, mask_scale,
