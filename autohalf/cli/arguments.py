@@ -128,7 +128,7 @@ def _add_settings(command: Any) -> None:
         help="keep the script's gradient checkpointing (default), or spend memory to do without it",
     )
     add("--compile", choices=COMPILE, help="torch.compile repeated blocks or all (default: off)")
-    add("--kernels", choices=KERNELS, help="whose fused norm, loss and Adam kernels run (default: auto)")
+    add("--kernels", choices=KERNELS, help="whose fused norm, loss, backward and Adam kernels run (default: auto)")
     add("--workers", type=values.workers, metavar="N|auto", help="loader workers (default: decided as the script runs)")
     add("--micro-batches", type=values.count, metavar="N", help="split each batch, to save memory")
 

@@ -30,6 +30,7 @@ class FastPath(enum.Enum):
     CAUSAL_KERNEL = "causal attention kernel"
     FUSED_NORM = "fused norm"
     FUSED_LOSS = "fused cross-entropy"
+    FUSED_BACKWARD = "fused backward kernels"
     FUSED_OPTIMIZER = "fused step"
     FUSED_CLIPPING = "fused clipping"
     LOADER_WORKERS = "added workers"

@@ -13,6 +13,7 @@ import autohalf_kernels
 from autohalf_kernels.gelu import gelu
 
 from ..core import torch_private
+from ..core.refusals import FastPath, refuse
 from ..core.state import runtime
 
 # In elements. A smaller tensor stays in the GPU's cache, where Inductor's further passes over it cost little. Without a
@@ -28,6 +29,8 @@ def fused_backward_for(inputs: list[Any]) -> torch_private.JointRewrite | None:
     if len(devices) != 1 or not autohalf_kernels.triton_runs_on(device := devices.pop()):
         return None
     if not torch_private.may_rewrite_joint_graphs():
+        cause = "they need torch 2.11, and Inductor's `joint_custom_pre_pass` to themselves"
+        refuse(FastPath.FUSED_BACKWARD, "compiled code", cause, quiet=True)
         return None
     from . import marks, rewrite  # they import parts of torch's compiler
 

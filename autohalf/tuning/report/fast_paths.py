@@ -97,6 +97,7 @@ _ON_REQUEST = {  # shown only if they ran or were refused
     FastPath.PADDING: ("padding to buckets", Event.PADDED_BATCH),
     FastPath.KEPT_ACTIVATIONS: ("no gradient checkpointing", Event.CHECKPOINT_OFF),
     FastPath.FLOAT8: ("float8", Event.FLOAT8),
+    FastPath.FUSED_BACKWARD: ("fused backward kernels", Event.FUSED_BACKWARD),
     FastPath.ADAPTING: ("CUDA graphs for a model's parts", Event.RUN_IN_PARTS),
     FastPath.CAUSAL_KERNEL: ("causal attention kernel", Event.CAUSAL_ATTENTION),
 }

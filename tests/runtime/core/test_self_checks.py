@@ -48,6 +48,7 @@ def test_only_releases_count_as_tested(version, is_tested):
         (torch, "_amp_foreach_non_finite_check_and_unscale_", lambda *_: None, "loss_scaling", {"dtype": "bf16"}),
         (torch.autograd, "backward", lambda: None, "cuda_graphs", {"graphs": False}),
         (torch_private, "exact_floats", None, "compile", {"compile": "off"}),
+        (torch_private, "rms_norm_backward_op", None, "fused_backward", {"fuse_backward": False}),
     ],
 )
 def test_only_the_path_that_fails_is_left_out(owner, name, changed, path, instead, monkeypatch, capsys):

@@ -236,3 +236,4 @@ def test_a_pass_of_the_scripts_own_keeps_its_place():
     with torch._inductor.config.patch(joint_custom_pre_pass=print):
         assert not torch_private.may_rewrite_joint_graphs()
         assert choice.fused_backward_for([torch.ones(1, device=DEVICE, requires_grad=True)]) is None
+    assert [refusal["path"] for refusal in autohalf.report()["refusals"]] == ["fused_backward"]

@@ -48,6 +48,8 @@ def usable_part(recipe: Recipe) -> Recipe | None:
         changes["graphs"] = False
     if recipe.compile != "off" and not _passes(FastPath.COMPILE):
         changes["compile"] = "off"
+    if changes.get("compile", recipe.compile) != "off" and recipe.fuse_backward:
+        changes["fuse_backward"] = _passes(FastPath.FUSED_BACKWARD)
     lookups.takes_fused_steps = _passes(FastPath.FUSED_OPTIMIZER)
     return dataclasses.replace(recipe, **changes)
 
@@ -199,6 +201,18 @@ def _compile(patcher: Patcher) -> dict[str, bool]:
         return {"Inductor": callable(compile_fx)}
 
 
+def _fused_backward(patcher: Patcher) -> dict[str, bool]:
+    if not api.may_rewrite_joint_graphs():
+        return {}
+    api.JointRewrite({}, api.sort_topologically, "").for_inductor()
+    api.sort_topologically(torch.fx.Graph())
+    names = [argument.name for argument in api.schema_of(api.rms_norm_backward_op()).arguments]
+    return {
+        "RMSNorm's backward op": names[1:] == ["input", "normalized_shape", "rstd", "weight", "output_mask"],
+        "an unchecked view": api.unchecked_view_op()(_ones(), [2, 1]).shape == (2, 1),
+    }
+
+
 def _fused_step(patcher: Patcher) -> dict[str, bool]:
     settings = types.SimpleNamespace(
         step=1, lr=0.5, beta1=0.5, beta2=0.75, weight_decay=0.5, eps=0.0, maximize=False, decoupled=True
@@ -214,5 +228,6 @@ _CHECKS: dict[FastPath, Callable[[Patcher], dict[str, bool]]] = {
     FastPath.BF16_WEIGHTS: _bf16_weights,
     FastPath.CUDA_GRAPHS: _cuda_graphs,
     FastPath.COMPILE: _compile,
+    FastPath.FUSED_BACKWARD: _fused_backward,
     FastPath.FUSED_OPTIMIZER: _fused_step,
 }
