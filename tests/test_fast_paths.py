@@ -135,6 +135,23 @@ def test_compiled_by_inductor(case, project):
     assert check(case, FASTEST | {"graphs": False, "compile": "whole"})[1]["events"]["graphs compiled"]
 
 
+def with_fused_backward_at_any_size(monkeypatch):
+    if not torch.cuda.is_available():
+        monkeypatch.setenv("TRITON_INTERPRET", "1")
+        monkeypatch.setattr("autohalf.runtime.fused_backward.choice.SMALLEST_WITHOUT_GRAPHS", 0)
+        monkeypatch.setattr("autohalf.runtime.fused_backward.marks.NARROWEST_NORM", 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.11", reason="the kernels need torch 2.11")
+@each([case for case in FAST_CASES if case.stem.startswith("fused_backward_")])
+def test_with_fused_backward(case, project):
+    recipe = FASTEST | {"compile": "whole", "graphs": torch.cuda.is_available()}
+    report = check(case, recipe, with_fused_backward_at_any_size)[1]
+    assert report["events"].get("fused backward kernels") and not report["audit"], report["notes"]
+    assert "compile" not in [refusal["path"] for refusal in report["refusals"] if not refusal["quiet"]]
+
+
 @pytest.mark.slow
 @each(named(*PADDED_CASES))
 def test_with_unpadding(case, project):

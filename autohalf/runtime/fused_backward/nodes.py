@@ -40,7 +40,7 @@ def usual_size(tensor: Tensor) -> int:
     return math.prod(size if isinstance(size, int) else torch_private.hint_of(size) for size in tensor.shape)
 
 
-def width_of(node: fx.Node) -> int | None:
+def width_of(node: Any) -> int | None:
     """None if it varies."""
     shape = value_of(node).shape
     return shape[-1] if shape and isinstance(shape[-1], int) else None

@@ -10,26 +10,32 @@ from ..core.fx_graphs import ancestors
 from . import marks, nodes, ops
 from .marks import Mark
 from .nodes import add_call, aten, value_of
-from .totals import Totals
+from .totals import Shares, Totals
 
 MOST_PARTS = 4  # of a concatenation: query, key, value and a gate
 
 
 def fuse(graph: fx.Graph, smallest: int) -> None:
     totals = Totals()
-    for mark in map(marks.mark_at, graph.find_nodes(op="call_function", target=marks.MARK)):
+    for mark in map(marks.mark_at, _backward_pass_of(graph)):
         if mark and mark.kind == marks.NORM:
             _fuse_norm(mark, totals)
-    for node in filter(nodes.is_sum_over_rows, list(graph.nodes)):
-        source = nodes.before_reshapes(node.args[0])
-        has_same_rows = nodes.width_of(source) == nodes.width_of(node.args[0])
-        if has_same_rows and (shares := totals.shares_of.get(source) or _fuse_bias(source, totals, smallest)):
+    if totals.has_any:
+        _tidy(graph)  # of the sums that those norms were decomposed into
+    for node in filter(nodes.is_sum_over_rows, _backward_pass_of(graph)):
+        grad = nodes.before_reshapes(node.args[0])
+        has_same_rows = nodes.width_of(grad) == nodes.width_of(node.args[0])
+        if has_same_rows and (shares := totals.shares_of.get(grad) or _fuse_bias(grad, totals, smallest)):
             totals.replace(node, shares)
     marks.remove_all(graph)
-    if totals.shares_of:
+    if totals.has_any:
         _tidy(graph)
         totals.merge_launches(graph)
         _tidy(graph)
+
+
+def _backward_pass_of(graph: fx.Graph) -> list[fx.Node]:
+    return sorted(torch_private.backward_nodes(graph))
 
 
 def _tidy(graph: fx.Graph) -> None:
@@ -54,7 +60,7 @@ def _fuse_norm(norm: Mark, totals: Totals) -> None:
         *_mask_of(dropout), branch_grad and value_of(branch_grad).dtype,
     )  # fmt: skip
     new_x_grad, new_branch_grad, shares = nodes.items_of(call, norm.node)
-    of_weight, of_bias, of_branch = (add_call(norm.node, aten.select.int, shares, 1, place) for place in range(3))
+    of_weight, of_bias, of_branch = (Shares(shares, place) for place in range(3))
     x_grad.replace_all_uses_with(new_x_grad)
     if branch_grad:
         branch_grad.replace_all_uses_with(new_branch_grad)
@@ -85,7 +91,7 @@ def _mask_of(dropout: Mark | None) -> tuple[fx.Node | None, float]:
     return (dropout.operands[1], dropout.mask_scale) if dropout else (None, 1.0)
 
 
-def _fuse_bias(grad: fx.Node, totals: Totals, smallest: int) -> fx.Node | None:
+def _fuse_bias(grad: fx.Node, totals: Totals, smallest: int) -> Shares | None:
     """The shares of this gradient's sum over its rows, if the kernel can compute both."""
     mark, dropout, gelu = marks.mark_behind(grad), None, None
     if mark and mark.kind in (marks.GELU, marks.TANH_GELU):
@@ -102,8 +108,7 @@ def _fuse_bias(grad: fx.Node, totals: Totals, smallest: int) -> fx.Node | None:
     call = add_call(grad, ops.BIAS_BACKWARD, list(parts), *_mask_of(dropout), *activation)
     new_grad, shares = nodes.items_of(call, grad)
     grad.replace_all_uses_with(new_grad)
-    totals.shares_of[new_grad] = shares
-    return shares
+    return totals.shares_of.setdefault(new_grad, Shares(shares))
 
 
 def _equal_parts_of(node: Any, smallest: int) -> list[fx.Node]:

@@ -18,16 +18,19 @@ def test_inductor_uses_the_decomposition_and_the_pass_and_caches_by_their_identi
     seen, x = [], torch.randn(4, requires_grad=True)
     (plain,) = torch.autograd.grad(torch.nn.functional.gelu(x).sum(), x)
 
+    def note_backward_ops(graph):
+        seen.append({node.target for node in torch_private.backward_nodes(graph)})
+
     def slope_with(factor, identity):
         decompositions = {aten.gelu_backward.default: lambda usual, *args, **kwargs: factor * usual(*args, **kwargs)}
-        rewrite = torch_private.JointRewrite(decompositions, seen.append, identity)
+        rewrite = torch_private.JointRewrite(decompositions, note_backward_ops, identity)
         torch.compiler.reset()
         gelu = torch.compile(torch.nn.functional.gelu, backend=lambda *given: torch_private.inductor(*given, rewrite))
         return torch.autograd.grad(gelu(x).sum(), x)[0]
 
     for factor in (2, 3):
         torch.testing.assert_close(slope_with(factor, uuid.uuid4().hex), factor * plain)
-    assert len(seen) == 2 and any("tangents" in node.name for node in seen[0].nodes)
+    assert len(seen) == 2 and aten.mul.Tensor in seen[0] and aten.erf.default not in seen[0]
     assert not torch._inductor.config.joint_custom_pre_pass
     torch.compiler.reset()
 

@@ -116,6 +116,11 @@ def with_sum_over_other_rows(m, x):
     return F.gelu((x.flatten(1) + m.up.bias.repeat(4)[: x[0].numel()]).view(x.shape))
 
 
+def with_inner_gradient(m, x):
+    slope = torch.func.grad(lambda bias: F.gelu(x.detach() + bias).square().sum())(m.same.bias.detach())
+    return m.norm(x + slope)
+
+
 # Each with its launches for norms and for biases.
 CASES = {
     "post-norm": (post_norm, 2, 1),
@@ -138,6 +143,10 @@ CASES = {
     "a frozen norm": (lambda m, x: F.layer_norm(m.same(x), (WIDTH,), m.norm.weight.detach()), 0, 0),
     "a norm without bias": (lambda m, x: F.layer_norm(m.same(x), (WIDTH,), m.norm.weight), 1, 0),
     "a norm over two dimensions": (lambda m, x: F.layer_norm(x, x.shape[1:], m.up.weight[: x.shape[1]]), 0, 0),
+    "a sum in the forward pass": (lambda m, x: torch.cat([m.same(m.norm(x)), x], -1).sum((0, 1)).sin(), 1, 0),
+    "a gradient in the forward pass": (with_inner_gradient, 1, 0),
+    "GELU after a norm": (lambda m, x: F.gelu(m.norm(x)), 1, 0),
+    "dropout after a norm": (lambda m, x: dropped(m.norm(x)), 1, 0),
     "float64": (lambda m, x: F.gelu(x.double() + m.same.bias.double()), 0, 0),
 }
 
@@ -211,6 +220,19 @@ def test_the_dropout_masks_are_those_of_eager_code(compute):
         torch.randn(3, 37, WIDTH, device=DEVICE, requires_grad=True),
     )
     assert used["norm_backward"] and events()["fused backward kernels"] == 2 * used.total()
+
+
+def test_a_bias_whose_own_shape_varies():
+    def shifted(x, bias):
+        return F.gelu(x + bias.flatten())
+
+    used, x = collections.Counter(), torch.randn(5, 24, device=DEVICE)
+    torch._dynamo.mark_static(x, 1)
+    compiled = torch.compile(shifted, backend=traced_with_kernels(used), dynamic=True)
+    for shape in ((4, 6), (3, 8)):
+        bias = torch.randn(shape, device=DEVICE, requires_grad=True)
+        torch.testing.assert_close(*(torch.autograd.grad(way(x, bias).sum(), bias) for way in (compiled, shifted)))
+    assert used["bias_backward"]
 
 
 def test_small_tensors_and_a_size_that_depends_on_data_are_left_to_inductor(monkeypatch):

@@ -39,6 +39,15 @@ def may_rewrite_joint_graphs() -> bool:
     return torch.__version__ >= "2.11" and not config.joint_custom_pre_pass
 
 
+def backward_nodes(graph: fx.Graph) -> set[fx.Node]:
+    """Those that follow from the gradients of the outputs. The forward pass cannot wait for any of them."""
+    found = {node for node in graph.find_nodes(op="placeholder") if "tangents" in str(node.target)}
+    for node in graph.nodes:
+        if not found.isdisjoint(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
 def sort_topologically(graph: fx.Graph) -> None:
     """Only nodes that stand before one of their inputs move."""
     from torch._inductor.pattern_matcher import stable_topological_sort
