@@ -28,6 +28,7 @@ ELEMENTS = 1 << 25
 WIDTHS = (768, 1024, 1536, 2048, 2560, 3072, 4096, 5120, 6144, 8192)
 BLOCK_WIDTHS = (256, 768, 1024, 2560, 4096)
 TOKENS = 4096
+SPIN_CYCLES = 30_000_000  # some 15 ms. A second product in their place would lower the card's clock
 PEERS = ("autohalf", "torch", "torch.compile", "Liger")
 
 Work = Callable[[], object]
@@ -35,11 +36,12 @@ Case = tuple[int, dict[str, Work]]  # the fewest bytes, and each peer's way to d
 
 
 def gpu_ms(work: Work, repeats: int = 10) -> float:
-    """The calls are queued behind long products, so that the time is the GPU's and not the host's."""
+    """The calls are queued behind a wait and a long product, so that the time is the GPU's and not the host's."""
     ballast, times = torch.randn(16384, 16384, device="cuda", dtype=torch.bfloat16), []
     for _ in range(6):
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
-        ballast @ ballast @ ballast
+        torch.cuda._sleep(SPIN_CYCLES)
+        ballast @ ballast
         start.record()
         for _ in range(repeats):
             work()
