@@ -98,6 +98,7 @@ def compare(device, changes, steps=6, tolerance=5e-3, **options):
     return events(), notes()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("how", "level"), [("blocks", "O3"), ("whole", "O3"), ("blocks", "O1"), ("whole", "O0")])
 def test_one_graph_is_compiled_and_checkpoint_keys_stay(device, how, level):
     events, notes = compare(device, {"compile": how}, level=level)

@@ -53,6 +53,7 @@ def check(found, expected):
         assert not converted["audit"] and not sides["original"]["events"], name
 
 
+@pytest.mark.slow
 def test_the_trainer_trl_and_accelerate(project):
     skip_without("trl")
     found = outcomes("hugging_face.py")

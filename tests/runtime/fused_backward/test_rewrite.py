@@ -194,6 +194,7 @@ def test_a_blocks_sums_are_finished_in_one_launch():
     assert used["add_shares"] == 1
 
 
+@pytest.mark.slow
 def test_inductor_calls_the_kernels_for_any_number_of_rows():
     model = Block(lambda m, x: m.norm(x + m.mlp(x))).to(DEVICE)
     compiled = torch.compile(model, backend=with_inductor, dynamic=True, fullgraph=True)
