@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import gelu
-from .support import REGISTERS, launching_on, multiprocessors
+from .support import launching_on, multiprocessors, register_cap
 
 ROWS, COLUMNS, WARPS = 32, 64, 4
 RESIDENT, RESIDENT_WITH_GELU = 4, 8  # programs on one multiprocessor
@@ -87,8 +87,8 @@ def launch(
     """All are contiguous."""
     width = parts[0].shape[-1]
     # Left alone, the compiler takes so many registers for GELU that the programs do not all fit at once.
-    is_capped = gelu_input is not None and mask is None and grad.element_size() == 2 and not torch.version.hip
-    cap = {"maxnreg": REGISTERS // (32 * WARPS * RESIDENT_WITH_GELU)} if is_capped else {}
+    is_capped = gelu_input is not None and mask is None and grad.element_size() == 2
+    cap = register_cap(WARPS, RESIDENT_WITH_GELU) if is_capped else {}
     with launching_on(grad.device):
         _kernel[(-(-width // COLUMNS), len(parts), shares.shape[0])](
             tuple(parts), mask, gelu_input, grad, shares, parts[0].numel() // width, mask_scale,

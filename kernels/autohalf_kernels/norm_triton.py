@@ -16,7 +16,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import shares_triton
-from .support import REGISTERS, launching_on, multiprocessors
+from .support import launching_on, multiprocessors, register_cap
 
 RESIDENT_WARPS_IN_BLOCK = 8
 
@@ -266,8 +266,7 @@ def backward(
     x_grad = x.new_empty(shape)
     shares = x.new_empty((min(-(-rows // tile.rows), resident), 2, width), dtype=torch.float32)
     # Left alone, the compiler takes so many registers that fewer programs fit. fp32 rows really need them.
-    is_capped = x.element_size() == upstream.element_size() == 2 and not torch.version.hip
-    cap = {"maxnreg": min(255, REGISTERS // (32 * tile.warps * tile.resident)) & -8} if is_capped else {}
+    cap = register_cap(tile.warps, tile.resident) if x.element_size() == upstream.element_size() == 2 else {}
     _launch_backward(
         upstream, x, weight, statistics if centre else (None, statistics[1]), Surroundings(), x_grad, shares, tile, cap
     )

@@ -34,6 +34,11 @@ def launching_on(device: torch.device) -> contextlib.AbstractContextManager:
     return torch.cuda.device(device) if is_elsewhere else contextlib.nullcontext()
 
 
+def register_cap(warps: int, resident: int) -> dict[str, int]:
+    """The launch option with which so many programs fit on one multiprocessor at once. AMD's compiler has none."""
+    return {} if torch.version.hip else {"maxnreg": min(255, REGISTERS // (32 * warps * resident)) & -8}
+
+
 @functools.cache
 def multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 1

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import has_free_unbacked_symbols
 
 from ..core import torch_private
 from . import nodes, ops
@@ -106,9 +105,7 @@ def _marked(
     results = [decomposed] if isinstance(decomposed, Tensor) else list(decomposed)
     present, (upstream, other, *_) = [result for result in results if result is not None], description[1]
     tensors = [tensor for tensor in (*present, *description[1]) if tensor is not None]
-    if has_free_unbacked_symbols(tensors) or not all(
-        nodes.is_plain(each) and each.device == device for each in tensors
-    ):
+    if not all(nodes.is_plain(each) and each.device == device for each in tensors):
         return decomposed
     if not nodes.are_alike(upstream, other) or not upstream.dim() or nodes.usual_size(upstream) < smallest:
         return decomposed
